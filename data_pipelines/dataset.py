@@ -1,0 +1,83 @@
+"""What training and evaluation know about a dataset, wherever its examples are kept."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal, Protocol
+
+import numpy as np
+from jaxtyping import Float, Int, Shaped, UInt8, UInt64
+
+from data_pipelines import seeding
+
+IMAGE_TEXT = ("text", "image")
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """What is predicted. Two classes are a `single_label` task."""
+
+    kind: Literal["single_label", "multi_label"]
+    classes: tuple[str, ...]
+    metric: str  # Chooses the best checkpoint: "accuracy", "macro_f1" or "auroc".
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """One model input. An absent or hidden modality is None, or not among the features."""
+
+    tokens: Int[np.ndarray, "T"] | None = None  # With special tokens, without padding.
+    image: UInt8[np.ndarray, "height width 3"] | None = None
+    features: Mapping[str, Float[np.ndarray, "frames channels"]] = dataclasses.field(
+        default_factory=dict
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Index:
+    """Enough about every example of a split to plan batches without reading any."""
+
+    ids: Shaped[np.ndarray, "N"]  # Unique text.
+    items: Shaped[np.ndarray, "N"]  # Examples of one item, such as a film's plots, share a case.
+    cases: Int[np.ndarray, "N"]  # The modalities that are really absent; see `missing`.
+    text_lengths: Int[np.ndarray, "N"]  # 0 without text.
+    image_sizes: Int[np.ndarray, "N 2"]  # Height and width once resized; zeros without an image.
+    labels: Shaped[np.ndarray, "N ..."] | None  # Class numbers, or [N, C] flags; None if unknown.
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @functools.cached_property
+    def example_keys(self) -> UInt64[np.ndarray, "N"]:
+        return seeding.keys_of(self.ids)
+
+    @functools.cached_property
+    def item_keys(self) -> UInt64[np.ndarray, "N"]:
+        return seeding.keys_of(self.items)
+
+
+class Split(Protocol):
+    """Examples that can be read in any order."""
+
+    @property
+    def index(self) -> Index: ...
+
+    def read(self, requests: Iterable[tuple[int, int]]) -> Iterator[Example]:
+        """Yields, in order, each (position, case) without the modalities that the case hides.
+
+        `requests` may be very long, and is consumed a bounded way ahead of the results.
+        """
+        ...
+
+    def text(self, position: int) -> str:
+        """Returns an example's text as it was written, for showing to people."""
+        ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    task: Task
+    modalities: tuple[str, ...]
+    splits: Mapping[str, Split]  # "train", "val" and "test".
+    fingerprint: str  # Of the examples and labels, whatever folder they came from.
+    sources: Mapping[str, str]  # For each split, the file or share that it was taken from.
