@@ -101,9 +101,7 @@ def decode(source: ImageSource) -> Image.Image:
 def _load(source: ImageSource) -> Image.Image:
     if isinstance(source, np.ndarray):
         if source.dtype != np.uint8 or source.shape[2:] not in [(), (3,), (4,)] or source.ndim < 2:
-            raise ValueError(
-                f"an array must be uint8 [height, width, 3], not {source.dtype} {list(source.shape)}"
-            )
+            raise ValueError(f"give uint8 [height, width, 3], not {source.dtype} {source.shape}")
         source = Image.fromarray(source)
     if isinstance(source, Image.Image):
         _check_size(source)

@@ -34,6 +34,7 @@ class DataSettings:
     encoding: str = ""  # Of a text table; "" accepts UTF-8, UTF-16 and Windows-1252.
     task: Literal["auto", "single_label", "multi_label"] = "auto"  # auto goes by a table's labels.
     label_separator: str = "|"  # Between the labels of one row.
+    allow_similar_labels: bool = False  # Takes "Cat" and "cat", or "1" and "1.0", as two classes.
     bad_rows: Literal["error", "skip", "missing"] = "error"  # missing: drop only the bad modality.
     val_share: float = 0.1  # Of the training rows, taken when the data has no validation split.
     test_share: float = 0.1  # Likewise, when it has no test split.

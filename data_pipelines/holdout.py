@@ -1,0 +1,58 @@
+"""Takes a seeded, stratified share of the training rows for validation or test."""
+
+import collections
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Bool
+
+from data_pipelines import seeding
+
+
+def choose(
+    ids: Sequence[str],
+    labels: Sequence[tuple[str, ...]],
+    twins: Sequence[bytes],
+    *,
+    share: float,
+    seed: int,
+    split: str,
+) -> Bool[np.ndarray, "N"]:
+    """Returns which rows to hold out: `share` of each class, but never a class's last rows.
+
+    Rows with equal `twins` values, such as those of one picture, stay together, or the model
+    would be scored on what it was trained on. A row with several labels counts under its rarest.
+    """
+    lots = seeding.draw(seeding.keys_of(ids), "holdout", seed, split)
+    sizes = collections.Counter(twins)
+    groups = collections.defaultdict(list)
+    for row in np.argsort(lots).tolist():
+        # A picture shared by more rows than are wanted in all is a placeholder, not a twin.
+        is_placeholder = sizes[twins[row]] > max(share * len(ids), 2)
+        groups[row if is_placeholder else twins[row]].append(row)
+
+    kept_classes: set[str] = set()
+    kept_groups = set()
+    for key, rows in groups.items():
+        if new := {label for row in rows for label in labels[row]} - kept_classes:
+            kept_classes |= new
+            kept_groups.add(key)
+
+    counts = collections.Counter(label for row_labels in labels for label in row_labels)
+
+    def stratum(key: bytes | int) -> tuple[int, str]:
+        return min(((counts[label], label) for label in labels[groups[key][0]]), default=(0, ""))
+
+    held_out = np.zeros(len(ids), bool)
+    owed = (
+        0.0  # Carried from class to class, so the total is right even when all classes are small.
+    )
+    for key in sorted(groups, key=stratum):
+        owed += share * len(groups[key])
+        if owed >= len(groups[key]) / 2 and key not in kept_groups:
+            held_out[groups[key]] = True
+            owed -= len(groups[key])
+    spare = [rows for key, rows in groups.items() if key not in kept_groups]
+    if spare and not held_out.any():
+        held_out[spare[0]] = True
+    return held_out

@@ -1,0 +1,39 @@
+"""Reads the table that `predict` is given. Needs no TensorFlow."""
+
+from collections.abc import Iterator
+
+from data_pipelines import files, table_rows
+from data_pipelines.dataset import Example
+from data_pipelines.errors import UserError
+from data_pipelines.preprocess import Preprocessor
+from data_pipelines.row_encoding import encode_rows
+from data_pipelines.rows import BadRows, mark_repeated_ids
+from data_pipelines.settings import DataSettings
+
+
+def read_inputs(
+    path: files.Location,
+    settings: DataSettings,
+    preprocessor: Preprocessor,
+    split: str | None = None,
+) -> Iterator[tuple[str, Example | None]]:
+    """Yields each row's id and example, or None for a row that `settings.bad_rows` skips.
+
+    Under the default policy nothing more is yielded after a bad row; the rest are only checked,
+    for one error that lists them all. `split` keeps the rows whose split column says so.
+    """
+    path = files.resolve(path)
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Give a table, such as {path / 'test.csv'}.")
+    table = table_rows.open_rows(path, settings, labelled=False)
+    if split is not None and "split" not in table.columns:
+        raise UserError(f"{path} has no split column to select the {split} rows by.")
+    bad_rows = BadRows(settings.bad_rows)
+    rows = mark_repeated_ids(table.rows(split=split and table_rows.SPLIT_NAMES.get(split, split)))
+    result = None
+    for result in encode_rows(rows, preprocessor, bad_rows, settings.workers):
+        if not bad_rows.fatal:
+            yield result.row.id, result.example
+    bad_rows.settle()
+    if result is None:
+        raise UserError(f"{path} has no {f'{split} ' if split else ''}rows.")

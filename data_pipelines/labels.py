@@ -1,0 +1,82 @@
+"""Works out the task from a table's labels, and finds the labels that do not fit it."""
+
+import collections
+import re
+from collections.abc import Collection, Sequence
+
+from data_pipelines.dataset import Task
+from data_pipelines.errors import UserError, suggest
+from data_pipelines.settings import DataSettings
+
+Labels = tuple[str, ...]
+
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+
+
+def infer_task(training: Sequence[Labels], where: str, settings: DataSettings) -> Task:
+    """Classes are sorted, numbers by value, so the order of the rows does not matter."""
+    counts = collections.Counter(label for labels in training for label in labels)
+    if len(counts) < 2:
+        found = f"only {next(iter(counts))!r}" if counts else "none"
+        raise UserError(f"Training needs at least two classes, but {where} has {found}.")
+    if not settings.allow_similar_labels:
+        _refuse_similar(counts, where)
+    classes = tuple(sorted(counts, key=_sort_key))
+    kind = settings.task
+    if kind == "auto":
+        _refuse_other_separators(counts, where, settings.label_separator)
+        kind = "multi_label" if any(len(labels) > 1 for labels in training) else "single_label"
+    return Task(kind, classes, "macro_f1" if kind == "multi_label" else "accuracy")
+
+
+def problem_with(labels: Labels | None, task: Task, classes: Collection[str]) -> str:
+    """Returns why a row's labels cannot be used, or "" if they can."""
+    if labels is None and task.kind == "multi_label":
+        return "it has no label (set data.task=multi_label if that means that no class applies)"
+    if labels is None or (not labels and task.kind == "single_label"):
+        return "it has no label"
+    if len(labels) > 1 and task.kind == "single_label":
+        return "it has several labels, unlike the training rows (see data.task)"
+    for label in labels:
+        if label not in classes:
+            return f"training never saw its label {label!r}. {suggest(label, classes)}"
+    return ""
+
+
+def describe(task: Task) -> str:
+    kind = task.kind.replace("_", "-")
+    if task.kind == "single_label" and len(task.classes) == 2:
+        return f"Task: binary, {task.classes[0]!r} or {task.classes[1]!r}, scored by {task.metric}."
+    return f"Task: {kind}, {len(task.classes):,} classes, scored by {task.metric}."
+
+
+def _sort_key(label: str) -> tuple[bool, float, str, str]:
+    number = _NUMBER.fullmatch(label)
+    return not number, float(label) if number else 0, label.casefold(), label
+
+
+def _refuse_similar(counts: collections.Counter[str], where: str) -> None:
+    spellings = collections.defaultdict(list)
+    for label in sorted(counts):
+        spellings[re.sub(r"^(-?\d+)\.0+$", r"\1", label.casefold())].append(label)
+    clashes = [
+        " and ".join(f"{label!r} ({counts[label]:,} rows)" for label in group)
+        for group in spellings.values()
+        if len(group) > 1
+    ]
+    if clashes:
+        raise UserError(
+            f"{where} spells a label in more than one way: {'; '.join(clashes)}. Use one spelling, "
+            "or set data.allow_similar_labels=True if these really are different classes."
+        )
+
+
+def _refuse_other_separators(classes: Collection[str], where: str, separator: str) -> None:
+    for label in classes:
+        for other in {",", ";", "|"}.difference(separator):
+            parts = [part.strip() for part in label.split(other)]
+            if len(parts) > 1 and all(part in classes for part in parts):
+                raise UserError(
+                    f"In {where}, {label!r} looks like several labels. If it is, set "
+                    f"data.label_separator='{other}'; if it is one class, set data.task."
+                )

@@ -1,0 +1,134 @@
+"""From a dataset as downloaded to one that training can read: built once, then only opened."""
+
+import collections
+import dataclasses
+import functools
+import logging
+
+from etils import epath
+
+from data_pipelines import cache, files, stored, summary, survey
+from data_pipelines.errors import UserError
+from data_pipelines.preprocess import Preprocessor
+from data_pipelines.rows import BadRows, Source
+from data_pipelines.settings import DataSettings, cache_root
+from data_pipelines.sources import demo, food101, hateful_memes, mmimdb, table
+from data_pipelines.summary import summarize
+from data_pipelines.tally import Tally
+
+__all__ = ["check", "prepare", "summarize", "unlabelled_help"]
+
+logger = logging.getLogger(__name__)
+
+
+def check(settings: DataSettings) -> None:
+    """Fails at once if the path does not hold the kind of data that the settings name."""
+    _open_source(settings)
+
+
+def prepare(settings: DataSettings, preprocessor: Preprocessor) -> stored.StoredDataset:
+    source = _open_source(settings)
+    store = cache.Cache(files.resolve(settings.cache_dir or f"{cache_root()}/data"))
+    # These two cannot change the result.
+    essential = dataclasses.replace(settings, cache_dir="", workers=0)
+    descriptions = [part.description for part in source.parts.values()]
+    request = cache.key_of(
+        stored.FORMAT_VERSION,
+        essential,
+        preprocessor.fingerprint,
+        descriptions,
+        *map(str, source.files),
+    )
+    try:
+        folder = store.recall(request) or _find_or_build(
+            store, request, source, settings, preprocessor
+        )
+    except OSError as error:
+        raise UserError(
+            f"Prepared data cannot be kept in {store.root}: {error.strerror or error}. "
+            "Make room there, or choose another folder with data.cache_dir."
+        ) from None
+    dataset = stored.open_dataset(folder)
+    for note in [*dataset.manifest.notes, *summary.warnings(dataset, named=3)]:
+        logger.info("%s", note)
+    return dataset
+
+
+def unlabelled_help(settings: DataSettings, split: str) -> str:
+    """Explains why a split cannot be scored, and what to do instead."""
+    advice = (
+        hateful_memes.WHERE_LABELS_ARE
+        if settings.name == "hateful_memes"
+        else f"To score it, fill in its {settings.columns.label!r} column."
+    )
+    return f"The {split} split has no labels, so it can be predicted but not scored. {advice}"
+
+
+def _open_source(settings: DataSettings) -> Source:
+    if settings.name == "demo":
+        return demo.source(settings)
+    if not settings.path:
+        raise UserError("Say where the data is, with --config.data.path=FOLDER.")
+    path = files.resolve(settings.path)
+    with files.reading(path):
+        if not path.exists():
+            raise UserError(f"data.path is {path}, which does not exist.")
+        match settings.name:
+            case "mmimdb":
+                return mmimdb.source(settings)
+            case "food101":
+                return food101.source(settings)
+            case "hateful_memes":
+                return hateful_memes.source(settings)
+        return table.source(settings)
+
+
+def _find_or_build(
+    store: cache.Cache,
+    request: str,
+    source: Source,
+    settings: DataSettings,
+    preprocessor: Preprocessor,
+) -> epath.Path:
+    bad_rows = BadRows(settings.bad_rows)
+    plan = survey.survey(source, settings, bad_rows)
+    tallies = {
+        split: Tally(plan, split, preprocessor, bad_rows, settings.workers) for split in plan.splits
+    }
+    if bad_rows.fatal or (plan.has_unreadable_images and settings.bad_rows == "error"):
+        logger.info("Some rows are bad. Checking the others, so as to list them all.")
+        for tally in tallies.values():
+            collections.deque(tally.examples(), maxlen=0)
+        raise UserError("The data changed while it was being prepared. Run again.")
+    key = cache.key_of(
+        plan.digest(), preprocessor.fingerprint, settings.bad_rows, *bad_rows.messages
+    )
+    name = f"{settings.name}-v{stored.FORMAT_VERSION}-{key}"
+    folder = store.find(name) or store.create(
+        name, functools.partial(_build, plan, tallies, bad_rows)
+    )
+    store.remember(request, name, plan.stamps)
+    return folder
+
+
+def _build(
+    plan: survey.Plan, tallies: dict[str, Tally], bad_rows: BadRows, scratch: epath.Path
+) -> epath.Path:
+    from data_pipelines import builder  # Imports TensorFlow.
+
+    examples = {split: tally.examples for split, tally in tallies.items()}
+    folder, located = builder.write(plan.task, examples, scratch)
+    for split, tally in tallies.items():
+        stored.save_index(folder, split, tally.index(), located[split])
+    manifest = stored.Manifest(
+        task=plan.task,
+        modalities=plan.modalities,
+        fingerprint=cache.key_of(plan.task, *(tally.digest() for tally in tallies.values())),
+        sources={name: split.description for name, split in plan.splits.items()},
+        cut_texts={split: tally.cut_texts for split, tally in tallies.items()},
+        notes=plan.notes,
+        overlaps=summary.find_overlaps({split: tally.entries for split, tally in tallies.items()}),
+        bad_rows=list(bad_rows.messages),
+    )
+    stored.save_manifest(folder, manifest)
+    return folder

@@ -1,0 +1,13 @@
+"""The demo's data: 1,914 emoji from OpenMoji, in nine groups. See openmoji/README.md."""
+
+import pathlib
+
+from data_pipelines.rows import Source
+from data_pipelines.settings import DataSettings
+from data_pipelines.sources import table
+
+PATH = pathlib.Path(__file__).parent.parent / "openmoji" / "openmoji.parquet"
+
+
+def source(settings: DataSettings) -> Source:
+    return table.source(DataSettings(name="table", path=str(PATH)))

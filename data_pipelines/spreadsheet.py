@@ -1,0 +1,43 @@
+"""Writes CSV files that are safe to open in a spreadsheet."""
+
+import contextlib
+import csv
+import io
+import re
+import uuid
+from collections.abc import Iterable, Sequence
+
+from data_pipelines import files
+from data_pipelines.errors import UserError
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_SIGNED_NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
+
+
+def as_text(cell: object) -> object:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+    if isinstance(cell, str) and _FORMULA.match(cell) and not _SIGNED_NUMBER.fullmatch(cell):
+        return f"'{cell}"
+    return cell
+
+
+def write_csv(
+    path: files.Location, header: Sequence[str], rows: Iterable[Sequence[object]]
+) -> None:
+    """Streams the rows to a file that appears, or replaces an older one, only once it is whole."""
+    path = files.resolve(path)
+    partial = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        if path.is_dir():
+            raise UserError(f"{path} is a folder. Give the name of the CSV file to write.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with io.TextIOWrapper(partial.open("wb"), "utf-8", errors="replace", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow(map(as_text, header))
+            writer.writerows(map(as_text, row) for row in rows)
+        partial.replace(path)
+    except OSError as error:
+        raise UserError(f"{path} cannot be written: {error.strerror or error}.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink(missing_ok=True)

@@ -1,0 +1,182 @@
+"""A first pass over a source that decodes nothing: the task, the splits and a hash of it all."""
+
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+import tqdm
+
+from data_pipelines import files, holdout, labels, parallel
+from data_pipelines.dataset import Task
+from data_pipelines.errors import UserError
+from data_pipelines.rows import SPLITS, BadRows, Part, Row, Source, mark_repeated_ids
+from data_pipelines.settings import DataSettings
+
+_ROWS_FOR_A_THREAD = 8
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Entry:
+    """The little that is kept in memory about a row."""
+
+    ordinal: int  # Among the rows of its part.
+    where: str
+    id: str
+    labels: tuple[str, ...] | None
+    image_hash: bytes  # Empty without an image that can be read.
+    content_hash: bytes  # Of the text, image and features.
+
+
+@dataclasses.dataclass(frozen=True)
+class PlannedSplit:
+    description: str
+    part: Part
+    entries: list[Entry]
+
+    def rows(self) -> Iterator[Row]:
+        """Reads the chosen rows again."""
+        rows = enumerate(self.part.rows())
+        for entry in self.entries:
+            row = next((row for ordinal, row in rows if ordinal == entry.ordinal), None)
+            if row is None or row.id != entry.id:
+                raise UserError(f"{entry.where} changed while it was being prepared. Run again.")
+            yield row
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    task: Task
+    modalities: tuple[str, ...]
+    splits: Mapping[str, PlannedSplit]
+    notes: list[str]  # What was chosen for the user.
+    stamps: Mapping[str, str]  # Of every file that was looked at, taken before reading it.
+    has_unreadable_images: bool
+
+    def digest(self) -> str:
+        content = hashlib.sha256(repr((self.task, self.modalities, self.notes)).encode())
+        for name, split in self.splits.items():
+            content.update(repr((name, split.description)).encode())
+            for entry in split.entries:
+                content.update(repr((entry.id, entry.labels, entry.content_hash)).encode())
+        return content.hexdigest()
+
+
+def survey(source: Source, settings: DataSettings, bad_rows: BadRows) -> Plan:
+    scanner = _Scanner(source, settings, bad_rows)
+    splits = {
+        name: PlannedSplit(part.description, part, scanner.scan(name, part))
+        for name, part in source.parts.items()
+    }
+    try:
+        task = source.task or labels.infer_task(
+            [entry.labels for entry in splits["train"].entries if entry.labels],
+            splits["train"].description,
+            settings,
+        )
+    except UserError:
+        bad_rows.settle()  # They are the likelier cause.
+        raise
+    splits = {
+        name: _with_usable_labels(name, split, task, settings, bad_rows)
+        for name, split in splits.items()
+        if name == "train" or name in scanner.splits_with_rows
+    }
+    notes = [labels.describe(task)]
+    if not bad_rows.fatal:
+        notes += _fill_absent_splits(splits, settings)
+    splits = {name: splits[name] for name in SPLITS if name in splits}
+    return Plan(task, source.modalities, splits, notes, scanner.stamps, scanner.unreadable)
+
+
+class _Scanner:
+    def __init__(self, source: Source, settings: DataSettings, bad_rows: BadRows) -> None:
+        self.bad_rows = bad_rows
+        self.stamps = {str(path): files.stamp(path) for path in source.files}
+        self.splits_with_rows: set[str] = set()
+        self.unreadable = False
+        local = all(map(files.is_local, source.files))
+        self.threads = settings.workers or (parallel.cores() if local else parallel.NETWORK_THREADS)
+
+    def scan(self, name: str, part: Part) -> list[Entry]:
+        batches = parallel.batched(enumerate(mark_repeated_ids(part.rows())), _ROWS_FOR_A_THREAD)
+        results = itertools.chain.from_iterable(
+            parallel.ordered_map(self._hash_rows, batches, self.threads)
+        )
+        entries = []
+        for row, entry in tqdm.tqdm(
+            results, f"Reading {name}", unit=" rows", leave=False, disable=None, delay=1
+        ):
+            self.splits_with_rows.add(name)
+            if row.problem:
+                self.bad_rows.add(row.where, row.problem)
+            else:
+                self.unreadable |= row.image is not None and not entry.image_hash
+                entries.append(entry)
+        return entries
+
+    def _hash_rows(self, rows: Iterable[tuple[int, Row]]) -> list[tuple[Row, Entry]]:
+        return [(row, self._entry(ordinal, row)) for ordinal, row in rows]
+
+    def _entry(self, ordinal: int, row: Row) -> Entry:
+        for path in (row.file, row.image):
+            if path and isinstance(path, str) and path not in self.stamps:
+                self.stamps[path] = files.stamp(path)
+        if isinstance(row.image, bytes):
+            image_hash = hashlib.sha256(row.image).digest()
+        else:
+            image_hash = (row.image and files.digest(row.image)) or b""
+        text = (row.text or "").strip()
+        content = hashlib.sha256(repr((text, row.image is None, image_hash)).encode())
+        for name, values in sorted(row.features.items()):
+            content.update(repr((name, values.shape)).encode() + values.tobytes())
+        return Entry(ordinal, row.where, row.id, row.labels, image_hash, content.digest())
+
+
+def _with_usable_labels(
+    name: str, split: PlannedSplit, task: Task, settings: DataSettings, bad_rows: BadRows
+) -> PlannedSplit:
+    if split.entries and all(entry.labels is None for entry in split.entries):
+        if name == "test":
+            return split  # It can still be predicted.
+        raise UserError(f"{split.description} has no labels, which the {name} split needs.")
+    classes = frozenset(task.classes)
+    entries = []
+    for entry in split.entries:
+        if entry.labels is None and settings.task == task.kind == "multi_label":
+            entry = dataclasses.replace(entry, labels=())
+        if problem := labels.problem_with(entry.labels, task, classes):
+            bad_rows.add(entry.where, problem)
+        else:
+            entries.append(entry)
+    return dataclasses.replace(split, entries=entries)
+
+
+def _fill_absent_splits(splits: dict[str, PlannedSplit], settings: DataSettings) -> list[str]:
+    notes = []
+    total = len(splits["train"].entries)
+    origin = splits["train"].description
+    for name, share in [("test", settings.test_share), ("val", settings.val_share)]:
+        if name in splits:
+            continue
+        train = splits["train"]
+        held_out = holdout.choose(
+            [entry.id for entry in train.entries],
+            [entry.labels or () for entry in train.entries],
+            [entry.image_hash or entry.content_hash for entry in train.entries],
+            share=share * total / max(len(train.entries), 1),
+            seed=settings.split_seed,
+            split=name,
+        )
+        if not held_out.any():
+            raise UserError(
+                f"There is no {name} split, and {origin} has too few rows to spare any."
+            )
+        description = f"{100 * share:g}% of {origin}, stratified, with seed {settings.split_seed}"
+        taken = list(itertools.compress(train.entries, held_out))
+        rest = list(itertools.compress(train.entries, np.logical_not(held_out)))
+        splits[name] = PlannedSplit(description, train.part, taken)
+        splits["train"] = PlannedSplit(f"the rest of {origin}", train.part, rest)
+        notes.append(f"There is no {name} split, so it is {description} (data.{name}_share).")
+    return notes
