@@ -18,7 +18,7 @@ RUN uv pip install --system --no-cache --no-deps .
 
 # Any user id can write here, so `docker run --user` leaves files that belong to the caller.
 RUN install -d -m 1777 /work /cache
-ENV HOME=/cache
+ENV HOME=/cache USER=mmprompt
 USER 1000
 WORKDIR /work
 ENTRYPOINT ["mmprompt"]
