@@ -79,7 +79,8 @@ def gcloud(arguments):
     elif command == "tpu-vm ssh":
         if slices.get(args.name, {}).get("state") != "ACTIVE":
             sys.exit("ERROR: (gcloud.compute.tpus.tpu-vm.ssh) NOT_FOUND")
-        log_in(f"{args.name}-{args.worker}", args.command.split(" "))
+        host, words = f"{args.name}-{args.worker}", args.command.split(" ")
+        os.execv(ROOT / "bin" / "ssh", ["ssh", "-T", args.ssh_flag, "--", host, *words])
     elif command == "queued-resources create":
         if args.name in slices or cloud["refusal"]:
             sys.exit(f"ERROR: {cloud['refusal'] or 'ALREADY_EXISTS'}")

@@ -1,0 +1,35 @@
+"""A real run over two hosts, from creating the slice to deleting it."""
+
+import json
+import socket
+import sys
+
+from tests import tiny
+
+
+def test_two_hosts_train_one_model_in_a_workdir_with_spaces_and_quotes(world):
+    workdir = world.root / """it's a "first"  run"""
+    table = tiny.write_table(world.root / "table")
+    flags = tiny.flags(
+        table,
+        data__cache_dir=world.root / "prepared",
+        train__epochs=1,
+        train__validations_per_epoch=1,
+    )
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    world.cluster("create", "pod", "--tpu=v6e-16", "--project=p", "--zone=z", "--yes")
+    options = [f"--python={sys.executable}", f"--coordinator=127.0.0.1:{port}"]
+    world.cluster("start", "pod", *options, "--", "train", f"--workdir={workdir}", *flags)
+    output = world.cluster("wait", "pod", "--interval=3")
+    logs = world.cluster("logs", "pod")
+    world.cluster("delete", "pod", "--yes")
+
+    assert f"Finished. The results are in {workdir}" in output
+    assert "[0] Training" in logs and "[1] Training" not in logs
+    results = json.loads((workdir / "results.json").read_text())
+    assert (results["devices"], results["steps"]) == (2, 6)
+    counts = results["counts"]["test"]
+    assert counts["complete"] + counts["missing_text"] + counts["missing_image"] == 17
