@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from jaxtyping import Float, Int, Shaped, UInt8, UInt64
@@ -46,6 +46,11 @@ class Index:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def take(self, positions: Int[np.ndarray, "n"]) -> "Index":
+        columns = (getattr(self, field.name) for field in dataclasses.fields(self))
+        taken: list[Any] = [None if column is None else column[positions] for column in columns]
+        return Index(*taken)
 
     @functools.cached_property
     def example_keys(self) -> UInt64[np.ndarray, "N"]:

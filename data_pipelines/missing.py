@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from data_pipelines import seeding
 from data_pipelines.dataset import Example, Index
@@ -29,6 +29,17 @@ def absent_in(case: int, modalities: Sequence[str]) -> list[str]:
 def case_names(modalities: Sequence[str]) -> list[str]:
     incomplete = range(1, case_count(modalities))
     return ["complete", *("_".join(["missing", *absent_in(c, modalities)]) for c in incomplete)]
+
+
+def case_of(example: Example, modalities: Sequence[str]) -> int:
+    parts = {"text": example.tokens, "image": example.image, **example.features}
+    return sum(1 << bit for bit, name in enumerate(modalities) if parts.get(name) is None)
+
+
+def possible_cases(index: Index, modalities: Sequence[str]) -> Bool[np.ndarray, "N K"]:
+    """Marks the cases that hiding can give each example: any if complete, else only its own."""
+    own = index.cases[:, None]
+    return (own == COMPLETE) | (own == np.arange(case_count(modalities)))
 
 
 def hide(example: Example, case: int, modalities: Sequence[str]) -> Example:
