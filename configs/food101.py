@@ -1,0 +1,12 @@
+"""UPMC Food-101 as in the paper: --config.data.path=FOLDER. See docs/datasets.md."""
+
+from ml_collections import ConfigDict
+
+from mmprompt_jax import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.data.name = "food101"
+    config.data.max_text_length = 512
+    return config

@@ -1,0 +1,13 @@
+"""Hateful Memes as in the paper: --config.data.path=FOLDER. See docs/datasets.md."""
+
+from ml_collections import ConfigDict
+
+from mmprompt_jax import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.data.name = "hateful_memes"
+    config.data.max_text_length = 128
+    config.train.validations_per_epoch = 9
+    return config

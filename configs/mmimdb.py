@@ -1,0 +1,12 @@
+"""MM-IMDb as in the paper: --config.data.path=FOLDER. See docs/datasets.md."""
+
+from ml_collections import ConfigDict
+
+from mmprompt_jax import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.data.name = "mmimdb"
+    config.data.max_text_length = 1024
+    return config

@@ -1,0 +1,23 @@
+"""Your own images and texts: --config.data.path=FOLDER. See docs/own-data.md."""
+
+from ml_collections import ConfigDict
+
+from mmprompt_jax import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.data.name = "table"
+
+    # Nothing is hidden for good. Complete training examples draw a new case in every epoch,
+    # so that the prompts of all three cases are trained.
+    for split in ("train", "val", "test"):
+        config.missing[split].rate = 0.0
+    config.missing.resample = True
+
+    # Most tables are far smaller than the paper's datasets, and need more steps to an epoch.
+    config.train.batch_size = 32
+    config.train.epochs = 10
+    config.train.validations_per_epoch = 1
+    config.optimizer.head.learning_rate = 1e-3
+    return config

@@ -1,0 +1,7 @@
+"""Settings: their defaults, their checks, and the files that set them. Quick to import."""
+
+from mmprompt_jax.config.files import load_config
+from mmprompt_jax.config.schema import default_config, to_settings
+from mmprompt_jax.config.settings import Settings
+
+__all__ = ["Settings", "default_config", "load_config", "to_settings"]

@@ -1,0 +1,61 @@
+"""Finds config files and applies command-line overrides to them."""
+
+import pathlib
+import runpy
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from data_pipelines.errors import UserError, suggest
+from mmprompt_jax.config import schema
+
+_PACKAGE = pathlib.Path(__file__).parent.parent
+# Inside the package once installed, beside it in a checkout.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def find_config(name: str) -> pathlib.Path:
+    """Returns the file for a path, or for a shipped config such as `demo` or `qap/table`."""
+    if pathlib.Path(name).is_file():
+        return pathlib.Path(name)
+    shipped = {
+        path.relative_to(SHIPPED).with_suffix("").as_posix(): path for path in SHIPPED.rglob("*.py")
+    }
+    short = name.removeprefix("configs/").removesuffix(".py")
+    if short not in shipped:
+        raise UserError(f"{name} is neither a file nor a shipped config. {suggest(short, shipped)}")
+    return shipped[short]
+
+
+def run_config_file(name: str) -> dict[str, Any]:
+    """Returns what a config file defines. It is a Python program, and is run as one."""
+    path = find_config(name)
+    if path.suffix != ".py":
+        raise UserError(f"{path} is not a config: that is a Python file with a get_config().")
+    definitions = runpy.run_path(str(path))
+    if "get_config" not in definitions:
+        raise UserError(f"{path} does not define get_config().")
+    return definitions
+
+
+def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """Returns a config file's settings, with any overrides given by dotted key."""
+    try:
+        config = run_config_file(name)["get_config"]()
+    except (AttributeError, KeyError, TypeError, SyntaxError) as error:
+        # How a locked ConfigDict refuses an unknown key or a wrong type.
+        raise UserError(f"{name}: {error}") from error
+    return override(config, overrides or {})
+
+
+def override(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
+    """Sets dotted keys. Naming another backbone also drops what belonged to the former one."""
+    checked = {name: schema.key_named(name).check(value) for name, value in overrides.items()}
+    former: dict[str, Any] = {}
+    if checked.get("backbone.name") and config.backbone.text:
+        former = {"backbone.text": "", "backbone.image": "", "data.image_size": 0}
+    elif checked.get("backbone.text") or checked.get("backbone.image"):
+        former = {"backbone.name": ""}
+    config.update_from_flattened_dict({**former, **checked})
+    return config

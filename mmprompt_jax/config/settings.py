@@ -1,0 +1,140 @@
+"""Every config key with its default. `data.*` is in `data_pipelines.settings`."""
+
+import dataclasses
+from typing import Annotated, Literal, NamedTuple
+
+from data_pipelines.errors import UserError
+from data_pipelines.settings import DataSettings
+
+
+class Range(NamedTuple):
+    """The values that a number may take, both ends included."""
+
+    low: float
+    high: float = float("inf")
+
+
+Count = Annotated[int, Range(1)]
+Natural = Annotated[int, Range(0)]
+Amount = Annotated[float, Range(0)]
+Share = Annotated[float, Range(0, 1)]
+
+
+@dataclasses.dataclass(frozen=True)
+class BackboneSettings:
+    name: str = "dandelin/vilt-b32-mlm"  # A joint model: a hub id, a folder or a .ckpt file.
+    text: str = ""  # Or two towers, each a hub id or a folder.
+    image: str = ""
+    tokenizer: str = ""  # Only if it is not the backbone's own.
+    dropout: Annotated[float, Range(0, 0.9)] = 0.1  # Stays on while frozen, as in the paper.
+    trainable: bool = False  # Full fine-tuning.
+    # What ViLT sees for an absent image: a white square, a white image of the hidden one's size
+    # (the authors' rule, which leaks the aspect ratio), or no image tokens at all.
+    absent_image: Literal["white", "original_size", "omit"] = "white"
+
+    def __post_init__(self) -> None:
+        towers = [tower for tower in (self.text, self.image) if tower]
+        if len(towers) != (0 if self.name else 2):
+            raise UserError(
+                "Set either backbone.name, or both backbone.text and backbone.image, "
+                "and leave the other empty."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class PromptSettings:
+    kind: Literal["input", "attention", "none"] = "input"
+    length: Annotated[int, Range(1, 512)] = 16
+    first_layer: Natural = 0  # Layers count from 0, and both ends are included.
+    last_layer: Natural | None = None  # By default the end of the first half.
+    start: Literal["paper", "normal"] = "paper"  # Zeros with a row of ones, or normal(0, 0.02).
+
+    def layers(self, depth: int) -> range:
+        last = max(depth // 2 - 1, 0) if self.last_layer is None else self.last_layer
+        if not self.first_layer <= last < depth:
+            raise UserError(
+                f"prompt.first_layer={self.first_layer} to prompt.last_layer={last} is not a range "
+                f"of this backbone's layers, which run from 0 to {depth - 1}."
+            )
+        return range(self.first_layer, last + 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadSettings:
+    enlarged: bool = False  # Widen the head by as many parameters as `prompt.*` describes.
+
+
+@dataclasses.dataclass(frozen=True)
+class MissingRule:
+    type: str = "both"  # The modality that items lose, or "both" for equal shares of each case.
+    rate: Share = 0.7  # The share of complete items that lose something.
+
+
+@dataclasses.dataclass(frozen=True)
+class MissingSettings:
+    train: MissingRule = MissingRule()
+    val: MissingRule = MissingRule()
+    test: MissingRule = MissingRule()
+    resample: bool = False  # Complete training items draw a new case in every epoch.
+    tables: str = ""  # A folder of the authors' stored missing tables, used in place of draws.
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainSettings:
+    epochs: Count = 20
+    batch_size: Count = 256  # Global and exact, whatever the devices.
+    max_steps: Natural = 0  # If not 0, the schedule ends here when the epochs would run longer.
+    validations_per_epoch: Count = 5
+    test: bool = True  # Score the best checkpoint on test at the end.
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupSettings:
+    learning_rate: Amount = 1e-2
+    weight_decay: Amount = 0.02  # On everything but biases.
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerSettings:
+    """AdamW with linear warm-up and linear decay."""
+
+    prompts: GroupSettings = GroupSettings()
+    head: GroupSettings = GroupSettings()
+    adapters: GroupSettings = GroupSettings(learning_rate=1e-3)
+    backbone: GroupSettings = GroupSettings(learning_rate=1e-4)
+    warmup: Share = 0.1  # Of all steps.
+    beta1: Annotated[float, Range(0, 0.99999)] = 0.9
+    beta2: Annotated[float, Range(0, 0.99999)] = 0.98
+    epsilon: Amount = 1e-8
+    clip_norm: Amount = 0.0  # 0 does not clip.
+
+
+@dataclasses.dataclass(frozen=True)
+class RuntimeSettings:
+    """How a run is carried out, not what it computes. These may change when it resumes."""
+
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # bfloat16 on accelerators.
+    attention: Literal["auto", "plain", "cudnn", "splash"] = "auto"
+    token_budget: Natural = 0  # Tokens of a micro-batch on each device; 0 fits it to the memory.
+    max_shapes: Count = 8  # Micro-batch shapes to compile for training.
+    fsdp: Count = 1  # Devices that share one copy of the backbone.
+    checkpoint_steps: Natural = 0  # 0 saves by time and on a new best score only.
+    checkpoint_seconds: Amount = 600.0  # 0 never saves by time.
+    compilation_cache: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    seed: Annotated[int, Range(0, 2**31 - 1)] = 0
+    data: DataSettings = dataclasses.field(default_factory=DataSettings)
+    backbone: BackboneSettings = BackboneSettings()
+    prompt: PromptSettings = PromptSettings()
+    head: HeadSettings = HeadSettings()
+    missing: MissingSettings = MissingSettings()
+    train: TrainSettings = TrainSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    runtime: RuntimeSettings = RuntimeSettings()
+
+    def __post_init__(self) -> None:
+        if self.head.enlarged and self.prompt.kind != "none":
+            raise UserError("head.enlarged replaces the prompts: set prompt.kind=none with it.")
