@@ -1,15 +1,45 @@
 """Keeps every test off the network and out of the user's caches."""
 
+import atexit
 import os
+import shutil
+import tempfile
 
 import hypothesis
+import pytest
 
 os.environ.update(
     NO_GCE_CHECK="true",
     TPU_SKIP_MDS_QUERY="1",
     JAX_PLATFORMS="cpu",
     HF_HUB_OFFLINE="1",
+    EPATH_USE_TF="false",
+    # The models are tiny, so compiling takes far longer than running.
+    JAX_DISABLE_MOST_OPTIMIZATIONS="1",
 )
+# Workers and launched commands inherit this, and so share prepared data and compiled steps.
+if "MMPROMPT_TEST_CACHE" not in os.environ:
+    os.environ["MMPROMPT_TEST_CACHE"] = tempfile.mkdtemp(prefix="mmprompt-tests-")
+    atexit.register(shutil.rmtree, os.environ["MMPROMPT_TEST_CACHE"], ignore_errors=True)
+os.environ["MMPROMPT_CACHE"] = os.environ["MMPROMPT_TEST_CACHE"]
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def table(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.write_table(tmp_path_factory.mktemp("table"))
+
+
+@pytest.fixture(scope="session")
+def finished_run(table, tmp_path_factory):
+    """The workdir of an undisturbed `tiny.config(table)`. Copy it before changing it."""
+    import mmprompt_jax
+    from tests import tiny
+
+    workdir = tmp_path_factory.mktemp("finished") / "run"
+    mmprompt_jax.train(tiny.config(table), workdir)
+    return workdir

@@ -1,0 +1,1 @@
+"""Flax modules. They know nothing of files, flags or the training loop."""

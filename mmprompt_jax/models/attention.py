@@ -1,0 +1,71 @@
+"""Attention over padded keys: a plain version, and the fused kernels that must agree with it."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from mmprompt_jax.runtime import mesh
+
+Queries = Float[Array, "B Q H E"]
+Keys = Float[Array, "B S H E"]
+Weights = Float[Array, "B H Q S"]
+
+SPLASH_BLOCK = 128
+
+
+def plain_attention(
+    query: Queries,
+    key: Keys,
+    value: Keys,
+    mask: Bool[Array, "B #Q S"],
+    drop_weights: Callable[[Weights], Weights] | None = None,
+) -> Queries:
+    query = query * query.shape[-1] ** -0.5
+    scores = jnp.einsum("bqhe,bshe->bhqs", query, key, preferred_element_type=jnp.float32)
+    # Finite, so that a row without any key stays finite.
+    weights = jax.nn.softmax(jnp.where(mask[:, None], scores, -1e30))
+    if drop_weights:
+        weights = drop_weights(weights)
+    return jnp.einsum("bhqs,bshe->bqhe", weights.astype(value.dtype), value)
+
+
+def cudnn_attention(query: Queries, key: Keys, value: Keys, mask: Bool[Array, "B S"]) -> Queries:
+    """Needs real keys side by side, since cuDNN takes lengths in place of a mask."""
+    lengths = mask.sum(-1, dtype=jnp.int32)
+    return jax.nn.dot_product_attention(
+        query, key, value, key_value_seq_lengths=lengths, implementation="cudnn"
+    )
+
+
+def splash_attention(
+    query: Queries, key: Keys, value: Keys, mask: Bool[Array, "B S"], interpret: bool = False
+) -> Queries:
+    """The Pallas kernel for TPUs. With `interpret` it runs, slowly, anywhere."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    def in_blocks(x: Array) -> Array:
+        return jnp.pad(x, [(0, 0), (0, -x.shape[1] % SPLASH_BLOCK), *[(0, 0)] * (x.ndim - 2)])
+
+    queries, heads, width = query.shape[1:]
+    q, k, v = (in_blocks(x).swapaxes(1, 2) for x in (query * width**-0.5, key, value))
+    full = splash.MultiHeadMask([splash.FullMask((q.shape[2], k.shape[2]))] * heads)
+    kernel = splash.make_splash_mha_single_device(full, interpret=interpret)
+    # Every query is in segment 1, and so are the real keys.
+    segments = splash.SegmentIds(
+        q=jnp.ones((len(q), q.shape[2]), jnp.int32), kv=in_blocks(mask).astype(jnp.int32)
+    )
+    return jax.vmap(kernel)(q, k, v, segments).swapaxes(1, 2)[:, :queries]
+
+
+def fused_attention(
+    kernel: str, query: Queries, key: Keys, value: Keys, mask: Bool[Array, "B S"]
+) -> Queries:
+    kernels: dict[str, Callable[..., Array]] = {
+        "cudnn": cudnn_attention,
+        "splash": splash_attention,
+        "splash_interpreted": functools.partial(splash_attention, interpret=True),
+    }
+    return mesh.on_each_device(kernels[kernel])(query, key, value, mask)

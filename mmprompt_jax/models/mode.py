@@ -1,0 +1,47 @@
+"""How one forward pass is carried out, and its dropout."""
+
+import zlib
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float, Int, UInt32
+
+
+class Mode(struct.PyTreeNode):
+    dropout_keys: UInt32[Array, "B"] | None = None  # One for each example; None when scoring.
+    dropout_rate: float = struct.field(pytree_node=False, default=0.0)
+    dtype: Any = struct.field(pytree_node=False, default=jnp.float32)
+    attention: str = struct.field(pytree_node=False, default="plain")
+    remat: bool = struct.field(pytree_node=False, default=False)
+    # The plain twin: leave padding between text and image, and compute every token of every layer.
+    padded: bool = struct.field(pytree_node=False, default=False)
+
+    def dropout(
+        self, x: Float[Array, "B S D"], site: str, places: Int[Array, "#B S"]
+    ) -> Float[Array, "B S D"]:
+        """Drops by a hash of the example, the site, the token's place and the channel.
+
+        So the mask does not depend on padding, on neighbours in the batch or on the devices.
+        The hash also fuses into the operation before it, which `jax.random` is too long to do.
+        """
+        return self.dropout_at(x, site, places[..., None], jnp.arange(x.shape[-1]))
+
+    def dropout_at(self, x: Array, site: str, *coordinates: Int[Array, "..."]) -> Array:
+        """The same for any array, given coordinates that broadcast to its shape."""
+        if self.dropout_keys is None or self.dropout_rate == 0:
+            return x
+        keys = self.dropout_keys.reshape(-1, *[1] * (x.ndim - 1))
+        bits = _mix(keys ^ np.uint32(zlib.crc32(site.encode())))
+        for coordinate in coordinates:
+            bits = _mix(bits + coordinate.astype(jnp.uint32) * np.uint32(0x9E3779B9))
+        kept = bits >= np.uint32(self.dropout_rate * 2**32)
+        return jnp.where(kept, x * (1 / (1 - self.dropout_rate)), 0)
+
+
+def _mix(bits: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+    """MurmurHash3's finaliser."""
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)

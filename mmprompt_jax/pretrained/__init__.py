@@ -1,0 +1,1 @@
+"""Reads pretrained checkpoints, strictly and without torch."""

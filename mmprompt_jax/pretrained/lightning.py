@@ -1,0 +1,97 @@
+"""Presents a checkpoint of the original ViLT code, or of the paper's, in transformers' layout."""
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from data_pipelines import torch_file
+from data_pipelines.errors import UserError
+from mmprompt_jax.pretrained.parts import VIT_LAYER
+from mmprompt_jax.pretrained.source import Config, Source, Tensors
+
+
+@dataclasses.dataclass(frozen=True)
+class LightningSource(Source):
+    @functools.cached_property
+    def _contents(self) -> Mapping[str, Any]:
+        contents = torch_file.load(self.name)
+        if not (isinstance(contents, Mapping) and isinstance(contents.get("state_dict"), Mapping)):
+            raise UserError(f"{self.name} has no state_dict, so it is not a ViLT checkpoint.")
+        return contents
+
+    @property
+    def state(self) -> Tensors:
+        """The tensors under the names that they have in the file."""
+        return Tensors(self.name, self._contents["state_dict"])
+
+    @property
+    def hyperparameters(self) -> Config:
+        return Config(self.name, self._contents.get("hyper_parameters", {}).get("config", {}))
+
+    @functools.cached_property
+    def config(self) -> Config:
+        state = self.state
+        vocabulary, width = state.take("text_embeddings.word_embeddings.weight", -1, -1).shape
+        patch = state.take("transformer.patch_embed.proj.weight", width, 3, -1, -1).shape[-1]
+        grid = math.isqrt(state.take("transformer.pos_embed", 1, -1, width).shape[1] - 1)
+        blocks = re.findall(r"transformer\.blocks\.(\d+)\.", " ".join(map(str, state.arrays)))
+        positions = state.take("text_embeddings.position_embeddings.weight", -1, width)
+        values = {
+            "model_type": "vilt",
+            "hidden_size": width,
+            "num_hidden_layers": self.hyperparameters.get(
+                "num_layers", max(map(int, blocks), default=0) + 1
+            ),
+            "num_attention_heads": self.hyperparameters.get("num_heads", 12),
+            "intermediate_size": len(state.take("transformer.blocks.0.mlp.fc1.bias", -1)),
+            "vocab_size": vocabulary,
+            "max_position_embeddings": len(positions),
+            "patch_size": patch,
+            "image_size": grid * patch,
+        }
+        return Config(self.name, values)
+
+    def has_tokenizer(self) -> bool:
+        return False
+
+    def tensors(self) -> Tensors:
+        config, state = self.config, self.state
+        d, m, patch = config["hidden_size"], config["intermediate_size"], config["patch_size"]
+        arrays: dict[str, np.ndarray] = {}
+
+        def move(theirs: str, ours: str, *shape: int) -> None:
+            arrays[ours] = state.take(theirs, *shape)
+
+        def move_with_bias(theirs: str, ours: str, *shape: int) -> None:
+            move(f"{theirs}.weight", f"{ours}.weight", *shape)
+            move(f"{theirs}.bias", f"{ours}.bias", shape[0])
+
+        for table in ("word", "position", "token_type"):
+            name = f"text_embeddings.{table}_embeddings.weight"
+            move(name, f"embeddings.{name}", -1, d)
+        move_with_bias("text_embeddings.LayerNorm", "embeddings.text_embeddings.LayerNorm", d)
+        move("token_type_embeddings.weight", "embeddings.token_type_embeddings.weight", 2, d)
+        move("transformer.cls_token", "embeddings.cls_token", 1, 1, d)
+        move("transformer.pos_embed", "embeddings.position_embeddings", 1, -1, d)
+        projection = "embeddings.patch_embeddings.projection"
+        move_with_bias("transformer.patch_embed.proj", projection, d, 3, patch, patch)
+        move_with_bias("transformer.norm", "layernorm", d)
+        move_with_bias("pooler.dense", "pooler.dense", d, d)
+        for n in range(config["num_hidden_layers"]):
+            block = f"transformer.blocks.{n}"
+            layer = {part: f"encoder.layer.{n}.{name}" for part, name in VIT_LAYER.items()}
+            move_with_bias(f"{block}.norm1", layer["attention_norm"], d)
+            move_with_bias(f"{block}.norm2", layer["mlp_norm"], d)
+            move_with_bias(f"{block}.attn.proj", layer["output"], d, d)
+            move_with_bias(f"{block}.mlp.fc1", layer["mlp_in"], m, d)
+            move_with_bias(f"{block}.mlp.fc2", layer["mlp_out"], d, m)
+            for kind, shape in ("weight", (3 * d, d)), ("bias", (3 * d,)):
+                thirds = np.split(state.take(f"{block}.attn.qkv.{kind}", *shape), 3)
+                for part, third in zip(("query", "key", "value"), thirds, strict=True):
+                    arrays[f"{layer[part]}.{kind}"] = third
+        return Tensors(self.name, arrays)

@@ -1,0 +1,117 @@
+"""Weight maps for the parts that all backbones share."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from flax import linen as nn
+from jaxtyping import Float
+
+from data_pipelines.errors import UserError
+from data_pipelines.images import ImageRule
+from mmprompt_jax.models.embeddings import ImageSpec, TextSpec
+from mmprompt_jax.models.encoder import EncoderSpec
+from mmprompt_jax.pretrained.source import Config, Source, Tensors
+
+Params = dict[str, Any]
+
+VIT_LAYER = {
+    "query": "attention.attention.query",
+    "key": "attention.attention.key",
+    "value": "attention.attention.value",
+    "output": "attention.output.dense",
+    "mlp_in": "intermediate.dense",
+    "mlp_out": "output.dense",
+    "attention_norm": "layernorm_before",
+    "mlp_norm": "layernorm_after",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Backbone:
+    """A pretrained model as its config describes it. Its weights are read only on request."""
+
+    module: nn.Module
+    text_spec: TextSpec
+    image_rule: ImageRule | None
+    tokenizer_source: Source
+    # Returns {"backbone": ...}, and any other part of the classifier that starts pretrained.
+    read_weights: Callable[[], Params]
+
+
+def encoder_spec(config: Config, **changes: Any) -> EncoderSpec:
+    width, heads = config["hidden_size"], config["num_attention_heads"]
+    if width % heads:
+        raise UserError(f"{config.origin}: {heads} heads do not divide the width, {width}.")
+    fields = {
+        "width": width,
+        "depth": config["num_hidden_layers"],
+        "heads": heads,
+        "mlp_width": config["intermediate_size"],
+        "epsilon": config.get("layer_norm_eps", 1e-12),
+        "activation": config.require("hidden_act", "gelu", "quick_gelu"),
+    }
+    return EncoderSpec(**{**fields, **changes})
+
+
+def encoder(tensors: Tensors, spec: EncoderSpec, prefix: str, names: Mapping[str, str]) -> Params:
+    """`names` gives the checkpoint's name for each part of a layer, after `prefix.<number>.`."""
+    d, m = spec.width, spec.mlp_width
+
+    def part(ours: str, theirs: str) -> Params:
+        if ours.endswith("norm"):
+            return tensors.norm(theirs, d)
+        return tensors.dense(theirs, *{"mlp_in": (d, m), "mlp_out": (m, d)}.get(ours, (d, d)))
+
+    return {
+        f"layer_{n}": {ours: part(ours, f"{prefix}.{n}.{theirs}") for ours, theirs in names.items()}
+        for n in range(spec.depth)
+    }
+
+
+def bert_embeddings(tensors: Tensors, prefix: str, vocabulary: int, width: int) -> Params:
+    positions = tensors.take(f"{prefix}.position_embeddings.weight", -1, width)
+    first_type = tensors.take(f"{prefix}.token_type_embeddings.weight", -1, width)[0]
+    return {
+        "words": tensors.take(f"{prefix}.word_embeddings.weight", vocabulary, width),
+        "positions": positions + first_type,
+        "norm": tensors.norm(f"{prefix}.LayerNorm", width),
+    }
+
+
+def patch_kernel(tensors: Tensors, name: str, patch: int, width: int) -> np.ndarray:
+    """Rewrites a convolution whose stride is its size as a product with flattened patches."""
+    kernel = tensors.take(name, width, 3, patch, patch)
+    return np.ascontiguousarray(kernel.transpose(2, 3, 1, 0).reshape(-1, width))
+
+
+def vit_embeddings(tensors: Tensors, spec: ImageSpec, stored_grid: int, width: int) -> Params:
+    projection = "embeddings.patch_embeddings.projection"
+    positions = tensors.take("embeddings.position_embeddings", 1, 1 + stored_grid**2, width)[0]
+    return {
+        "class_token": tensors.take("embeddings.cls_token", 1, 1, width)[0, 0],
+        "positions": resize_positions(positions, stored_grid, spec.grid),
+        "projection": {
+            "kernel": patch_kernel(tensors, f"{projection}.weight", spec.patch, width),
+            "bias": tensors.take(f"{projection}.bias", width),
+        },
+    }
+
+
+def resize_positions(
+    positions: Float[np.ndarray, "1+P D"], old: int, new: int
+) -> Float[np.ndarray, "1+P2 D"]:
+    """Resizes the grid as PyTorch's bicubic filter does, whose kernel is not that of JAX."""
+    if old == new:
+        return positions
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    taps = np.floor(centres)[:, None] + np.arange(-1, 3)
+    x, a = np.abs(centres[:, None] - taps), -0.75
+    weights = np.where(x <= 1, ((a + 2) * x - (a + 3)) * x**2 + 1, a * (((x - 5) * x + 8) * x - 4))
+    taps = taps.clip(0, old - 1).astype(int)
+    grid = positions[1:].reshape(old, old, -1)
+    for _ in range(2):
+        # Elementwise, not by BLAS, so that every machine gets the same fingerprint.
+        grid = (grid[taps] * weights[..., None, None]).sum(1).swapaxes(0, 1)
+    return np.concatenate([positions[:1], grid.reshape(new * new, -1)], dtype=np.float32)

@@ -1,0 +1,188 @@
+"""Finds a pretrained model's files, and hands out its tensors by name and shape."""
+
+import dataclasses
+import functools
+import json
+import re
+import tempfile
+from collections.abc import Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import safetensors
+import tokenizers
+from etils import epath
+
+from data_pipelines import torch_file
+from data_pipelines.errors import UserError
+
+_VOCABULARIES = ("vocab.txt", "vocab.json", "spm.model")
+_TOKENIZER_SETTINGS = ("config.json", "tokenizer_config.json", "merges.txt")
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensors:
+    """Named tensors, of which none can be taken unless it has the expected shape."""
+
+    origin: str
+    arrays: Mapping[str, Any]
+
+    def take(self, name: str, *shape: int) -> np.ndarray:
+        if not isinstance(self.arrays.get(name), np.ndarray):
+            raise UserError(f"{self.origin} lacks the tensor {name}.")
+        array = self.arrays[name]
+        if len(shape) != array.ndim or any(
+            want not in (-1, got) for want, got in zip(shape, array.shape, strict=True)
+        ):
+            expected = ["any" if size == -1 else size for size in shape]
+            raise UserError(
+                f"{self.origin}: the tensor {name} has shape {list(array.shape)}, not {expected}."
+            )
+        array = array.astype(np.float32, copy=False)
+        if not np.isfinite(array).all():
+            raise UserError(f"{self.origin}: the tensor {name} has values that are not finite.")
+        return array
+
+    def dense(self, name: str, inputs: int, outputs: int) -> dict[str, np.ndarray]:
+        kernel = self.take(f"{name}.weight", outputs, inputs).T
+        return {"kernel": np.ascontiguousarray(kernel), "bias": self.take(f"{name}.bias", outputs)}
+
+    def norm(self, name: str, width: int) -> dict[str, np.ndarray]:
+        scale, bias = self.take(f"{name}.weight", width), self.take(f"{name}.bias", width)
+        return {"scale": scale, "bias": bias}
+
+    def without_prefix(self, prefix: str) -> "Tensors":
+        """A model saved with a task's head has its own name in front of its tensors' names."""
+        arrays = {name.removeprefix(prefix): array for name, array in self.arrays.items()}
+        return Tensors(self.origin, arrays)
+
+
+class Config(dict[str, Any]):
+    """A model's JSON settings, where a missing key is the user's error and not a KeyError."""
+
+    def __init__(self, origin: str, values: Mapping[str, Any]):
+        super().__init__(values)
+        self.origin = origin
+
+    def __missing__(self, key: str) -> Any:
+        raise UserError(f"{self.origin} does not say what the model's {key} is.")
+
+    def require(self, key: str, *supported: Any) -> Any:
+        """Returns a setting, by default the first supported value, and refuses any other."""
+        value = self.get(key, supported[0])
+        if value not in supported:
+            choices = " or ".join(map(str, supported))
+            raise UserError(f"{self.origin} has {key}={value}, but only {choices} is supported.")
+        return value
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A folder in transformers' layout, or the id of one on the Hugging Face hub."""
+
+    name: str
+
+    @functools.cached_property
+    def config(self) -> Config:
+        config = self.json("config.json", needed=True)
+        if config is None:
+            raise UserError(f"{self.name} has no config.json, so it is not a pretrained model.")
+        return config
+
+    def json(self, filename: str, needed: bool = False) -> Config | None:
+        path = self._file(filename, needed)
+        if path is None:
+            return None
+        try:
+            return Config(f"{self.name}/{filename}", json.loads(path.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{path} is not a JSON object: {error}") from error
+
+    def tensors(self) -> Tensors:
+        path = self._file("model.safetensors") or self._file("pytorch_model.bin", needed=True)
+        if path is None:
+            raise UserError(f"{self.name} has neither model.safetensors nor pytorch_model.bin.")
+        arrays = read_safetensors(path) if path.suffix == ".safetensors" else torch_file.load(path)
+        if not isinstance(arrays, Mapping):
+            raise UserError(f"{path} does not hold named tensors.")
+        # The first BERT checkpoints kept TensorFlow's names for a LayerNorm's parameters.
+        renamed = {
+            name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"): array
+            for name, array in arrays.items()
+        }
+        return Tensors(str(path), renamed)
+
+    def has_tokenizer(self) -> bool:
+        return any(map(self._file, ("tokenizer.json", *_VOCABULARIES)))
+
+    def tokenizer(self) -> tokenizers.Tokenizer:
+        if not self.has_tokenizer():
+            self._file("config.json", needed=True)  # Says so if the cause is the hub.
+            raise UserError(f"{self.name} has no tokenizer files; name one in backbone.tokenizer.")
+        try:
+            # transformers takes seconds to import, so it only converts the older formats.
+            if ready := self._file("tokenizer.json"):
+                return tokenizers.Tokenizer.from_buffer(ready.read_bytes())
+            files = map(self._file, _VOCABULARIES + _TOKENIZER_SETTINGS)
+            return _convert_tokenizer([path for path in files if path])
+        except Exception as error:  # The tokenizers library raises plain Exceptions.
+            raise UserError(f"The tokenizer of {self.name} cannot be read: {error}") from error
+
+    def _file(self, filename: str, needed: bool = False) -> epath.Path | None:
+        """Returns None if there is no such file, or the hub is away and it is not `needed`."""
+        folder = epath.Path(self.name).expanduser()
+        if folder.is_dir():
+            return folder / filename if (folder / filename).exists() else None
+        if not _HUB_ID.fullmatch(self.name) or folder.exists():
+            raise UserError(f"{self.name} is neither a folder nor a hub id.")
+        return _download(self.name, filename, needed)
+
+
+def read_safetensors(path: epath.Path) -> dict[str, np.ndarray]:
+    """Returns the floating-point tensors; the rest are buffers such as position ids."""
+    try:
+        entries = safetensors.deserialize(path.read_bytes())
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is damaged, or is not a safetensors file ({error}).") from error
+    return {
+        name: np.frombuffer(entry["data"], _FLOATS[entry["dtype"]]).reshape(entry["shape"])
+        for name, entry in entries
+        if entry["dtype"] in _FLOATS
+    }
+
+
+def _convert_tokenizer(files: list[epath.Path]) -> tokenizers.Tokenizer:
+    from transformers import AutoTokenizer
+
+    # Through a local copy, since transformers cannot read gs:// folders.
+    with tempfile.TemporaryDirectory() as folder:
+        for path in files:
+            (epath.Path(folder) / path.name).write_bytes(path.read_bytes())
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+
+
+def _download(model: str, filename: str, needed: bool) -> epath.Path | None:
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    try:
+        # The cache comes first, so that a model cannot change under a run that is resumed.
+        cached = huggingface_hub.try_to_load_from_cache(model, filename)
+        if cached is not None:
+            return epath.Path(cached) if isinstance(cached, str) else None
+        return epath.Path(huggingface_hub.hf_hub_download(model, filename))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except (OSError, errors.HFValidationError) as error:
+        if isinstance(error, errors.LocalEntryNotFoundError) and not needed:
+            return None
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise UserError(
+            f"{model} is no folder here, and could not be fetched from the Hugging Face hub "
+            f"({cause})\nIf the name is right, download it where the hub can be reached "
+            f"(hf download {model} --local-dir FOLDER) and give that folder in its place, "
+            "as in --config.backbone.name=FOLDER."
+        ) from error

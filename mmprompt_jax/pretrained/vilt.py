@@ -1,0 +1,57 @@
+"""ViLT's weight map, from transformers' layout."""
+
+import numpy as np
+from jaxtyping import Float
+
+from data_pipelines.images import ImageRule
+from mmprompt_jax.models.embeddings import ImageSpec, TextSpec
+from mmprompt_jax.models.vilt import Vilt
+from mmprompt_jax.pretrained import parts
+from mmprompt_jax.pretrained.source import Source
+
+# The original checkpoint and some hub copies have no tokenizer files; this is what they used.
+TOKENIZER = "google-bert/bert-base-uncased"
+
+
+def describe(source: Source, max_text_length: int, image_size: int) -> parts.Backbone:
+    config = source.config
+    # The hub's config says 1e-12 throughout, but the blocks were trained with 1e-6.
+    spec = parts.encoder_spec(config, pre_norm=True, epsilon=1e-6, mlp_dropout=True)
+    text_spec = TextSpec(config["vocab_size"], max_text_length, epsilon=1e-12)
+    image_spec = ImageSpec(config["patch_size"], config["image_size"] // config["patch_size"])
+
+    def read_weights() -> parts.Params:
+        tensors, width = source.tensors().without_prefix("vilt."), spec.width
+        prefix = "embeddings.text_embeddings"
+        text = parts.bert_embeddings(tensors, prefix, text_spec.vocabulary, width)
+        tensors.take(
+            f"{prefix}.position_embeddings.weight", config["max_position_embeddings"], width
+        )
+        backbone = {
+            "text": {**text, "positions": stretch(text["positions"], max_text_length)},
+            "image": parts.vit_embeddings(tensors, image_spec, image_spec.grid, width),
+            "modality_types": tensors.take("embeddings.token_type_embeddings.weight", 2, width),
+            "encoder": {
+                **parts.encoder(tensors, spec, "encoder.layer", parts.VIT_LAYER),
+                "final_norm": tensors.norm("layernorm", width),
+            },
+        }
+        pooler = tensors.dense("pooler.dense", width, width)
+        return {"backbone": backbone, "head": {"pooler": pooler}}
+
+    return parts.Backbone(
+        module=Vilt(spec, text_spec, image_spec),
+        text_spec=text_spec,
+        image_rule=ImageRule("vilt", image_size or config["image_size"], image_spec.patch),
+        tokenizer_source=source if source.has_tokenizer() else Source(TOKENIZER),
+        read_weights=read_weights,
+    )
+
+
+def stretch(positions: Float[np.ndarray, "40 D"], length: int) -> Float[np.ndarray, "T D"]:
+    """Spreads the pretrained positions linearly over `length`, which so is part of the model."""
+    stored = len(positions)
+    source = np.clip((np.arange(length) + 0.5) * stored / length - 0.5, 0, stored - 1)
+    below, above = np.floor(source).astype(int), np.ceil(source).astype(int)
+    share = (source - below)[:, None]
+    return ((1 - share) * positions[below] + share * positions[above]).astype(np.float32)

@@ -1,0 +1,1 @@
+"""Devices, processes and how a computation is fitted to them."""

@@ -1,0 +1,103 @@
+"""The device mesh, and every decision about which device holds what.
+
+Rows of a micro-batch are split over all devices. The backbone is split over the `fsdp` axis,
+and everything else is replicated.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Int, PyTree
+
+from data_pipelines.errors import UserError
+
+AXES = ("data", "fsdp")
+ROWS = PartitionSpec(AXES)
+AnyMesh = Mesh | AbstractMesh
+
+
+def make_mesh(fsdp: int = 1, devices: Sequence[Any] | None = None) -> Mesh:
+    devices = devices or jax.devices()
+    if len(devices) % fsdp:
+        raise UserError(f"runtime.fsdp={fsdp} must divide the number of devices, {len(devices)}.")
+    # Auto axes, because explicit ones refuse to join replicated prompts to sharded rows.
+    shape = (len(devices) // fsdp, fsdp)
+    return jax.make_mesh(shape, AXES, axis_types=(AxisType.Auto,) * 2, devices=devices)
+
+
+def abstract_mesh(devices: int, fsdp: int = 1) -> AbstractMesh:
+    """A mesh to lower a step for, without the hardware."""
+    return AbstractMesh((devices // fsdp, fsdp), AXES, axis_types=(AxisType.Auto,) * 2)
+
+
+def state_shardings(tree: PyTree, mesh: AnyMesh) -> PyTree:
+    """For parameters, their gradients and their optimiser state alike."""
+    ways = mesh.shape["fsdp"]
+
+    def sharding(path: jax.tree_util.KeyPath, leaf: Any) -> NamedSharding:
+        axes = [axis for axis, size in enumerate(leaf.shape) if size % ways == 0]
+        in_backbone = jax.tree_util.DictKey("backbone") in path
+        if ways == 1 or not in_backbone or leaf.ndim < 2 or not axes:
+            return NamedSharding(mesh, PartitionSpec())
+        longest = max(axes, key=lambda axis: leaf.shape[axis])
+        return NamedSharding(mesh, PartitionSpec(*[None] * longest, "fsdp"))
+
+    return jax.tree.map_with_path(sharding, tree)
+
+
+def place_state(tree: PyTree, mesh: Mesh) -> PyTree:
+    """Puts values that every host has in full on the mesh."""
+
+    def place(leaf: Any, sharding: NamedSharding) -> Array:
+        whole = np.asarray(leaf)
+        return jax.make_array_from_callback(whole.shape, sharding, lambda part: whole[part])
+
+    return jax.tree.map(place, tree, state_shardings(tree, mesh))
+
+
+def placed_shapes(tree: PyTree, mesh: AnyMesh) -> PyTree:
+    """Describes, without making them, the arrays that `place_state` would return."""
+
+    def describe(leaf: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    return jax.tree.map(describe, tree, state_shardings(tree, mesh))
+
+
+def keep_state(tree: PyTree, mesh: AnyMesh) -> PyTree:
+    """Inside a jitted function, pins results to where `place_state` put the arguments."""
+    return jax.lax.with_sharding_constraint(tree, state_shardings(tree, mesh))
+
+
+@functools.cache
+def local_rows(mesh: Mesh, rows: int) -> Int[np.ndarray, "B"]:
+    """Returns the rows of a micro-batch that this host's devices hold, in order."""
+    parts = NamedSharding(mesh, ROWS).addressable_devices_indices_map((rows,)).values()
+    return np.sort(np.concatenate([np.arange(rows)[part] for part in parts]))
+
+
+def place_rows(local: PyTree, mesh: Mesh) -> PyTree:
+    return jax.make_array_from_process_local_data(NamedSharding(mesh, ROWS), local)
+
+
+def replicate(tree: PyTree, mesh: AnyMesh) -> PyTree:
+    """Inside a jitted function, makes a result readable by every host."""
+    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
+
+
+def keep_rows(activations: Array) -> Array:
+    """Keeps activations split by row, so that FSDP moves the weights and not them."""
+    if jax.sharding.get_abstract_mesh().empty:
+        return activations
+    return jax.lax.with_sharding_constraint(activations, ROWS)
+
+
+def on_each_device(kernel: Callable[..., Array]) -> Callable[..., Array]:
+    """Runs a kernel that the compiler cannot partition on each device's own rows."""
+    if jax.sharding.get_abstract_mesh().size <= 1:
+        return kernel
+    return jax.shard_map(kernel, in_specs=ROWS, out_specs=ROWS, check_vma=False)

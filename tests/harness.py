@@ -1,0 +1,99 @@
+"""Runs a model on a few examples without a workdir, by the fast path or by its padded twin."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from data_pipelines import batches, shaping
+from data_pipelines.batches import MicroBatch
+from data_pipelines.dataset import IMAGE_TEXT, Example, Task
+from data_pipelines.memory import MemorySplit
+from data_pipelines.shaping import Shape
+from mmprompt_jax import assembly, tasks
+from mmprompt_jax.config import to_settings
+from mmprompt_jax.runtime import mesh
+from mmprompt_jax.runtime.engine import make_engine
+from mmprompt_jax.workbench import Workbench
+
+THREE_CLASSES = Task("single_label", ("a", "b", "c"), "accuracy")
+
+
+def build(values, task=THREE_CLASSES):
+    """Returns the engine for some settings, and its backbone."""
+    settings = to_settings(values)
+    pretrained = Workbench().pretrained(settings)
+    model = assembly.assemble(settings, pretrained.backbone, pretrained.tokenizer, task, IMAGE_TEXT)
+    return make_engine(model, settings.runtime, mesh.make_mesh()), pretrained
+
+
+def random_parameters(engine, pretrained):
+    """Returns trainable values that are nowhere zero, and the frozen ones."""
+    shapes, _ = engine.model.split(jax.eval_shape(engine.model.initialise, jax.random.key(0)))
+    rng = np.random.default_rng(0)
+    params = jax.tree.map(lambda x: rng.normal(0, 0.3, x.shape).astype(np.float32), shapes)
+    return params, engine.model.split(pretrained.weights)[1]
+
+
+def random_split(pretrained, count=6):
+    rng, rule = np.random.default_rng(1), pretrained.backbone.image_rule
+    examples = []
+    for number in range(count):
+        size = rule.output_size(100, rng.choice([60, 100, 170]))
+        tokens = np.array([2, *rng.integers(5, 40, rng.integers(1, 9)), 3], np.int32)
+        image = rng.integers(0, 256, (*size, 3), np.uint8)
+        examples.append(
+            Example(None if number % 3 == 1 else tokens, None if number % 3 == 2 else image)
+        )
+    return MemorySplit.of(examples, IMAGE_TEXT, rng.integers(0, 3, count))
+
+
+def arrays(engine, split, shape, positions):
+    index = split.index
+    micro = MicroBatch(shape, positions, index.cases[positions], 1 / len(index), (0, 0))
+    examples = [split.examples[position] for position in positions]
+    return batches.collate(micro, np.arange(shape.rows), examples, index, engine.model.layout)
+
+
+@jax.jit(static_argnames=("engine", "remat"))
+def _differentiate(params, frozen, batch, engine, remat):
+    def loss(params):
+        logits, penalty = engine.apply(assembly.merge(frozen, params), batch, remat)
+        losses = tasks.loss(engine.model.task, logits, batch["label"]) + penalty
+        return losses @ batch["weight"], logits
+
+    return jax.value_and_grad(loss, has_aux=True)(params)
+
+
+def fast(engine, params, frozen, split, shapes=2, remat=False):
+    """Returns logits, loss and gradients from sorted micro-batches, each with a filler row."""
+    sizes = engine.model.layout.sizes(split.index, split.index.cases)
+    budget = dataclasses.replace(engine.budget, overhead=0)
+    chosen = shaping.choose_shapes([sizes], sizes, budget, shapes)
+    logits, sums = {}, []
+    for shape, members in shaping.plan(sizes, chosen, budget):
+        batch = arrays(engine, split, shape._replace(rows=shape.rows + 1), members)
+        (loss, rows), grads = _differentiate(params, frozen, batch, engine, remat)
+        logits.update(zip(members, np.asarray(rows), strict=False))
+        sums.append(jax.device_get((loss, grads)))
+    return np.stack([logits[n] for n in sorted(logits)]), *jax.tree.map(lambda *x: sum(x), *sums)
+
+
+def padded(engine, params, frozen, split):
+    """The same from one batch in which every text and image is padded to its limit."""
+    count, layout = len(split.index), engine.model.layout
+    shape = Shape(0, count, layout.max_text_length + 1 + layout.image_rule.max_patches)
+    batch = arrays(engine, split, shape, np.arange(count))
+    twin = dataclasses.replace(engine, padded=True)
+    (loss, logits), grads = jax.device_get(_differentiate(params, frozen, batch, twin, False))
+    return logits, loss, grads
+
+
+def assert_close(found, expected, tolerance=1e-4):
+    """Each array's largest error, relative to its largest value."""
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    for (path, x), y in zip(
+        jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True
+    ):
+        assert np.shape(x) == np.shape(y), path
+        assert np.abs(x - y).max() <= tolerance * np.abs(y).max(), jax.tree_util.keystr(path)
