@@ -1,0 +1,6 @@
+"""The command line of a checkout: `python launch.py --help`."""
+
+from mmprompt_jax.cli import main
+
+if __name__ == "__main__":
+    main()

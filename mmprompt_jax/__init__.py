@@ -1,0 +1,38 @@
+"""Classifies multimodal data with missing modalities by prompting a frozen transformer.
+
+config = mmprompt_jax.load_config("table", {"data.path": "my_data"})
+mmprompt_jax.train(config, "runs/first")
+mmprompt_jax.load("runs/first").predict(images=["cat.jpg", None], texts=[None, "a dog"])
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from mmprompt_jax.errors import Stopped, UserError
+
+# Otherwise etils reaches gs:// through TensorFlow, which predicting must not need.
+os.environ.setdefault("EPATH_USE_TF", "false")
+
+if TYPE_CHECKING:
+    from mmprompt_jax.config import default_config, load_config
+    from mmprompt_jax.evaluation.evaluate import evaluate
+    from mmprompt_jax.evaluation.predictor import load
+    from mmprompt_jax.training.job import train
+
+__all__ = ["Stopped", "UserError", "default_config", "evaluate", "load", "load_config", "train"]
+
+# Imported on first use, so that `--help` does not wait for JAX.
+_HOMES = {
+    "default_config": "config",
+    "load_config": "config",
+    "evaluate": "evaluation.evaluate",
+    "load": "evaluation.predictor",
+    "train": "training.job",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

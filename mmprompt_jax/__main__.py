@@ -1,0 +1,3 @@
+from mmprompt_jax.cli import main
+
+main()

@@ -1,0 +1,160 @@
+"""Each command's arguments and what it calls. Imports are local, so that `--help` is quick."""
+
+import argparse
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from mmprompt_jax.cluster import commands as cluster_commands
+from mmprompt_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from mmprompt_jax.config import Settings
+
+Args = argparse.Namespace
+
+_OVERRIDES = "Any setting can be changed with --config.KEY=VALUE, as in --config.train.epochs=5."
+_LOCATIONS = (
+    "If the backbone or the data has moved, give --config.backbone.name or --config.data.path."
+)
+
+
+def add_all(commands: Any) -> None:
+    def add(
+        run: Callable[[Args], int | None], name: str, epilog: str = ""
+    ) -> argparse.ArgumentParser:
+        parser = commands.add_parser(
+            name, help=run.__doc__, description=run.__doc__, epilog=epilog, allow_abbrev=False
+        )
+        parser.set_defaults(run=run, prefixes=("config",) * bool(epilog))
+        return parser
+
+    def add_config(parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("--config", required=True, help="a file, or a shipped name like demo")
+
+    def add_workdir(parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("--workdir", required=True, help="the run's folder, local or gs://")
+
+    parser = add(train, "train", _OVERRIDES)
+    add_config(parser)
+    add_workdir(parser)
+
+    parser = add(evaluate, "evaluate", _LOCATIONS)
+    add_workdir(parser)
+    parser.add_argument("--split", choices=["train", "val", "test"], default="test")
+    parser.add_argument("--missing-type", help="a modality or both; by default the run's own")
+    parser.add_argument("--missing-rate", help="from 0 to 1; by default the run's own")
+    parser.add_argument("--mask-seed", type=int, help="by default the run's seed")
+    parser.add_argument("--output", help="a JSON file for the results")
+
+    parser = add(predict, "predict", _LOCATIONS)
+    add_workdir(parser)
+    parser.add_argument("--input", help="a table with the columns image and text, and maybe id")
+    parser.add_argument("--image", help="or the image of one example")
+    parser.add_argument("--text", help="and/or its text")
+    parser.add_argument("--output", help="the CSV file to write")
+    parser.add_argument("--split", help="only the rows whose split column says this")
+
+    add_config(add(prepare, "prepare", _OVERRIDES))
+
+    parser = add(import_, "import")
+    parser.add_argument("--checkpoint", required=True, help="the .ckpt file")
+    add_workdir(parser)
+    parser.add_argument("--tokenizer", help="a hub id or a folder; by default bert-base-uncased")
+    parser.add_argument("--classes", help="class names: one to a line, or JSON")
+
+    cluster_commands.add_arguments(add(cluster, "cluster"))
+
+
+def parse_overrides(args: Args) -> dict[str, Any]:
+    from mmprompt_jax.config import schema
+
+    typed = args.overrides["config"]
+    return {key: schema.key_named(key).parse(text) for key, text in typed.items()}
+
+
+def _settings(args: Args) -> "Settings":
+    from mmprompt_jax.config import load_config, to_settings
+
+    return to_settings(load_config(args.config, parse_overrides(args)))
+
+
+def _print_scores(results: dict[str, Any], split: str) -> None:
+    from mmprompt_jax.evaluation import summary
+    from mmprompt_jax.runtime import processes
+
+    if processes.is_leader():
+        print(summary.table(results, split))
+
+
+def train(args: Args) -> None:
+    """Train a model and test its best checkpoint. Run again, it resumes."""
+    settings = _settings(args)
+    from mmprompt_jax.training import job
+
+    results = job.train(settings, args.workdir)
+    _print_scores(results, "test" if "test" in results else "val")
+
+
+def evaluate(args: Args) -> None:
+    """Score a run for each case, at any missing type and rate."""
+    for key, text in ("type", args.missing_type), ("rate", args.missing_rate):
+        if text is not None:
+            args.overrides["config"][f"missing.{args.split}.{key}"] = text
+    overrides = parse_overrides(args)
+    from etils import epath
+
+    from mmprompt_jax.evaluation import evaluate as evaluation
+    from mmprompt_jax.runs.folder import RunFolder
+    from mmprompt_jax.runtime import processes
+
+    results = evaluation.evaluate(args.workdir, args.split, overrides, args.mask_seed)
+    _print_scores(results, args.split)
+    if args.output and processes.is_leader():
+        output = epath.Path(args.output)
+        RunFolder(output.parent).write_json(output.name, results)
+
+
+def predict(args: Args) -> None:
+    """Classify the rows of a table, or one example."""
+    if bool(args.input) == (args.image is not None or args.text is not None):
+        raise UserError("Give either --input=TABLE, or --image=FILE and/or --text=TEXT.")
+    if args.input and not args.output:
+        raise UserError("Say where the predictions go, with --output=CSV.")
+    overrides = parse_overrides(args)
+    from mmprompt_jax.evaluation import prediction_table, predictor
+
+    model = predictor.load(args.workdir, overrides)
+    if args.input:
+        prediction_table.predict_table(model, args.input, args.output, args.split)
+    else:
+        print(prediction_table.predict_one(model, args.image, args.text, args.output))
+
+
+def prepare(args: Args) -> None:
+    """Build the dataset ahead of training, and say what is in it."""
+    settings = _settings(args)
+    from data_pipelines import prepare as preparation
+    from mmprompt_jax.workbench import Workbench
+
+    preparation.check(settings.data)
+    pretrained = Workbench().pretrained(settings)
+    dataset = preparation.prepare(settings.data, pretrained.preprocessor(pretrained.tokenizer))
+    print(preparation.summarize(dataset))
+
+
+def import_(args: Args) -> None:
+    """Make a run from a checkpoint that was trained with the authors' code."""
+    from mmprompt_jax.runs import importing
+
+    manifest = importing.import_checkpoint(
+        args.checkpoint, args.workdir, args.tokenizer, args.classes
+    )
+    prompt, classes = manifest.settings.prompt, len(manifest.task.classes)
+    where = f"of length {prompt.length} in layers {prompt.first_layer} to {prompt.last_layer}"
+    prompts = "no prompts" if prompt.kind == "none" else f"{prompt.kind}-level prompts {where}"
+    print(f"Imported a model with {prompts} and {classes} classes into {args.workdir}.")
+
+
+def cluster(args: Args) -> int:
+    """Start, watch and stop a job on Cloud TPU VMs or on a list of hosts."""
+    return cluster_commands.run(args)

@@ -1,0 +1,1 @@
+"""Scoring and serving a trained run."""

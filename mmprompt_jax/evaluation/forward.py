@@ -1,0 +1,86 @@
+"""Runs a model over examples, each exactly once, and collects the results on every host."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from data_pipelines import missing, shaping
+from data_pipelines.batches import MicroBatch
+from data_pipelines.collate import possible_sizes
+from data_pipelines.dataset import Split
+from data_pipelines.shaping import Shape, Sizes
+from mmprompt_jax.pretrained.parts import Params
+from mmprompt_jax.runtime import mesh
+from mmprompt_jax.runtime.engine import Engine
+
+MAX_SHAPES = 4
+SAMPLE = 256
+IN_FLIGHT = 4
+
+
+@jax.jit(static_argnames=("engine", "method"))
+def forward(params: Params, batch: dict[str, Array], engine: Engine, method: str) -> Array:
+    return mesh.replicate(engine.apply(params, batch, method=method)[0], engine.mesh)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scorer:
+    engine: Engine
+    shapes: Sequence[Shape]
+
+    @classmethod
+    def for_splits(cls, engine: Engine, splits: Iterable[Split]) -> "Scorer":
+        """Chooses one set of shapes for every case of these splits, going by an even sample."""
+        layout, modalities = engine.model.layout, engine.model.modalities
+        cases = range(missing.case_count(modalities))
+        sizes = Sizes.join(possible_sizes(layout, s.index, modalities, cases) for s in splits)
+        order = np.lexsort((sizes.lengths, sizes.groups))
+        sample = sizes.take(order[:: max(1, len(order) // SAMPLE)])
+        return cls(engine, shaping.choose_shapes([sample], sizes, engine.budget, MAX_SHAPES))
+
+    def run(
+        self,
+        params: Params,
+        split: Split,
+        cases: Int[np.ndarray, "n"],
+        positions: Int[np.ndarray, "n"] | None = None,
+        method: str = "__call__",
+    ) -> Float[np.ndarray, "n C"]:
+        """Returns, in order, the logits of the examples at `positions`, or of all, in `cases`."""
+        positions = np.arange(len(cases)) if positions is None else positions
+        sizes = self.engine.model.layout.sizes(split.index.take(positions), cases)
+        planned = shaping.plan(sizes, self.shapes, self.engine.budget)
+        micro_batches = [MicroBatch(shape, positions[own], cases[own]) for shape, own in planned]
+        running: collections.deque[tuple[Array, int]] = collections.deque()
+        done = []
+
+        def collect(leave: int) -> None:
+            while len(running) > leave:
+                output, real_rows = running.popleft()
+                done.append(np.asarray(output)[:real_rows])
+
+        for micro, batch in self.engine.load(split, lambda: micro_batches):
+            running.append((forward(params, batch, self.engine, method), len(micro.positions)))
+            collect(leave=IN_FLIGHT)
+        collect(leave=0)
+        return np.concatenate(done)[np.argsort(np.concatenate([own for _, own in planned]))]
+
+    def run_every_case(
+        self,
+        params: Params,
+        split: Split,
+        wanted: np.ndarray | None = None,
+        method: str = "__call__",
+    ) -> Float[np.ndarray, "N K C"]:
+        """Scores each example once in each `wanted` [N, K] case, by default all that it can take."""
+        if wanted is None:
+            wanted = missing.possible_cases(split.index, self.engine.model.modalities)
+        positions, cases = np.nonzero(wanted)
+        outputs = self.run(params, split, cases, positions, method)
+        table = np.full((*wanted.shape, *outputs.shape[1:]), np.nan, np.float32)
+        table[wanted] = outputs
+        return table

@@ -1,0 +1,127 @@
+"""Predictions from a trained run, without TensorFlow or the training data."""
+
+import dataclasses
+import itertools
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from jaxtyping import Float
+
+from data_pipelines import missing
+from data_pipelines.dataset import Example
+from data_pipelines.errors import UserError
+from data_pipelines.images import ImageSource
+from data_pipelines.memory import MemorySplit
+from data_pipelines.shaping import Budget, Shape, Sizes
+from mmprompt_jax import tasks
+from mmprompt_jax.evaluation.forward import Scorer
+from mmprompt_jax.runs import trained
+from mmprompt_jax.runs.folder import RunFolder
+from mmprompt_jax.runtime import processes
+from mmprompt_jax.workbench import Workbench
+
+logger = logging.getLogger(__name__)
+
+CHUNK = 512  # Examples in memory at once.
+# Inputs are padded to one of these lengths, so that a server soon stops compiling.
+LENGTHS = np.array([0, 32, 64, *(base << n for n in range(16) for base in (128, 192))])
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictions:
+    classes: tuple[str, ...]
+    cases: list[str]  # Such as "complete" or "missing_text".
+    labels: list[Any]  # A class name for each example, or a list of them if it can have several.
+    probabilities: Float[np.ndarray, "N C"]
+
+
+def load(workdir: epath.PathLike, overrides: Mapping[str, Any] | None = None) -> "Predictor":
+    """Opens a run. `overrides` are dotted config keys, such as a moved "backbone.name"."""
+    folder = RunFolder(workdir)
+    manifest = trained.read_manifest(folder, overrides or {})
+    processes.use_compilation_cache(manifest.settings.runtime)
+    return Predictor(trained.open_run(folder, manifest, Workbench(), jax.local_devices()[:1]))
+
+
+class Predictor:
+    def __init__(self, run: trained.TrainedRun):
+        self.run = run
+        self.classes = run.manifest.task.classes
+        self._unwarned = set(run.manifest.untrained_cases)
+
+    def predict(
+        self,
+        images: Sequence[ImageSource | None] | ImageSource | None = None,
+        texts: Sequence[str | None] | str | None = None,
+    ) -> Predictions:
+        """Takes one example or lists of them. None, NaN or blank text is a missing modality.
+
+        An image is a path, a file's bytes, a Pillow image or a uint8 array [height, width, 3].
+        """
+        given = {"images": images, "texts": texts}
+        columns = {name: _as_list(x) for name, x in given.items() if x is not None}
+        counts = {name: len(column) for name, column in columns.items()}
+        if len(set(counts.values())) != 1:
+            raise UserError(f"Give images, texts, or as many of each; got {counts or 'neither'}.")
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        return self.predict_examples(itertools.starmap(self._encode, enumerate(rows)))
+
+    def predict_examples(self, examples: Iterator[Example]) -> Predictions:
+        manifest = self.run.manifest
+        logits, cases = [np.zeros((0, len(self.classes)))], []
+        names = missing.case_names(manifest.modalities)
+        while chunk := list(itertools.islice(examples, CHUNK)):
+            split = MemorySplit.of(chunk, manifest.modalities)
+            logits.append(self._logits(split))
+            cases += [names[case] for case in split.index.cases]
+        for case in sorted(self._unwarned.intersection(cases)):
+            logger.warning(
+                "Training never saw the case %s, so expect poor predictions there.", case
+            )
+        self._unwarned.difference_update(cases)
+        joined = np.concatenate(logits)
+        labels = tasks.name_decisions(manifest.task, tasks.decide(manifest.task, joined))
+        return Predictions(self.classes, cases, labels, tasks.probabilities(manifest.task, joined))
+
+    def _encode(self, number: int, row: dict[str, Any]) -> Example:
+        text = row.get("texts")
+        try:
+            if not isinstance(text, str | None):
+                raise UserError(f"the text is of type {type(text).__name__}, not str")
+            example = self.run.preprocessor.encode(text, row.get("images"))
+            if example.tokens is None and example.image is None:
+                raise UserError("it has neither an image nor a text")
+        except UserError as error:
+            raise UserError(f"Example {number}: {error}.") from None
+        return example
+
+    def _logits(self, split: MemorySplit) -> Float[np.ndarray, "N C"]:
+        engine, cases = self.run.engine, split.index.cases
+        shapes = _standard_shapes(engine.model.layout.sizes(split.index, cases), engine.budget)
+        return Scorer(engine, shapes).run(self.run.params, split, cases)
+
+
+def _standard_shapes(sizes: Sizes, budget: Budget) -> list[Shape]:
+    lengths = LENGTHS[np.searchsorted(LENGTHS, sizes.lengths)]
+    return [
+        Shape(group, rows, length)
+        for group, length in set(zip(sizes.groups.tolist(), lengths.tolist(), strict=True))
+        for rows in (1, max(1, budget.tokens // budget.row_tokens(group, length)))
+    ]
+
+
+def _as_list(values: Any) -> list[Any]:
+    is_pixels = isinstance(values, np.ndarray) and values.dtype.kind in "uif" and values.ndim <= 3
+    if (
+        is_pixels
+        or isinstance(values, str | bytes | os.PathLike)
+        or not hasattr(values, "__iter__")
+    ):
+        return [values]
+    # Data frames mark an empty cell with NaN.
+    return [None if isinstance(x, float) and np.isnan(x) else x for x in values]

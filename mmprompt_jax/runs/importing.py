@@ -1,0 +1,130 @@
+"""`import`: makes a run from a checkpoint that was trained with the authors' code."""
+
+import contextlib
+import json
+
+import numpy as np
+import safetensors.numpy
+from etils import epath
+
+from data_pipelines.class_names import MMIMDB_CLASSES, read_class_names
+from data_pipelines.dataset import IMAGE_TEXT, Task
+from data_pipelines.errors import UserError
+from mmprompt_jax import assembly
+from mmprompt_jax.config import Settings, to_settings
+from mmprompt_jax.methods.prompts import prompt_shape
+from mmprompt_jax.pretrained import backbones
+from mmprompt_jax.pretrained.lightning import LightningSource
+from mmprompt_jax.pretrained.parts import Params
+from mmprompt_jax.pretrained.vilt import describe
+from mmprompt_jax.runs import lock
+from mmprompt_jax.runs.checkpoints import Checkpoints, Progress
+from mmprompt_jax.runs.folder import BACKBONE, TOKENIZER, Manifest, RunFolder
+from mmprompt_jax.runtime import mesh
+from mmprompt_jax.workbench import Pretrained
+
+# By the authors' name for a dataset: ours, and its metric.
+DATASETS = {
+    "mmimdb": ("mmimdb", "macro_f1"),
+    "food101": ("food101", "accuracy"),
+    "hatememes": ("hateful_memes", "auroc"),
+}
+PROMPTS = ("complete_prompt", "missing_text_prompt", "missing_img_prompt")  # In our case order.
+
+
+def import_checkpoint(
+    checkpoint: epath.PathLike,
+    workdir: epath.PathLike,
+    tokenizer: str | None = None,
+    classes: epath.PathLike | None = None,
+) -> Manifest:
+    """The run keeps its own backbone and tokenizer, so the checkpoint is not needed again."""
+    source, folder = LightningSource(str(checkpoint)), RunFolder(workdir)
+    if folder.path.exists() and any(entry.name != lock.LOCK for entry in folder.path.iterdir()):
+        raise UserError(f"{folder.path} is not empty. Import into a new workdir.")
+    dataset = _dataset_of(source)
+    settings, task = _settings(source, dataset), _task(source, dataset, classes)
+    backbone = describe(source, settings.data.max_text_length, settings.data.image_size)
+    assembly.check(settings, backbone)
+    pretrained = Pretrained(backbones.with_tokenizer(backbone, tokenizer))
+    params = trained_parameters(source, dataset, settings)
+    manifest = Manifest(settings, task, IMAGE_TEXT, pretrained.fingerprint, None, None)
+    tensors = {name: np.ascontiguousarray(x) for name, x in source.tensors().arrays.items()}
+    files = {
+        TOKENIZER: pretrained.tokenizer.to_str().encode(),
+        f"{BACKBONE}/config.json": json.dumps(source.config, indent=2).encode(),
+        f"{BACKBONE}/model.safetensors": safetensors.numpy.save(tensors),
+    }
+
+    with lock.hold(folder):
+        for name, data in files.items():
+            folder.write_bytes(name, data)
+        with contextlib.closing(Checkpoints(folder, writable=True)) as checkpoints:
+            placed = mesh.place_state(params, mesh.make_mesh())
+            checkpoints.save(placed, None, Progress(best_merit=0.0))
+        folder.write_manifest(manifest)  # Last, so that half an import is not taken for a run.
+    return manifest
+
+
+def trained_parameters(source: LightningSource, dataset: str, settings: Settings) -> Params:
+    state, width, head = source.state, source.config["hidden_size"], f"{dataset}_classifier"
+    outputs = len(state.take(f"{head}.3.bias", -1))
+    params: Params = {
+        "head": {
+            "pooler": state.dense("pooler.dense", width, width),
+            "hidden": state.dense(f"{head}.0", width, 2 * width),
+            "norm": state.norm(f"{head}.1", 2 * width),
+            "output": state.dense(f"{head}.3", 2 * width, outputs),
+        }
+    }
+    if settings.prompt.kind != "none":
+        shape = prompt_shape(settings.prompt, source.config["num_hidden_layers"], width)
+        params["prompts"] = {"joint": np.stack([state.take(name, *shape) for name in PROMPTS])}
+    return params
+
+
+def _dataset_of(source: LightningSource) -> str:
+    found = [name for name in DATASETS if f"{name}_classifier.3.bias" in source.state.arrays]
+    if len(found) != 1:
+        raise UserError(
+            f"{source.name} does not hold one classifier for MM-IMDb, Food-101 or Hateful Memes. "
+            "If it is a pretrained ViLT, train on it with --config.backbone.name."
+        )
+    return found[0]
+
+
+def _settings(source: LightningSource, dataset: str) -> Settings:
+    theirs = source.hyperparameters
+    size = theirs.get("image_size", source.config["image_size"])
+    values = {
+        "data.name": DATASETS[dataset][0],
+        "data.max_text_length": source.config["max_position_embeddings"],
+        "data.image_size": size,
+        "backbone.name": BACKBONE,
+        "prompt.kind": "none",
+    }
+    if any(name in source.state.arrays for name in PROMPTS):
+        layers = list(theirs["prompt_layers"])
+        theirs.require("learnt_p", True)
+        if not layers or layers != list(range(layers[0], layers[-1] + 1)):
+            raise UserError(f"{source.name} prompts the layers {layers}, which are not one range.")
+        values |= {
+            "prompt.kind": theirs["prompt_type"],
+            "prompt.length": theirs["prompt_length"],
+            "prompt.first_layer": layers[0],
+            "prompt.last_layer": layers[-1],
+        }
+    return to_settings(values)
+
+
+def _task(source: LightningSource, dataset: str, classes: epath.PathLike | None) -> Task:
+    count = len(source.state.take(f"{dataset}_classifier.3.bias", -1))
+    names = tuple(map(str, range(count)))
+    if classes:
+        names = read_class_names(classes)
+        if len(names) != count:
+            raise UserError(f"{classes} names {len(names)} classes, but the model has {count}.")
+    elif dataset == "mmimdb" and count == len(MMIMDB_CLASSES):
+        names = MMIMDB_CLASSES
+    metric = DATASETS[dataset][1]
+    return Task("multi_label" if dataset == "mmimdb" else "single_label", names, metric)

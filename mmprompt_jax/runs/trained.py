@@ -1,0 +1,85 @@
+"""Opens a run's best checkpoint, with the backbone that it was trained on."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import tokenizers
+
+from data_pipelines.errors import UserError
+from data_pipelines.preprocess import Preprocessor
+from mmprompt_jax import assembly
+from mmprompt_jax.config import schema
+from mmprompt_jax.pretrained.parts import Params
+from mmprompt_jax.runs.checkpoints import Checkpoints
+from mmprompt_jax.runs.folder import BACKBONE, TOKENIZER, Manifest, RunFolder, may_change
+from mmprompt_jax.runtime import mesh
+from mmprompt_jax.runtime.engine import Engine, make_engine
+from mmprompt_jax.workbench import Pretrained, Workbench
+
+_MODEL_DATA_KEYS = ("data.max_text_length", "data.image_size", "data.task")
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainedRun:
+    folder: RunFolder
+    manifest: Manifest
+    engine: Engine
+    params: Params  # Frozen and trained, on the devices.
+    step: int
+    preprocessor: Preprocessor
+
+
+def read_manifest(folder: RunFolder, overrides: Mapping[str, Any]) -> Manifest:
+    """Overrides may say where things are, what data to use and how to run, but not the model."""
+    manifest = folder.read_manifest()
+    values = schema.values_of(manifest.settings)
+    for key, value in overrides.items():
+        schema.key_named(key).check(value)
+        of_data = key.startswith(("data.", "missing.")) and key not in _MODEL_DATA_KEYS
+        if not (may_change(key) or of_data or value == values[key]):
+            raise UserError(f"{key} is part of the trained model, and cannot be changed now.")
+    # How the run was trained on its devices says nothing about the ones here.
+    values = {key: value for key, value in values.items() if not key.startswith("runtime.")}
+    if manifest.data_fingerprint is None:
+        values["backbone.name"] = str(folder.path / BACKBONE)
+    return dataclasses.replace(manifest, settings=schema.to_settings({**values, **overrides}))
+
+
+def open_run(
+    folder: RunFolder,
+    manifest: Manifest,
+    workbench: Workbench,
+    devices: Sequence[Any] | None = None,
+) -> TrainedRun:
+    settings = manifest.settings
+    if not folder.has_checkpoint():
+        raise UserError(f"{folder.path} has no checkpoint yet.")
+    pretrained = workbench.pretrained(settings)
+    check_backbone(manifest, pretrained, folder)
+    try:
+        tokenizer = tokenizers.Tokenizer.from_buffer((folder.path / TOKENIZER).read_bytes())
+    except ValueError as error:
+        raise UserError(f"{folder.path / TOKENIZER} is damaged: {error}") from None
+    task, modalities = manifest.task, manifest.modalities
+    model = assembly.assemble(settings, pretrained.backbone, tokenizer, task, modalities)
+    engine = make_engine(model, settings.runtime, mesh.make_mesh(settings.runtime.fsdp, devices))
+
+    shapes, _ = model.split(jax.eval_shape(model.initialise, jax.random.key(0)))
+    with contextlib.closing(Checkpoints(folder, writable=False)) as checkpoints:
+        step = checkpoints.best_step()
+        trained = checkpoints.params(step, mesh.placed_shapes(shapes, engine.mesh))
+    params = assembly.merge(workbench.frozen(engine, pretrained), trained)
+    return TrainedRun(folder, manifest, engine, params, step, pretrained.preprocessor(tokenizer))
+
+
+def check_backbone(manifest: Manifest, pretrained: Pretrained, folder: RunFolder) -> None:
+    if pretrained.fingerprint != manifest.backbone_fingerprint:
+        raise UserError(
+            f"The run in {folder.path} was trained on another backbone: its fingerprint is "
+            f"{manifest.backbone_fingerprint[:12]}, and that of the one given is "
+            f"{pretrained.fingerprint[:12]}. Say where the original is with "
+            "--config.backbone.name, or with .text and .image for towers."
+        )

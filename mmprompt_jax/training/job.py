@@ -1,0 +1,238 @@
+"""`train`: from a config to a finished run, starting or resuming it."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from ml_collections import ConfigDict
+
+from data_pipelines import missing, prepare
+from data_pipelines.curriculum import Curriculum
+from data_pipelines.dataset import IMAGE_TEXT, Dataset, Split
+from data_pipelines.errors import UserError
+from mmprompt_jax import assembly, masks
+from mmprompt_jax.config import Settings, to_settings
+from mmprompt_jax.evaluation import evaluate, summary
+from mmprompt_jax.evaluation.forward import Scorer
+from mmprompt_jax.pretrained.parts import Params
+from mmprompt_jax.runs import lock
+from mmprompt_jax.runs.checkpoints import Checkpoints, Progress
+from mmprompt_jax.runs.folder import RESULTS, TOKENIZER, Manifest, RunFolder, with_absolute_paths
+from mmprompt_jax.runs.trained import TrainedRun, check_backbone
+from mmprompt_jax.runtime import mesh, processes
+from mmprompt_jax.runtime.engine import Engine, make_engine
+from mmprompt_jax.training import features
+from mmprompt_jax.training.loop import Loop
+from mmprompt_jax.training.monitor import Monitor
+from mmprompt_jax.training.step import State, Stepper
+from mmprompt_jax.workbench import Pretrained, Workbench
+
+logger = logging.getLogger(__name__)
+
+
+def validate(settings: Settings, workbench: Workbench) -> None:
+    """Refuses impossible settings, having read no weights and no examples."""
+    prepare.check(settings.data)
+    for split in ("train", "val", "test"):
+        missing.cases_of_type(masks.rule_of(settings, split).type, IMAGE_TEXT)
+    assembly.check(settings, workbench.pretrained(settings).backbone)
+
+
+def train(
+    config: ConfigDict | Settings | Mapping[str, Any],
+    workdir: epath.PathLike,
+    workbench: Workbench | None = None,
+) -> dict[str, Any]:
+    """Trains or resumes a run, tests its best checkpoint and returns what results.json holds."""
+    settings, folder = with_absolute_paths(to_settings(config)), RunFolder(workdir)
+    workbench = workbench or Workbench()
+    processes.start(settings.runtime)
+    folder.check_usable(settings)
+    validate(settings, workbench)
+    devices = mesh.make_mesh(settings.runtime.fsdp)
+
+    with contextlib.ExitStack() as stack:
+        lock_checks: list[Callable[[], None]] = []
+        processes.on_leader(lambda: lock_checks.append(stack.enter_context(lock.hold(folder))))
+        job = _Job(settings, folder, workbench, devices, next(iter(lock_checks), lambda: None))
+        return job.run()
+
+
+@dataclasses.dataclass
+class _Job:
+    settings: Settings
+    folder: RunFolder
+    workbench: Workbench
+    devices: jax.sharding.Mesh
+    check_lock: Callable[[], None]
+
+    @functools.cached_property
+    def pretrained(self) -> Pretrained:
+        return self.workbench.pretrained(self.settings)
+
+    @functools.cached_property
+    def dataset(self) -> Dataset:
+        preprocessor = self.pretrained.preprocessor(self.pretrained.tokenizer)
+        return self.workbench.dataset(self.settings.data, preprocessor)
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        backbone, tokenizer = self.pretrained.backbone, self.pretrained.tokenizer
+        task, modalities = self.dataset.task, self.dataset.modalities
+        model = assembly.assemble(self.settings, backbone, tokenizer, task, modalities)
+        return make_engine(model, self.settings.runtime, self.devices)
+
+    @functools.cached_property
+    def curriculum(self) -> Curriculum:
+        return Curriculum(
+            index=self.dataset.splits["train"].index,
+            modalities=self.dataset.modalities,
+            masks=functools.cache(functools.partial(self.cases, "train")),
+            resample=self.settings.missing.resample,
+            batch_size=self.settings.train.batch_size,
+            seed=self.settings.seed,
+        )
+
+    @property
+    def steps(self) -> int:
+        steps = self.settings.train.epochs * self.curriculum.steps_per_epoch
+        return min(steps, self.settings.train.max_steps or steps)
+
+    def cases(self, split: str, seed: int) -> np.ndarray:
+        index = self.dataset.splits[split].index
+        return masks.cases_of(self.settings, index, self.dataset.modalities, split, seed)
+
+    def run(self) -> dict[str, Any]:
+        manifest = self._claim_folder()
+        tests = self.settings.train.test and self.dataset.splits["test"].index.labels is not None
+        if self.folder.has(RESULTS):
+            results = self.folder.read_json(RESULTS)
+            if "test" in results or not tests:
+                logger.info("This run is already finished.")
+                return results
+
+        frozen = self.workbench.frozen(self.engine, self.pretrained)
+        with contextlib.closing(Checkpoints(self.folder, writable=True)) as checkpoints:
+            progress, resumed_from, like = self._fit(checkpoints, frozen)
+        best = assembly.merge(frozen, checkpoints.params(progress.best_step, like))
+        preprocessor = self.pretrained.preprocessor(self.pretrained.tokenizer)
+        run = TrainedRun(self.folder, manifest, self.engine, best, progress.best_step, preprocessor)
+
+        validation = next(v for v in progress.validations if v["step"] == progress.best_step)
+        summaries = {"val": {kind: x for kind, x in validation.items() if kind != "step"}}
+        if tests:
+            summaries["test"] = evaluate.score(run, self.dataset, "test", self.settings.seed)
+        elif self.settings.train.test:
+            logger.info("%s", prepare.unlabelled_help(self.settings.data, "test"))
+        results = evaluate.results(run, self.dataset, summaries) | {
+            "devices": self.devices.size,
+            "resumed_from_step": resumed_from,
+            "steps": self.steps,
+            "train_seconds": round(progress.seconds, 1),
+            "parameters": _parameter_counts(like, frozen),
+        }
+        self.check_lock()
+        processes.on_leader(lambda: self.folder.write_json(RESULTS, results))
+        return self.folder.read_json(RESULTS) if processes.is_leader() else results
+
+    def _claim_folder(self) -> Manifest:
+        """Checks that an earlier launch had the same backbone and data, and records this one."""
+        earlier, backbone = self.folder.check_usable(self.settings), self.pretrained.fingerprint
+        if earlier:
+            check_backbone(earlier, self.pretrained, self.folder)
+            if earlier.data_fingerprint != self.dataset.fingerprint:
+                raise UserError(
+                    f"The data has changed since the run in {self.folder.path} began. "
+                    "Choose another workdir to train on it as it is now."
+                )
+        names = np.array(missing.case_names(self.dataset.modalities))
+        trained = tuple(names[self.curriculum.seen(self.steps).any(0)].tolist())
+        task, modalities, data = (
+            self.dataset.task,
+            self.dataset.modalities,
+            self.dataset.fingerprint,
+        )
+        manifest = Manifest(self.settings, task, modalities, backbone, data, trained)
+        for split in ("val", "test"):  # Any stored table that is wanting should fail now.
+            self.cases(split, self.settings.seed)
+
+        def write() -> None:
+            self.folder.write_manifest(manifest)
+            self.folder.write_bytes(TOKENIZER, self.pretrained.tokenizer.to_str().encode())
+
+        processes.on_leader(write)
+        return manifest
+
+    def _fit(self, checkpoints: Checkpoints, frozen: Params) -> tuple[Progress, int, Params]:
+        """Returns the progress, the step that it was resumed from, and the final parameters."""
+        settings, engine = self.settings, self.engine
+        params = assembly.start_values(engine.model, self.pretrained.weights, settings.seed)
+        stepper = Stepper.create(engine, settings.optimizer, self.steps, params, frozen)
+        *restored, progress = checkpoints.resume(*stepper.state)
+        stepper.state = State(*restored)
+        resumed_from = progress.step
+        _announce(engine, params, frozen, progress.step, self.steps)
+        if progress.step == self.steps:
+            return progress, resumed_from, stepper.state.params
+
+        train, val = self.dataset.splits["train"], self.dataset.splits["val"]
+        val_cases = self.cases("val", settings.seed)
+        scorer = Scorer.for_splits(engine, [val, self.dataset.splits["test"]])
+        if features.are_constant(engine, params):
+            logger.info("Nothing below the head changes, so the backbone runs only once.")
+            once = Scorer.for_splits(engine, self.dataset.splits.values())
+            train = features.compute(once, frozen, train, self.curriculum.seen(self.steps))
+            val_wanted = np.eye(missing.case_count(self.dataset.modalities), dtype=bool)[val_cases]
+            val = features.compute(once, frozen, val, val_wanted)
+            stepper.engine = features.head_engine(engine)
+            scorer = Scorer.for_splits(stepper.engine, [val])
+
+        validate = functools.partial(_validate, scorer, frozen, val, val_cases)
+        monitor = Monitor(self.folder, progress, self.steps, writes=processes.is_leader())
+        with contextlib.closing(monitor):
+            Loop(
+                settings=settings,
+                stepper=stepper,
+                curriculum=self.curriculum,
+                split=train,
+                validate=validate,
+                checkpoints=checkpoints,
+                progress=progress,
+                monitor=monitor,
+                check_lock=self.check_lock,
+            ).run()
+        return progress, resumed_from, stepper.state.params
+
+
+def _validate(
+    scorer: Scorer, frozen: Params, split: Split, cases: np.ndarray, params: Params
+) -> dict[str, Any]:
+    model, labels = scorer.engine.model, split.index.labels
+    assert labels is not None
+    logits = scorer.run(assembly.merge(frozen, params), split, cases)
+    return summary.summarize(model.task, model.modalities, logits, labels, cases)
+
+
+def _parameter_counts(trainable: Params, frozen: Params) -> dict[str, int]:
+    groups = {name: assembly.count(tree) for name, tree in trainable.items()}
+    return {"trainable": assembly.count(trainable), **groups, "frozen": assembly.count(frozen)}
+
+
+def _announce(engine: Engine, params: Params, frozen: Params, step: int, steps: int) -> None:
+    counts = _parameter_counts(params, frozen)
+    groups = ", ".join(f"{name} {counts[name]:,}" for name in params)
+    logger.info(
+        "Training %s parameters (%s); %s are frozen.",
+        f"{counts['trainable']:,}",
+        groups,
+        f"{counts['frozen']:,}",
+    )
+    logger.info("%s", engine)
+    if step:
+        logger.info("Resuming after step %d of %d.", step, steps)

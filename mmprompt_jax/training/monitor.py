@@ -1,0 +1,87 @@
+"""The progress bar, TensorBoard's events and history.json. Only the leader writes them."""
+
+import dataclasses
+import io
+import logging
+import time
+
+import tqdm
+from tensorboard.compat.proto import event_pb2, summary_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from mmprompt_jax.runs.checkpoints import Progress
+from mmprompt_jax.runs.folder import HISTORY, RunFolder
+
+logger = logging.getLogger(__name__)
+
+FLUSH_SECONDS = 60
+
+
+class Monitor:
+    def __init__(self, folder: RunFolder, progress: Progress, steps: int, writes: bool):
+        self._folder, self._progress, self._writes = folder, progress, writes
+        self._events: list[event_pb2.Event] = []
+        self._flushed = self._stepped = time.monotonic()
+        self._recent_loss: float | None = None
+        self._step_seconds = 0.0
+        self._bar = tqdm.tqdm(
+            total=steps,
+            initial=progress.step,
+            disable=None if writes else True,  # None shows it on a terminal only.
+            bar_format="{percentage:3.0f}% |{bar}| step {n}/{total}{postfix}, {remaining} left",
+            leave=False,
+        )
+
+    def step(self, step: int, loss: float, examples: int) -> None:
+        now = time.monotonic()
+        seconds, self._stepped = now - self._stepped, now
+        self._progress.seconds += seconds
+        if self._recent_loss is None:
+            self._recent_loss, self._step_seconds = loss, seconds
+        self._recent_loss += 0.1 * (loss - self._recent_loss)
+        self._step_seconds += 0.3 * (seconds - self._step_seconds)
+        rate = examples / self._step_seconds
+        status = f"loss {self._recent_loss:.4f}, {rate:.1f} examples/s"
+        self._bar.set_postfix_str(status, refresh=False)
+        self._bar.update()
+        self._record(step, {"train/loss": loss, "train/examples_per_second": rate})
+        if self._writes and now - self._flushed > FLUSH_SECONDS:
+            self.flush()
+            if self._bar.disable:  # A log file gets a line a minute in place of the bar.
+                left = tqdm.tqdm.format_interval((self._bar.total - step) * self._step_seconds)
+                logger.info("Step %d/%d: %s, %s left", step, self._bar.total, status, left)
+
+    def validation(self, step: int, metric: str, scores: dict[str, float | None]) -> None:
+        self._record(step, {f"val/{metric}/{case}": x for case, x in scores.items()})
+        shown = "undefined" if scores["all"] is None else f"{scores['all']:.4f}"
+        best = " (best so far)" if self._progress.best_step == step else ""
+        self._bar.clear()
+        logger.info("Step %d/%d: validation %s %s%s", step, self._bar.total, metric, shown, best)
+        self._stepped = time.monotonic()
+
+    def flush(self) -> None:
+        """Each flush is a new events file, since object stores cannot append."""
+        self._flushed = time.monotonic()
+        if not (self._writes and self._events):
+            return
+        events, self._events, data = self._events, [], io.BytesIO()
+        writer = RecordWriter(data)
+        for event in [
+            event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2"),
+            *events,
+        ]:
+            writer.write(event.SerializeToString())
+        name = f"tensorboard/events.out.tfevents.{int(time.time())}.{events[-1].step:09d}"
+        self._folder.write_bytes(name, data.getvalue())
+        self._folder.write_json(HISTORY, dataclasses.asdict(self._progress))
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _record(self, step: int, scalars: dict[str, float | None]) -> None:
+        if self._writes:
+            summary = summary_pb2.Summary()
+            for tag, value in scalars.items():
+                if value is not None:
+                    summary.value.add(tag=tag, simple_value=value)
+            self._events.append(event_pb2.Event(wall_time=time.time(), step=step, summary=summary))

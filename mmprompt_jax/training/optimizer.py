@@ -1,0 +1,48 @@
+"""The paper's optimiser, with its own rate and decay for each group of parameters."""
+
+import functools
+
+import optax
+from flax import traverse_util
+
+from mmprompt_jax.assembly import Model
+from mmprompt_jax.config.settings import GroupSettings, OptimizerSettings
+from mmprompt_jax.pretrained.parts import Params
+
+
+def schedule(peak: float, warmup: float, steps: int) -> optax.Schedule:
+    """Rises linearly from 0 over the first `warmup` share of the steps, then falls to 0."""
+    rising = int(warmup * steps)
+    up, down = (
+        optax.linear_schedule(0, peak, rising),
+        optax.linear_schedule(peak, 0, steps - rising),
+    )
+    return optax.join_schedules([up, down], [rising]) if rising else down
+
+
+def make_optimizer(
+    model: Model, settings: OptimizerSettings, steps: int
+) -> optax.GradientTransformation:
+    def is_decayed(params: Params) -> Params:
+        return traverse_util.path_aware_map(lambda path, _: path[-1] != "bias", params)
+
+    def adamw(group: GroupSettings) -> optax.GradientTransformation:
+        return optax.adamw(
+            schedule(group.learning_rate, settings.warmup, steps),
+            b1=settings.beta1,
+            b2=settings.beta2,
+            eps=settings.epsilon,
+            weight_decay=group.weight_decay,
+            mask=is_decayed,
+        )
+
+    transforms = {
+        "frozen": optax.set_to_zero(),
+        "backbone": adamw(settings.backbone),
+        "prompts": adamw(settings.prompts),
+        "adapters": adamw(settings.adapters),
+        "head": adamw(settings.head),
+    }
+    labels = functools.partial(traverse_util.path_aware_map, lambda path, _: model.group_of(path))
+    clip = optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity()
+    return optax.chain(clip, optax.multi_transform(transforms, labels))

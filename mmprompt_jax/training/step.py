@@ -1,0 +1,119 @@
+"""One training step: `accumulate` for each micro-batch, then `update`."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float
+
+from data_pipelines.batches import MicroBatch
+from mmprompt_jax import tasks
+from mmprompt_jax.assembly import merge
+from mmprompt_jax.config.settings import OptimizerSettings
+from mmprompt_jax.pretrained.parts import Params
+from mmprompt_jax.runtime import mesh
+from mmprompt_jax.runtime.engine import Engine
+from mmprompt_jax.training.optimizer import make_optimizer
+
+
+class State(NamedTuple):
+    """All that training changes. The frozen parameters are no part of it."""
+
+    params: Params
+    optimizer: optax.OptState
+
+
+class Total(NamedTuple):
+    """Sums over the micro-batches of one step."""
+
+    loss: Float[Array, ""]
+    grads: Params
+
+
+class Report(NamedTuple):
+    loss: Float[Array, ""]
+    finite: Bool[Array, ""]  # Of the loss and of the updated parameters.
+
+
+def weighted_loss(
+    params: Params, frozen: Params, batch: dict[str, Array], engine: Engine, remat: bool = False
+) -> Float[Array, ""]:
+    logits, penalty = engine.apply(merge(frozen, params), batch, remat)
+    return (
+        (tasks.loss(engine.model.task, logits, batch["label"]) + penalty) * batch["weight"]
+    ).sum()
+
+
+@jax.jit(static_argnames=("engine", "remat"), donate_argnames="total")
+def accumulate(
+    total: Total,
+    params: Params,
+    frozen: Params,
+    batch: dict[str, Array],
+    engine: Engine,
+    remat: bool = False,
+) -> Total:
+    """Only `params` is differentiated, so no work is ever done for the frozen gradients."""
+    new = Total(*jax.value_and_grad(weighted_loss)(params, frozen, batch, engine, remat))
+    return mesh.keep_state(jax.tree.map(jnp.add, total, new), engine.mesh)
+
+
+@jax.jit(static_argnames=("engine", "settings", "steps"), donate_argnames=("state", "total"))
+def update(
+    state: State, total: Total, engine: Engine, settings: OptimizerSettings, steps: int
+) -> tuple[State, Total, Report]:
+    """Applies the summed gradient, and clears the sums for the next step."""
+    optimizer = make_optimizer(engine.model, settings, steps)
+    updates, optimizer_state = optimizer.update(total.grads, state.optimizer, state.params)
+    params = optax.apply_updates(state.params, updates)
+    finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((total.loss, params))]).all()
+    results = (
+        State(params, optimizer_state),
+        optax.tree.zeros_like(total),
+        Report(total.loss, finite),
+    )
+    return mesh.keep_state(results, engine.mesh)
+
+
+@jax.jit(static_argnames=("engine", "settings"))
+def begin(params: Params, engine: Engine, settings: OptimizerSettings) -> tuple[State, Total]:
+    state = State(params, make_optimizer(engine.model, settings, steps=1).init(params))
+    total = Total(jnp.zeros(()), optax.tree.zeros_like(params))
+    return mesh.keep_state((state, total), engine.mesh)
+
+
+@dataclasses.dataclass
+class Stepper:
+    """Holds the donated arrays between steps. Nothing here waits for the device."""
+
+    engine: Engine
+    settings: OptimizerSettings
+    steps: int
+    frozen: Params
+    state: State
+    total: Total
+
+    @classmethod
+    def create(
+        cls, engine: Engine, settings: OptimizerSettings, steps: int, params: Params, frozen: Params
+    ) -> "Stepper":
+        """`params` are on the host, and `frozen` as `Engine.place_frozen` returns them."""
+        state, total = begin(mesh.place_state(params, engine.mesh), engine, settings)
+        return cls(engine, settings, steps, frozen, state, total)
+
+    def step(self, loaded: Iterator[tuple[MicroBatch, dict[str, Array]]]) -> Report:
+        """Consumes the micro-batches of one step."""
+        for micro, batch in loaded:
+            remat = self.engine.needs_remat(micro.shape)
+            self.total = accumulate(
+                self.total, self.state.params, self.frozen, batch, self.engine, remat
+            )
+            if micro.ends_step:
+                break
+        self.state, self.total, report = update(
+            self.state, self.total, self.engine, self.settings, self.steps
+        )
+        return report
