@@ -22,7 +22,7 @@ SHARD_BYTES = 2**28
 _TFRECORD_HEADER, _TFRECORD_FOOTER = 12, 4
 
 
-class Mmprompt(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+class Mmprompt(tfds.core.GeneratorBasedBuilder):
     """Tokenized text, resized images and features, of which any example may lack some."""
 
     VERSION = tfds.core.Version(f"{FORMAT_VERSION}.0.0")

@@ -17,21 +17,23 @@ MMIMDB_CLASSES = (
 
 def read_class_names(path: files.Location) -> tuple[str, ...]:
     """Reads one name on each line, a JSON list, or a JSON object from name to number."""
-    path = files.resolve(path)
-    with files.reading(path), files.open_text(path) as file:
+    source = files.resolve(path)
+    with files.reading(source), files.open_text(source) as file:
         text = file.read().strip("\ufeff\x1a \t\n")
-    if path.suffix.lower() == ".json" or text.startswith(("{", '["', "[\n")):
+    if source.suffix.lower() == ".json" or text.startswith(("{", '["', "[\n")):
         try:
             names = _in_order(json.loads(text))
         except ValueError as error:
-            raise UserError(f"{path} is no JSON list or mapping of class names: {error}.") from None
+            raise UserError(
+                f"{source} is no JSON list or mapping of class names: {error}."
+            ) from None
     else:
-        names = [line.strip() for line in text.split("\n") if line.strip()]
+        names = [" ".join(line.split()) for line in text.split("\n") if line.strip()]
     if len(names) < 2:
-        raise UserError(f"{path} must name at least two classes, one on each line or as JSON.")
+        raise UserError(f"{source} must name at least two classes, one on each line or as JSON.")
     name, count = collections.Counter(names).most_common(1)[0]
     if count > 1:
-        raise UserError(f"{path} names the class {name!r} {count} times.")
+        raise UserError(f"{source} names the class {name!r} {count} times.")
     return tuple(names)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import io
 import json
+import logging
 import os
 from collections.abc import Iterator
 from typing import Any, TextIO
@@ -34,6 +35,8 @@ def encoding_of(path: epath.Path) -> str:
     ).best()
     if match is None:
         raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. {_SET_ENCODING}")
+    if match.encoding == "cp1252":  # The one choice that the bytes cannot prove.
+        logging.getLogger(__name__).info("Reading %s as Windows-1252 (data.encoding).", path)
     return "utf-8-sig" if match.encoding == "utf_8" else match.encoding
 
 

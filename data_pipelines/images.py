@@ -84,7 +84,7 @@ def _resize_and_crop(image: Image.Image, size: int) -> Image.Image:
 def decode(source: ImageSource) -> Image.Image:
     """Returns an upright RGB image, with anything transparent laid on white."""
     is_path = isinstance(source, str | os.PathLike)
-    name = f"the image {source}" if is_path else "the image"
+    name = f"the image {source!s}" if is_path else "the image"
     try:
         return _to_rgb(_load(source))
     except FileNotFoundError:

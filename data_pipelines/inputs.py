@@ -22,12 +22,12 @@ def read_inputs(
     Under the default policy nothing more is yielded after a bad row; the rest are only checked,
     for one error that lists them all. `split` keeps the rows whose split column says so.
     """
-    path = files.resolve(path)
-    if path.is_dir():
-        raise UserError(f"{path} is a folder. Give a table, such as {path / 'test.csv'}.")
-    table = table_rows.open_rows(path, settings, labelled=False)
+    source = files.resolve(path)
+    if source.is_dir():
+        raise UserError(f"{source} is a folder. Give a table, such as {source / 'test.csv'}.")
+    table = table_rows.open_rows(source, settings, labelled=False)
     if split is not None and "split" not in table.columns:
-        raise UserError(f"{path} has no split column to select the {split} rows by.")
+        raise UserError(f"{source} has no split column to select the {split} rows by.")
     bad_rows = BadRows(settings.bad_rows)
     rows = mark_repeated_ids(table.rows(split=split and table_rows.SPLIT_NAMES.get(split, split)))
     result = None
@@ -36,4 +36,4 @@ def read_inputs(
             yield result.row.id, result.example
     bad_rows.settle()
     if result is None:
-        raise UserError(f"{path} has no {f'{split} ' if split else ''}rows.")
+        raise UserError(f"{source} has no {f'{split} ' if split else ''}rows.")

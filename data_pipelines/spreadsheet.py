@@ -25,19 +25,19 @@ def write_csv(
     path: files.Location, header: Sequence[str], rows: Iterable[Sequence[object]]
 ) -> None:
     """Streams the rows to a file that appears, or replaces an older one, only once it is whole."""
-    path = files.resolve(path)
-    partial = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
+    target = files.resolve(path)
+    partial = target.parent / f".{target.name}.{uuid.uuid4().hex[:8]}.partial"
     try:
-        if path.is_dir():
-            raise UserError(f"{path} is a folder. Give the name of the CSV file to write.")
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if target.is_dir():
+            raise UserError(f"{target} is a folder. Give the name of the CSV file to write.")
+        target.parent.mkdir(parents=True, exist_ok=True)
         with io.TextIOWrapper(partial.open("wb"), "utf-8", errors="replace", newline="") as file:
             writer = csv.writer(file)
             writer.writerow(map(as_text, header))
             writer.writerows(map(as_text, row) for row in rows)
-        partial.replace(path)
+        partial.replace(target)
     except OSError as error:
-        raise UserError(f"{path} cannot be written: {error.strerror or error}.") from None
+        raise UserError(f"{target} cannot be written: {error.strerror or error}.") from None
     finally:
         with contextlib.suppress(OSError):
             partial.unlink(missing_ok=True)

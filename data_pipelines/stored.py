@@ -116,9 +116,9 @@ def open_dataset(folder: epath.Path) -> StoredDataset:
 
 
 def _open_split(folder: epath.Path, name: str, modalities: Sequence[str]) -> StoredSplit:
-    arrays = {"labels": None, **np.load(io.BytesIO((folder / f"index-{name}.npz").read_bytes()))}
-    located = arrays.pop("located")
-    return StoredSplit(folder, name, modalities, Index(**arrays), located)
+    arrays = dict(np.load(io.BytesIO((folder / f"index-{name}.npz").read_bytes())))
+    located, labels = arrays.pop("located"), arrays.pop("labels", None)
+    return StoredSplit(folder, name, modalities, Index(**arrays, labels=labels), located)
 
 
 def _damaged(folder: epath.Path) -> UserError:

@@ -20,14 +20,14 @@ def stored_cases(
     """Returns each example's case. A table has one for each Arrow row: a film, not a plot."""
     if rate == 0:
         return index.cases.copy()
-    folder = files.resolve(folder)
+    root = files.resolve(folder)
     prefix = f"{authors_arrow.stem(dataset_name, split)}_missing_"
     # The authors drop the point from the rate as it was typed: 0.7 is 07, and 1 is 10 or 1.
     spellings = dict.fromkeys(text.replace(".", "") for text in (str(float(rate)), f"{rate:g}"))
-    paths = [folder / f"{prefix}{missing_type}_{spelling}.pt" for spelling in spellings]
+    paths = [root / f"{prefix}{missing_type}_{spelling}.pt" for spelling in spellings]
     path = next((path for path in paths if path.exists()), None)
     if path is None:
-        others = ", ".join(sorted(x.name for x in folder.glob(f"{prefix}*.pt")))
+        others = ", ".join(sorted(x.name for x in root.glob(f"{prefix}*.pt")))
         raise UserError(f"{paths[0]} does not exist." + (f" There is {others}." if others else ""))
 
     table = torch_file.load(path)

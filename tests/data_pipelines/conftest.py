@@ -1,0 +1,21 @@
+import os
+
+import pytest
+
+from data_pipelines.prepare import prepare
+from data_pipelines.settings import DataSettings
+from tests.data_pipelines.samples import PREPROCESSOR
+
+os.environ["EPATH_USE_TF"] = "false"  # As the product sets it, so that buckets go through fsspec.
+
+
+@pytest.fixture
+def prepared(tmp_path_factory):
+    """Prepares the data at a path, with a cache that lasts for the test."""
+    cache_dir = str(tmp_path_factory.mktemp("cache"))
+
+    def run(path, preprocessor=PREPROCESSOR, **settings):
+        return prepare(DataSettings(path=str(path), cache_dir=cache_dir, **settings), preprocessor)
+
+    run.cache_dir = cache_dir
+    return run

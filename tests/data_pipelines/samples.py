@@ -1,0 +1,103 @@
+"""Small files for the data tests."""
+
+import csv
+import io
+import json
+import pathlib
+
+import numpy as np
+import pyarrow as pa
+import tokenizers
+from PIL import Image
+
+from data_pipelines.images import ImageRule
+from data_pipelines.preprocess import Preprocessor
+
+REFERENCE = pathlib.Path(__file__).parent.parent / "reference" / "vilt"
+TOKENIZER = tokenizers.Tokenizer.from_str(
+    tokenizers.BertWordPieceTokenizer(str(REFERENCE / "backbone" / "vocab.txt")).to_str()
+)
+PREPROCESSOR = Preprocessor(TOKENIZER, 16, ImageRule("square", 12, 4))
+
+
+def noise(seed, height=12, width=12):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+
+
+def encoded(image, kind="PNG", **options):
+    buffer = io.BytesIO()
+    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(
+        buffer, kind, **options
+    )
+    return buffer.getvalue()
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def write_csv(path, rows):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, rows[0])
+    writer.writeheader()
+    writer.writerows(rows)
+    return write(path, text.getvalue())
+
+
+def write_json_lines(path, rows):
+    return write(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def write_arrow(path, rows):
+    table = pa.Table.from_pylist(rows)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with pa.ipc.new_file(path, table.schema) as writer:
+        writer.write_table(table)
+
+
+def pets(folder, numbers):
+    """Returns rows of alternating cats and dogs; row n's image is `noise(n)`."""
+    for number in numbers:
+        write(folder / "images" / f"{number}.png", encoded(noise(number)))
+    return [
+        {
+            "id": f"{n:03}",
+            "image": f"images/{n}.png",
+            "text": f"a farm {n}",
+            "label": ["cat", "dog"][n % 2],
+        }
+        for n in numbers
+    ]
+
+
+def pet_tables(folder):
+    """Writes 6 training, 2 validation and 2 test rows, and returns them by split."""
+    numbers = {"train": range(6), "val": range(6, 8), "test": range(8, 10)}
+    rows = {split: pets(folder, some) for split, some in numbers.items()}
+    for split, some in rows.items():
+        write_csv(folder / f"{split}.csv", some)
+    return rows
+
+
+def examples_of(split):
+    return list(split.read(enumerate(split.index.cases)))
+
+
+def plain(example):
+    """Returns an example as lists, which compare by value."""
+    parts = {"text": example.tokens, "image": example.image, **example.features}
+    return {name: values.tolist() for name, values in parts.items() if values is not None}
+
+
+def contents(dataset):
+    return {
+        name: (
+            split.index.ids.tolist(),
+            split.index.items.tolist(),
+            split.index.labels.tolist(),
+            [plain(example) for example in examples_of(split)],
+        )
+        for name, split in dataset.splits.items()
+    }

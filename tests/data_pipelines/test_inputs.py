@@ -1,0 +1,125 @@
+import csv
+import json
+import subprocess
+import sys
+
+import pytest
+
+from data_pipelines.class_names import MMIMDB_CLASSES, read_class_names
+from data_pipelines.errors import UserError
+from data_pipelines.inputs import read_inputs
+from data_pipelines.settings import Columns, DataSettings
+from data_pipelines.spreadsheet import write_csv
+from tests.data_pipelines import samples
+from tests.data_pipelines.samples import PREPROCESSOR, noise, plain, write
+
+BAD = "id,image,text\na,images/0.png,\nb,gone.png,a farm\nc,,\na,,again\nd,,a farm\n"
+
+
+def read(path, split=None, **settings):
+    inputs = read_inputs(path, DataSettings(**settings), PREPROCESSOR, split)
+    return [(name, example and plain(example)) for name, example in inputs]
+
+
+def test_hateful_memes_lines_are_read_as_downloaded(tmp_path):
+    write(tmp_path / "img" / "01235.png", samples.encoded(noise(3)))
+    path = samples.write_json_lines(
+        tmp_path / "test.jsonl", [{"id": 1235, "img": "img/01235.png", "text": "a farm"}]
+    )
+    tokens = samples.TOKENIZER.encode("a farm").ids
+    assert read(path) == [("1235", {"text": tokens, "image": noise(3).tolist()})]
+
+
+def test_rows_are_numbered_and_can_be_selected_by_split(tmp_path):
+    path = write(tmp_path / "all.csv", "text,split\na,train\nb,Dev\n\nc,validation\n")
+    assert [name for name, _ in read(path)] == ["1", "2", "3"]
+    assert [name for name, _ in read(path, "val")] == ["2", "3"]
+    with pytest.raises(UserError, match="no test rows"):
+        read(path, "test")
+
+
+def test_the_usual_column_names_work_for_a_run_trained_on_others(tmp_path):
+    path = write(tmp_path / "new.csv", "text\na farm\n")
+    assert read(path, columns=Columns(text="plot")) == read(path)
+
+
+def test_all_bad_rows_are_reported_at_once(tmp_path):
+    samples.pets(tmp_path, [0])
+    path = write(tmp_path / "new.csv", BAD)
+    with pytest.raises(UserError) as error:
+        read(path)
+    assert str(error.value).splitlines()[:4] == [
+        "3 bad rows:",
+        f"  {path}, row 3: the image {tmp_path}/gone.png does not exist",
+        f"  {path}, row 4: it has neither text nor image",
+        f"  {path}, row 5: an earlier row has its id 'a'",
+    ]
+
+
+def test_a_long_list_of_bad_rows_goes_to_a_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with pytest.raises(UserError, match="and 30 more"):
+        read(write(tmp_path / "new.csv", "image\n" + "gone.png\n" * 80))
+    assert len(next(tmp_path.glob("bad-rows-*")).read_text().splitlines()) == 80
+
+
+@pytest.mark.parametrize(("policy", "second"), [("skip", None), ("missing", ["text"])])
+def test_lenient_policies_keep_one_result_for_each_row(tmp_path, policy, second):
+    samples.pets(tmp_path, [0])
+    results = read(write(tmp_path / "new.csv", BAD), bad_rows=policy)
+    assert [(name, example and list(example)) for name, example in results] == [
+        ("a", ["image"]), ("b", second), ("c", None), ("a", None), ("d", ["text"]),
+    ]  # fmt: skip
+
+
+def test_only_the_builder_and_the_pipeline_need_tensorflow():
+    code = "import sys, data_pipelines.inputs, data_pipelines.prepare; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "data_pipelines.stored" in modules
+    assert not {"tensorflow", "jax"}.intersection(modules)
+
+
+def test_text_stays_text_in_a_spreadsheet(tmp_path):
+    cells = ["=1+1", " @SUM(A1)", "-2+3", "\tx", "-1", -0.25, "007", 'é, "x"\ny']
+    write_csv(tmp_path / "new" / "out.csv", ["+p"], [cells])
+    with (tmp_path / "new" / "out.csv").open(newline="", encoding="utf-8") as file:
+        assert list(csv.reader(file)) == [
+            ["'+p"],
+            ["'=1+1", "' @SUM(A1)", "'-2+3", "'\tx", "-1", "-0.25", "007", 'é, "x"\ny'],
+        ]
+
+
+def test_a_failed_write_keeps_the_older_file(tmp_path):
+    def rows():
+        yield ["new"]
+        raise UserError("bad row")
+
+    path = write(tmp_path / "out.csv", "old")
+    with pytest.raises(UserError, match="bad row"):
+        write_csv(path, ["id"], rows())
+    assert [(x.name, x.read_text()) for x in tmp_path.iterdir()] == [("out.csv", "old")]
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["\ufefftacos \r\n\r\ncrème\r\n", '["tacos", "crème"]', json.dumps({"crème": 1, "tacos": 0})],
+)
+def test_class_names(tmp_path, content):
+    assert read_class_names(write(tmp_path / "classes", content)) == ("tacos", "crème")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("a\nb\na", "'a' 2 times"), ("a", "at least two"), ('{"a": 1, "b": 2}', "the number 0")],
+)
+def test_bad_class_names(tmp_path, content, message):
+    with pytest.raises(UserError, match=message):
+        read_class_names(write(tmp_path / "classes", content))
+
+
+def test_mmimdb_has_its_23_genres():
+    assert (len(set(MMIMDB_CLASSES)), MMIMDB_CLASSES[0], MMIMDB_CLASSES[-1]) == (
+        23,
+        "Drama",
+        "Film-Noir",
+    )
