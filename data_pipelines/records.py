@@ -1,7 +1,7 @@
 """What one stored record holds, and how its pixels are packed. Imports TensorFlow.
 
 Images are stored resized and without loss, as differences between rows, in Zstandard. That is
-about the size of PNG, and several times quicker to write and to read.
+a little larger than PNG, and much quicker to write and to read.
 """
 
 import contextlib
@@ -47,8 +47,9 @@ def fields_of(example: Example) -> dict[str, Any]:
 
 def pack_image(image: UInt8[np.ndarray, "height width 3"]) -> bytes:
     padded = np.pad(image, [(0, -len(image) % _BAND), (0, 0), (0, 0)], "edge")
-    bands = padded.reshape(-1, _BAND, image.shape[1] * 3)
-    differences = np.diff(bands, axis=1, prepend=np.uint8(0))  # Modulo 256.
+    # All the bands' first rows come first, then their second rows, so each addition is contiguous.
+    rows = padded.reshape(-1, _BAND, image.shape[1] * 3).swapaxes(0, 1)
+    differences = np.diff(rows, axis=0, prepend=np.uint8(0))  # Modulo 256.
     return pa.Codec("zstd", 1).compress(differences.tobytes(), asbytes=True)
 
 
@@ -56,7 +57,7 @@ def unpack_image(packed: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     """Returns the uint8 pixels of a record's `image`, given its `image_size`."""
     height, width = tf.unstack(tf.cast(size, tf.int32), 2)
     differences = tf.io.decode_raw(tf.io.decode_compressed(packed, "ZSTD"), tf.uint8)
-    rows = tf.unstack(tf.reshape(differences, [-1, _BAND, width * 3]), _BAND, axis=1)
+    rows = tf.unstack(tf.reshape(differences, [_BAND, -1, width * 3]), _BAND)
     for row in range(1, _BAND):
         rows[row] += rows[row - 1]
     return tf.reshape(tf.stack(rows, axis=1), [-1, width, 3])[:height]
