@@ -18,9 +18,19 @@ if TYPE_CHECKING:
     from mmprompt_jax.config import default_config, load_config
     from mmprompt_jax.evaluation.evaluate import evaluate
     from mmprompt_jax.evaluation.predictor import load
+    from mmprompt_jax.experiments.runner import sweep
     from mmprompt_jax.training.job import train
 
-__all__ = ["Stopped", "UserError", "default_config", "evaluate", "load", "load_config", "train"]
+__all__ = [
+    "Stopped",
+    "UserError",
+    "default_config",
+    "evaluate",
+    "load",
+    "load_config",
+    "sweep",
+    "train",
+]
 
 # Imported on first use, so that `--help` does not wait for JAX.
 _HOMES = {
@@ -28,6 +38,7 @@ _HOMES = {
     "load_config": "config",
     "evaluate": "evaluation.evaluate",
     "load": "evaluation.predictor",
+    "sweep": "experiments.runner",
     "train": "training.job",
 }
 

@@ -62,6 +62,15 @@ def add_all(commands: Any) -> None:
     parser.add_argument("--tokenizer", help="a hub id or a folder; by default bert-base-uncased")
     parser.add_argument("--classes", help="class names: one to a line, or JSON")
 
+    parser = add(sweep, "sweep", f"{_OVERRIDES} It is varied with --sweep.KEY=V1,V2.")
+    parser.set_defaults(prefixes=("config", "sweep"))
+    add_config(parser)
+    add_workdir(parser)
+    parser.add_argument("--seeds", help="as in 0,1,2; by default the config's seed")
+    parser.add_argument("--dry-run", action="store_true", help="only list and check the cells")
+    parser.add_argument("--shard", metavar="I/N", help="take every Nth run; I counts from 0")
+    parser.add_argument("--gpus", help="as in 0,1,2,3: one worker on each of these GPUs")
+
     cluster_commands.add_arguments(add(cluster, "cluster"))
 
 
@@ -153,6 +162,13 @@ def import_(args: Args) -> None:
     where = f"of length {prompt.length} in layers {prompt.first_layer} to {prompt.last_layer}"
     prompts = "no prompts" if prompt.kind == "none" else f"{prompt.kind}-level prompts {where}"
     print(f"Imported a model with {prompts} and {classes} classes into {args.workdir}.")
+
+
+def sweep(args: Args) -> int:
+    """Train every cell of a grid. Run again, it does only what is left."""
+    from mmprompt_jax.experiments import command
+
+    return command.run(args, parse_overrides(args))
 
 
 def cluster(args: Args) -> int:

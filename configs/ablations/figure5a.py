@@ -1,0 +1,20 @@
+"""Figure 5a: trained with both modalities missing, tested with only text missing."""
+
+from ml_collections import ConfigDict
+
+from mmprompt_jax import load_config
+from mmprompt_jax.experiments import Add, Layout
+from mmprompt_jax.experiments import paper_grids as paper
+
+LAYOUT = Layout("Figure 5a: trained with both missing, tested with text missing")
+
+
+def get_config() -> ConfigDict:
+    return load_config("mmimdb", {"missing.test.type": "text"})
+
+
+def sweep(config: ConfigDict, add: Add) -> None:
+    defaults = paper.dataset_defaults(config.data.name)
+    for kind in paper.PROMPT_KINDS:
+        for rate in paper.MISSING_RATES:
+            add({"prompt.kind": kind, "missing.test.rate": rate}, defaults)

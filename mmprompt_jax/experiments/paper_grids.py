@@ -1,0 +1,28 @@
+"""What the grids in configs/ablations have in common."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from mmprompt_jax.config import files, schema, to_settings
+
+DATASETS = ("mmimdb", "food101", "hateful_memes")
+PROMPT_KINDS = ("none", "attention", "input")
+MISSING_TYPES = ("text", "image", "both")
+MISSING_RATES = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0)
+
+
+def dataset_defaults(name: str) -> dict[str, Any]:
+    """Returns the settings in which the paper's datasets differ, as the named one has them."""
+    config = files.load_config(name if name in (*DATASETS, "demo") else "table")
+    values = schema.values_of(to_settings(config))
+    return {key: values[key] for key in ("data.max_text_length", "train.validations_per_epoch")}
+
+
+def backbone_depth(config: ConfigDict) -> int:
+    """Returns the number of layers of the config's backbone, or of its shallower tower."""
+    from mmprompt_jax.pretrained import backbones
+
+    # A text length that suits any backbone, since the cells may yet choose their own.
+    settings = to_settings(schema.values_of(to_settings(config)) | {"data.max_text_length": 3})
+    return min(spec.depth for spec in backbones.describe(settings).module.encoders.values())

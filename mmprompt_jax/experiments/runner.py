@@ -1,0 +1,167 @@
+"""`sweep`: checks every cell of a grid, then trains the runs that are still wanting."""
+
+import dataclasses
+import gc
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from data_pipelines.errors import UserError
+from mmprompt_jax.errors import Stopped
+from mmprompt_jax.experiments import grid as grids
+from mmprompt_jax.experiments import plan, record, workers
+from mmprompt_jax.experiments.plan import FAILURE, Run
+from mmprompt_jax.runs import lock
+from mmprompt_jax.runs.folder import MANIFEST, RunFolder
+
+if TYPE_CHECKING:
+    from mmprompt_jax.workbench import Workbench
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class Outcome:
+    """What became of this worker's runs, by the names of their folders."""
+
+    trained: list[str] = dataclasses.field(default_factory=list)
+    skipped: list[str] = dataclasses.field(default_factory=list)  # They were finished already.
+    elsewhere: list[str] = dataclasses.field(default_factory=list)  # Another worker took them.
+    failed: dict[str, str] = dataclasses.field(default_factory=dict)  # With the cause.
+
+    def __str__(self) -> str:
+        counts = f"Runs: {len(self.trained)} trained, {len(self.skipped)} already finished"
+        counts += f", {len(self.elsewhere)} left to other workers" * bool(self.elsewhere)
+        counts += f", {len(self.failed)} failed:" if self.failed else "."
+        return "\n  ".join([counts, *(f"{name}: {cause}" for name, cause in self.failed.items())])
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    workdir: RunFolder
+    grid: grids.Grid
+    runs: Sequence[Run]  # One for each cell, so some may repeat.
+    mine: Sequence[Run]  # This shard's, each once and in working order.
+
+    @classmethod
+    def create(cls, grid: grids.Grid, workdir: epath.PathLike, shard: str | None) -> "Sweep":
+        folder, (number, count) = RunFolder(workdir), workers.shard_of(shard)
+        if folder.is_local and folder.path.is_file():
+            raise UserError(f"The workdir {folder.path} is a file.")
+        if folder.has(MANIFEST):
+            raise UserError(f"{folder.path} holds a single run. Give the sweep its own workdir.")
+        runs = plan.assign(grid.cells, folder)
+        return cls(folder, grid, runs, plan.in_working_order(runs)[number::count])
+
+    def listing(self) -> str:
+        states = {run.name: plan.state_of(run.folder) for run in self.mine}
+        lines = [
+            f"{states[run.name]:9}{grids.describe(cell.axes)}"
+            for cell, run in zip(self.grid.cells, self.runs, strict=True)
+            if run.name in states
+        ]
+        return "\n".join([*lines, f"{len(lines)} cells in {len(states)} runs."])
+
+    def validate(self, workbench: "Workbench") -> None:
+        from mmprompt_jax.training import job
+
+        for cell in self.grid.cells:
+            try:
+                job.validate(cell.settings, workbench)
+            except UserError as error:
+                raise UserError(f"In the cell {grids.describe(cell.axes)}: {error}") from None
+
+    def run(self) -> Outcome:
+        from mmprompt_jax.runtime import processes
+        from mmprompt_jax.workbench import Workbench
+
+        started, workbench = time.time(), Workbench()
+        processes.start(self.runs[0].settings.runtime)
+        wanting = [run for run in self.mine if not run.is_done()]
+        self.validate(workbench)
+        # Backwards, so that the workbench is left holding what the first run needs.
+        for run in reversed(plan.in_working_order(self.runs)):
+            _check_current(run, workbench)
+        folders = [run.folder for run in self.runs]
+        processes.on_leader(lambda: record.write(self.workdir, self.grid, folders))
+        present = {folder.path.name for folder in plan.existing_runs(self.workdir)}
+        if others := present - {run.name for run in self.runs}:
+            logger.info("%d runs here are outside this grid, and so of its report.", len(others))
+
+        outcome = Outcome(skipped=[run.name for run in self.mine if run not in wanting])
+        for number, run in enumerate(wanting, 1):
+            _attempt(run, workbench, outcome, started, f"{number} of {len(wanting)}")
+            gc.collect()  # A finished job's arrays are held in reference cycles.
+        return outcome
+
+
+def sweep(
+    config: str | ConfigDict,
+    workdir: epath.PathLike,
+    overrides: Mapping[str, Any] | None = None,
+    axes: Mapping[str, Sequence[Any]] | None = None,
+    shard: str | None = None,
+) -> Outcome:
+    """Runs the config's grid, crossed with `axes`. A run that fails is listed, not raised."""
+    return Sweep.create(grids.expand(config, overrides, axes), workdir, shard).run()
+
+
+def _check_current(run: Run, workbench: "Workbench") -> None:
+    """Refuses to put new runs beside those of other data or another backbone."""
+    earlier = run.folder.check_usable(run.settings)
+    if earlier is None:
+        return
+    pretrained = workbench.pretrained(run.settings)
+    changed = "backbone"
+    if earlier.backbone_fingerprint == pretrained.fingerprint:
+        changed = "data"
+        preprocessor = pretrained.preprocessor(pretrained.tokenizer)
+        dataset = workbench.dataset(run.settings.data, preprocessor)
+        if earlier.data_fingerprint == dataset.fingerprint:
+            return
+    raise UserError(
+        f"The {changed} has changed since {run.folder.path} was trained, so its results are out "
+        f"of date. Choose another workdir, or go back to the former {changed}."
+    )
+
+
+def _attempt(run: Run, workbench: "Workbench", outcome: Outcome, since: float, place: str) -> None:
+    import jax
+
+    from mmprompt_jax.runtime import processes
+    from mmprompt_jax.training import job
+
+    alone, folder = jax.process_count() == 1, run.folder
+    # Hosts that work as one must all take the same path, so they leave this to the run's lock.
+    if alone and (run.is_done() or _failed_since(folder, since)):
+        outcome.elsewhere.append(run.name)
+        return
+    logger.info("Run %s: %s", place, run.name)
+    try:
+        job.train(run.settings, folder.path, workbench)
+    except lock.Busy:
+        logger.info("Another worker has it.")
+        outcome.elsewhere.append(run.name)
+    except Stopped:
+        raise
+    except Exception as error:
+        expected = isinstance(error, UserError)
+        if not (alone or expected):
+            raise  # The other hosts know nothing of it, and are waiting inside this run.
+        if processes.is_leader():
+            outcome.failed[run.name] = cause = str(error) if expected else repr(error)
+            logger.error("It failed: %s", cause, exc_info=not expected)
+            folder.write_json(FAILURE, {"cause": cause, "time": time.time()})
+    else:
+        outcome.trained.append(run.name)
+        if processes.is_leader():
+            (folder.path / FAILURE).unlink(missing_ok=True)
+
+
+def _failed_since(folder: RunFolder, since: float) -> bool:
+    """Whether a worker of this same launch has tried the run. A later launch tries again."""
+    return folder.has(FAILURE) and folder.read_json(FAILURE)["time"] > since
