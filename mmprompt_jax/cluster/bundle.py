@@ -1,7 +1,7 @@
 """Packs the code that goes to the hosts, laid out as in the wheel, with a list of what to install.
 
-Only files of known kinds inside the packages are taken. The rest of a checkout, where credentials,
-runs and virtual environments lie, is never read.
+Only the packages' modules and their few data files are taken. The rest of a checkout, where
+credentials, runs and virtual environments lie, is never read.
 """
 
 import importlib.metadata
@@ -17,7 +17,7 @@ from data_pipelines.errors import UserError
 # The checkout, or the folder that the wheel was installed into.
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 
-_SUFFIXES = {".py", ".typed", ".html", ".jinja", ".css", ".js", ".csv", ".png", ".md"}
+_SENT = ("*.py", "py.typed", "openmoji/*", "reporting/*.jinja", "reporting/*.csv")
 _PIN = re.compile(r"[\w.-]+==[^\s;#\\]+(\s*;[^#\\]+)?")
 
 
@@ -31,7 +31,7 @@ def package_files() -> dict[str, pathlib.Path]:
         for path in sorted(folder.rglob("*")):
             relative = path.relative_to(folder)
             hidden = any(part.startswith(".") for part in relative.parts)
-            if path.suffix in _SUFFIXES and path.is_file() and not hidden:
+            if any(map(relative.match, _SENT)) and path.is_file() and not hidden:
                 files[f"{name}/{relative.as_posix()}"] = path
     return files
 

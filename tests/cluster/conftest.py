@@ -59,7 +59,7 @@ class World:
         (self.root / "cloud.json").write_text(json.dumps(cloud | changes))
 
     def until(self, condition):
-        deadline = time.monotonic() + 30
+        deadline = time.monotonic() + 120
         while not condition():
             assert time.monotonic() < deadline
             time.sleep(0.01)

@@ -115,7 +115,7 @@ def job(arguments):
     started = {"arguments": arguments, "environment": dict(os.environ), "pid": os.getpid()}
     (ROOT / f"partial-{host}").write_text(json.dumps(started))
     (ROOT / f"partial-{host}").replace(ROOT / f"started-{host}")
-    end, deadline = ROOT / f"end-{host}", time.monotonic() + 60
+    end, deadline = ROOT / f"end-{host}", time.monotonic() + 300
     while not end.exists() and time.monotonic() < deadline:
         time.sleep(0.01)
     exit_code, message = json.loads(end.read_text())

@@ -47,6 +47,7 @@ def test_a_checkout_sends_its_code_and_nothing_private(root):
         *(".env", "key.json", "notes.py", "runs/one/results.csv", ".venv/lib/site.py"),
         *(".git/config", "configs/service-account.json", "configs/token.txt"),
         *("mmprompt_jax/.env", "mmprompt_jax/id_rsa", "mmprompt_jax/.venv/site.py"),
+        "data_pipelines/patients.csv",
     ]
     write(root, dict.fromkeys(private, "SECRET"))
     write(root, dict.fromkeys([*CODE, "launch.py", "configs/demo.py"], "code"))
