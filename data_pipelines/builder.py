@@ -44,6 +44,8 @@ class Mmprompt(tfds.core.GeneratorBasedBuilder):
             "text": tfds.features.Text(),
             "labels": tfds.features.Sequence(tfds.features.ClassLabel(names=self._task.classes)),
             "tokens": tfds.features.Tensor(shape=(None,), dtype=np.int32),
+            "bare_tokens": tfds.features.Tensor(shape=(None,), dtype=np.int32),
+            "value": tfds.features.Scalar(dtype=np.float32, doc="A regression's label, or NaN."),
             "image": blob("For data_pipelines.records.unpack_image."),
             "image_size": tfds.features.Tensor(shape=(2,), dtype=np.int32),
             "features": blob("Arrays by modality, as safetensors."),
@@ -61,7 +63,7 @@ class Mmprompt(tfds.core.GeneratorBasedBuilder):
     def _generate_examples(self, split: str) -> Iterator[tuple[int, dict[str, Any]]]:
         def fields(ready: Ready) -> dict[str, Any]:
             described = {"id": ready.id, "text": ready.text, "labels": ready.class_numbers}
-            return described | records.fields_of(ready.example)
+            return described | {"value": ready.value} | records.fields_of(ready.example)
 
         return enumerate(parallel.ordered_map(fields, self._splits[split](), parallel.cores()))
 

@@ -11,15 +11,41 @@ from jaxtyping import Float, Int, Shaped, UInt8, UInt64
 from data_pipelines import seeding
 
 IMAGE_TEXT = ("text", "image")
+UNKNOWN_ANSWER = -1  # The label of an open question whose answer is no class, so is always missed.
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
     """What is predicted. Two classes are a `single_label` task."""
 
-    kind: Literal["single_label", "multi_label"]
-    classes: tuple[str, ...]
-    metric: str  # Chooses the best checkpoint: "accuracy", "macro_f1" or "auroc".
+    kind: Literal["single_label", "multi_label", "multiple_choice", "regression"]
+    classes: tuple[
+        str, ...
+    ]  # One for each output: candidates are a0, a1, ...; a number is "value".
+    metric: str  # Chooses the best checkpoint: "accuracy", "macro_f1", "auroc" or "mae".
+    # A regression predicts centre + spread * output, so that labels of any size can be learned.
+    centre: float = 0.0
+    spread: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureSpec:
+    """A modality's features, as the training split has them."""
+
+    name: str
+    frames: int  # The most in one example.
+    mean: tuple[float, ...]  # Of each channel.
+    std: tuple[float, ...]
+
+    @property
+    def width(self) -> int:
+        return len(self.mean)
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> "FeatureSpec":
+        return cls(
+            content["name"], content["frames"], tuple(content["mean"]), tuple(content["std"])
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +57,8 @@ class Example:
     features: Mapping[str, Float[np.ndarray, "frames channels"]] = dataclasses.field(
         default_factory=dict
     )
+    # With a template: what is left of it, candidates included, when the text is absent or hidden.
+    bare_tokens: Int[np.ndarray, "T"] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +71,8 @@ class Index:
     text_lengths: Int[np.ndarray, "N"]  # 0 without text.
     image_sizes: Int[np.ndarray, "N 2"]  # Height and width once resized; zeros without an image.
     labels: Shaped[np.ndarray, "N ..."] | None  # Class numbers, or [N, C] flags; None if unknown.
+    bare_lengths: Int[np.ndarray, "N"] | None = None  # Of `Example.bare_tokens`.
+    kinds: Shaped[np.ndarray, "N"] | None = None  # The types of the questions, if any has one.
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -86,3 +116,4 @@ class Dataset:
     splits: Mapping[str, Split]  # "train", "val" and "test".
     fingerprint: str  # Of the examples and labels, whatever folder they came from.
     sources: Mapping[str, str]  # For each split, the file or share that it was taken from.
+    features: tuple[FeatureSpec, ...] = dataclasses.field(default=(), kw_only=True)

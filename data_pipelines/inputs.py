@@ -1,6 +1,8 @@
 """Reads the table that `predict` is given. Needs no TensorFlow."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+from etils import epath
 
 from data_pipelines import files, table_rows
 from data_pipelines.dataset import Example
@@ -16,6 +18,7 @@ def read_inputs(
     settings: DataSettings,
     preprocessor: Preprocessor,
     split: str | None = None,
+    open_rows: Callable[[epath.Path], table_rows.RowTable] | None = None,
 ) -> Iterator[tuple[str, Example | None]]:
     """Yields each row's id and example, or None for a row that `settings.bad_rows` skips.
 
@@ -25,7 +28,7 @@ def read_inputs(
     source = files.resolve(path)
     if source.is_dir():
         raise UserError(f"{source} is a folder. Give a table, such as {source / 'test.csv'}.")
-    table = table_rows.open_rows(source, settings, labelled=False)
+    table = open_rows(source) if open_rows else table_rows.open_rows(source, settings, False)
     if split is not None and "split" not in table.columns:
         raise UserError(f"{source} has no split column to select the {split} rows by.")
     bad_rows = BadRows(settings.bad_rows)

@@ -1,7 +1,9 @@
 """Works out the task from a table's labels, and finds the labels that do not fit it."""
 
 import collections
+import math
 import re
+import statistics
 from collections.abc import Collection, Sequence
 
 from data_pipelines.dataset import Task
@@ -11,11 +13,16 @@ from data_pipelines.settings import DataSettings
 Labels = tuple[str, ...]
 
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+_SCORE = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_LARGEST_SCORE = 1e30
 
 
 def infer_task(training: Sequence[Labels], where: str, settings: DataSettings) -> Task:
     """Classes are sorted, numbers by value, so the order of the rows does not matter."""
     counts = collections.Counter(label for labels in training for label in labels)
+    if settings.task == "regression" or _are_scores(training, where, settings):
+        return _regression(training, where)
     if len(counts) < 2:
         found = f"only {next(iter(counts))!r}" if counts else "none"
         raise UserError(f"Training needs at least two classes, but {where} has {found}.")
@@ -29,13 +36,24 @@ def infer_task(training: Sequence[Labels], where: str, settings: DataSettings) -
     return Task(kind, classes, "macro_f1" if kind == "multi_label" else "accuracy")
 
 
+def number_in(labels: Labels) -> float:
+    """Returns NaN unless there is one finite number. 1,5 is 1.5, but 1,500 could be either."""
+    if len(labels) != 1 or not _SCORE.fullmatch(labels[0]) or _THOUSANDS.fullmatch(labels[0]):
+        return math.nan
+    number = float(labels[0].replace(",", "."))
+    return number if abs(number) < _LARGEST_SCORE else math.nan
+
+
 def problem_with(labels: Labels | None, task: Task, classes: Collection[str]) -> str:
     """Returns why a row's labels cannot be used, or "" if they can."""
     if labels is None and task.kind == "multi_label":
         return "it has no label (set data.task=multi_label if that means that no class applies)"
-    if labels is None or (not labels and task.kind == "single_label"):
+    if labels is None or (not labels and task.kind != "multi_label"):
         return "it has no label"
-    if len(labels) > 1 and task.kind == "single_label":
+    if task.kind == "regression":
+        is_number = not math.isnan(number_in(labels))
+        return "" if is_number else f"its label {'|'.join(labels)!r} is not a number like -1500.25"
+    if len(labels) > 1 and task.kind != "multi_label":
         return "it has several labels, unlike the training rows (see data.task)"
     for label in labels:
         if label not in classes:
@@ -45,9 +63,37 @@ def problem_with(labels: Labels | None, task: Task, classes: Collection[str]) ->
 
 def describe(task: Task) -> str:
     kind = task.kind.replace("_", "-")
+    if task.kind == "regression":
+        return f"Task: regression, scored by {task.metric}."
     if task.kind == "single_label" and len(task.classes) == 2:
         return f"Task: binary, {task.classes[0]!r} or {task.classes[1]!r}, scored by {task.metric}."
     return f"Task: {kind}, {len(task.classes):,} classes, scored by {task.metric}."
+
+
+def _are_scores(training: Sequence[Labels], where: str, settings: DataSettings) -> bool:
+    """Whole numbers are taken for classes, and numbers of which some have a fraction for scores."""
+    if settings.task != "auto" or settings.name != "table" or not settings.template:
+        return False
+    # Most is enough, so that a stray "n/a" is reported and does not turn scores into classes.
+    numbers = {labels: x for labels in training if not math.isnan(x := number_in(labels))}
+    fractions = [labels[0] for labels, number in numbers.items() if not number.is_integer()]
+    if not fractions or 2 * sum(labels in numbers for labels in training) <= len(training):
+        return False
+    if all("," in label for label in fractions):
+        raise UserError(
+            f"In {where}, {fractions[0]!r} could be a number or several labels. "
+            "Set data.task to regression, or to multi_label with data.label_separator=','."
+        )
+    return True
+
+
+def _regression(training: Sequence[Labels], where: str) -> Task:
+    values = [value for value in map(number_in, training) if not math.isnan(value)]
+    if len(set(values)) < 2:
+        raise UserError(f"A regression needs at least two different numbers as labels in {where}.")
+    return Task(
+        "regression", ("value",), "mae", statistics.fmean(values), statistics.pstdev(values)
+    )
 
 
 def _sort_key(label: str) -> tuple[bool, float, str, str]:

@@ -33,6 +33,9 @@ class MemorySplit:
             ),
             image_sizes=np.array(sizes).reshape(-1, 2),
             labels=labels,
+            bare_lengths=np.array(
+                [0 if x.bare_tokens is None else len(x.bare_tokens) for x in examples]
+            ),
         )
         return cls(examples, modalities, index)
 

@@ -48,6 +48,7 @@ def hide(example: Example, case: int, modalities: Sequence[str]) -> Example:
         tokens=None if "text" in absent else example.tokens,
         image=None if "image" in absent else example.image,
         features={name: x for name, x in example.features.items() if name not in absent},
+        bare_tokens=example.bare_tokens,
     )
 
 

@@ -55,11 +55,14 @@ def _decode_window(
     wants_image = ["image" not in missing.absent_in(case, modalities) for case in cases]
     dataset = pipeline(tf.constant(serialized), tf.constant(wants_image))
     examples = []
-    for case, (tokens, image, features) in zip(cases, dataset.as_numpy_iterator(), strict=True):
+    for case, (tokens, bare, image, features) in zip(
+        cases, dataset.as_numpy_iterator(), strict=True
+    ):
         example = Example(
             tokens=tokens if tokens.size else None,
             image=image if image.size else None,
             features=safetensors.numpy.load(features) if features else {},
+            bare_tokens=bare if bare.size else None,
         )
         examples.append(missing.hide(example, case, modalities))
     return examples
@@ -87,11 +90,12 @@ def _pipeline(serialized: tf.Tensor, wants_image: tf.Tensor) -> tf.data.Dataset:
     )
 
 
-def _parse(record: tf.Tensor, wants_image: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+def _parse(record: tf.Tensor, wants_image: tf.Tensor) -> tuple[tf.Tensor, ...]:
     fields = tf.io.parse_single_example(record, records.PARSED)
     image = tf.cond(
         wants_image & (fields["image_size"][0] > 0),
         lambda: records.unpack_image(fields["image"], fields["image_size"]),
         lambda: tf.zeros([0, 0, 3], tf.uint8),
     )
-    return tf.cast(fields["tokens"], tf.int32), image, fields["features"]
+    tokens, bare = (tf.cast(fields[name], tf.int32) for name in ("tokens", "bare_tokens"))
+    return tokens, bare, image, fields["features"]

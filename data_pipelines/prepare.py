@@ -12,7 +12,7 @@ from data_pipelines.errors import UserError
 from data_pipelines.preprocess import Preprocessor
 from data_pipelines.rows import BadRows, Source
 from data_pipelines.settings import DataSettings, cache_root
-from data_pipelines.sources import demo, food101, hateful_memes, mmimdb, table
+from data_pipelines.sources import demo, food101, hateful_memes, mmimdb, table, templated
 from data_pipelines.summary import summarize
 from data_pipelines.tally import Tally
 
@@ -21,9 +21,9 @@ __all__ = ["check", "prepare", "summarize", "unlabelled_help"]
 logger = logging.getLogger(__name__)
 
 
-def check(settings: DataSettings) -> None:
-    """Fails at once if the path does not hold the kind of data that the settings name."""
-    _open_source(settings)
+def check(settings: DataSettings) -> tuple[str, ...]:
+    """Returns the modalities, or fails at once if the path does not hold the named kind of data."""
+    return _open_source(settings).modalities
 
 
 def prepare(settings: DataSettings, preprocessor: Preprocessor) -> stored.StoredDataset:
@@ -80,7 +80,7 @@ def _open_source(settings: DataSettings) -> Source:
                 return food101.source(settings)
             case "hateful_memes":
                 return hateful_memes.source(settings)
-        return table.source(settings)
+        return templated.source(settings) if settings.template else table.source(settings)
 
 
 def _find_or_build(
@@ -105,14 +105,18 @@ def _find_or_build(
     )
     name = f"{settings.name}-v{stored.FORMAT_VERSION}-{key}"
     folder = store.find(name) or store.create(
-        name, functools.partial(_build, plan, tallies, bad_rows)
+        name, functools.partial(_build, plan, tallies, preprocessor, bad_rows)
     )
     store.remember(request, name, plan.stamps)
     return folder
 
 
 def _build(
-    plan: survey.Plan, tallies: dict[str, Tally], bad_rows: BadRows, scratch: epath.Path
+    plan: survey.Plan,
+    tallies: dict[str, Tally],
+    preprocessor: Preprocessor,
+    bad_rows: BadRows,
+    scratch: epath.Path,
 ) -> epath.Path:
     from data_pipelines import builder  # Imports TensorFlow.
 
@@ -120,6 +124,7 @@ def _build(
     folder, located = builder.write(plan.task, examples, scratch)
     for split, tally in tallies.items():
         stored.save_index(folder, split, tally.index(), located[split])
+    feature_names = plan.modalities[1:] if preprocessor.template else ()
     manifest = stored.Manifest(
         task=plan.task,
         modalities=plan.modalities,
@@ -129,6 +134,7 @@ def _build(
         notes=plan.notes,
         overlaps=summary.find_overlaps({split: tally.entries for split, tally in tallies.items()}),
         bad_rows=list(bad_rows.messages),
+        features=tallies["train"].feature_specs(feature_names),
     )
     stored.save_manifest(folder, manifest)
     return folder

@@ -19,6 +19,7 @@ _BAND = 8  # Differences restart every so many rows, so undoing them takes a few
 
 PARSED = {
     "tokens": tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True),
+    "bare_tokens": tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True),
     "image": tf.io.FixedLenFeature([], tf.string),
     "image_size": tf.io.FixedLenFeature([2], tf.int64),
     "features": tf.io.FixedLenFeature([], tf.string),
@@ -37,6 +38,9 @@ def fields_of(example: Example) -> dict[str, Any]:
     features = {name: np.ascontiguousarray(x) for name, x in example.features.items()}
     return {
         "tokens": np.zeros(0, np.int32) if example.tokens is None else example.tokens,
+        "bare_tokens": np.zeros(0, np.int32)
+        if example.bare_tokens is None
+        else example.bare_tokens,
         "image": b"" if example.image is None else pack_image(example.image),
         "image_size": np.array(
             (0, 0) if example.image is None else example.image.shape[:2], np.int32

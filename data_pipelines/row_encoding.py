@@ -39,9 +39,9 @@ def _encode_item(preprocessor: Preprocessor, keep_rest: bool, rows: list[Row]) -
     def encode(row: Row) -> Encoded:
         if row.problem:
             return Encoded(row, None, problem=row.problem)
-        tokens, was_cut, image, problems = None, False, None, []
+        tokens, was_cut, image, problems = None, False, None, [row.flaw] * bool(row.flaw)
         try:
-            tokens, was_cut = preprocessor.tokenize(row.text)
+            tokens, was_cut = preprocessor.tokenize(row.text, row.choices, row.subtitles)
         except UserError as error:
             problems.append(str(error))
         try:
@@ -49,11 +49,11 @@ def _encode_item(preprocessor: Preprocessor, keep_rest: bool, rows: list[Row]) -
         except UserError as error:
             problems.append(str(error))
         if tokens is None and image is None and not row.features:
-            return Encoded(
-                row, None, problem="; ".join(problems) or "it has neither text nor image"
-            )
+            empty = f"it has neither text nor {'features' if preprocessor.template else 'image'}"
+            return Encoded(row, None, problem="; ".join(problems) or empty)
         if problems and not keep_rest:
             return Encoded(row, None, problem="; ".join(problems))
-        return Encoded(row, Example(tokens, image, row.features), was_cut, "; ".join(problems))
+        example = Example(tokens, image, row.features, preprocessor.bare_tokens(row.choices))
+        return Encoded(row, example, was_cut, "; ".join(problems))
 
     return [encode(row) for row in rows]

@@ -30,6 +30,11 @@ class Row:
     )
     file: str = ""  # A file read for this row that is neither its image nor in `Source.files`.
     problem: str = ""  # Why the row cannot be used.
+    choices: tuple[str, ...] = ()  # The candidates of a multiple-choice question.
+    subtitles: str = ""  # Part of the text modality.
+    kind: str = ""  # The type of the question.
+    feature_files: tuple[str, ...] = ()
+    flaw: str = ""  # Why some of its features cannot be used.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +53,8 @@ class Source:
     files: Sequence[epath.Path]  # The rows are read again when one of these changes.
     task: Task | None = None  # None: it follows from the labels.
     modalities: tuple[str, ...] = IMAGE_TEXT
+    # An answer that is no class is dropped in training and counts as missed elsewhere.
+    open_ended: bool = False
 
 
 def mark_repeated_ids(rows: Iterable[Row]) -> Iterator[Row]:
@@ -79,7 +86,7 @@ class BadRows:
         if self.fatal:
             raise UserError(
                 f"{self.listing()}\nMend them, or set data.bad_rows to 'skip' to leave such rows "
-                "out, or to 'missing' to count a bad image or text as a missing modality."
+                "out, or to 'missing' to count a bad image, text or array as a missing modality."
             )
         if self.messages:
             logging.getLogger(__name__).info(

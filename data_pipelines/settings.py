@@ -3,11 +3,20 @@
 import dataclasses
 import io
 import os
+import re
+import string
 from typing import Literal
 
 from data_pipelines.errors import UserError, suggest
 
-NAMES = ("demo", "table", "mmimdb", "food101", "hateful_memes")
+WITH_IMAGES = ("demo", "mmimdb", "food101", "hateful_memes")
+WITH_FEATURES = ("music_avqa", "how2qa", "tvqa", "mosei")
+NAMES = ("table", *WITH_IMAGES, *WITH_FEATURES)
+
+MASK = "[MASK]"
+SLOTS = ("text", "question", "choice", "subtitles")
+MAX_FEATURE_MODALITIES = 10  # Each one doubles the number of cases.
+_RESERVED_NAMES = ("text", "both", "id", "label", "split")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,14 +34,15 @@ class Columns:
 class DataSettings:
     """Where the examples are and how they are read."""
 
-    name: str = "table"  # demo, table, mmimdb, food101 or hateful_memes.
+    name: str = "table"  # Or demo, or a benchmark: one of `NAMES`.
     path: str = ""  # The folder as downloaded, or a single table.
     cache_dir: str = ""  # For prepared data; "" is $MMPROMPT_CACHE/data or ~/.cache/mmprompt/data.
     max_text_length: int = 128  # In tokens, special ones included; longer texts are cut.
     image_size: int = 0  # In pixels; 0 is the backbone's own.
     columns: Columns = Columns()  # What a table calls its columns.
     encoding: str = ""  # Of a text table; "" accepts UTF-8, UTF-16 and Windows-1252.
-    task: Literal["auto", "single_label", "multi_label"] = "auto"  # auto goes by a table's labels.
+    # auto goes by a table's labels.
+    task: Literal["auto", "single_label", "multi_label", "regression"] = "auto"
     label_separator: str = "|"  # Between the labels of one row.
     allow_similar_labels: bool = False  # Takes "Cat" and "cat", or "1" and "1.0", as two classes.
     bad_rows: Literal["error", "skip", "missing"] = "error"  # missing: drop only the bad modality.
@@ -43,11 +53,18 @@ class DataSettings:
     memes_val: str = ""  # Hateful Memes' validation file; "" is dev_seen, or else dev.
     memes_test: str = ""  # Its test file; "" is test_seen, or else test.
     workers: int = 0  # Threads that decode images while preparing; 0 is one for each core.
+    # What a masked language model reads, such as "{question} Answer: [MASK]."; see docs/qap.md.
+    # With a template, the data has features in place of images.
+    template: str = ""
+    features: str = "auto"  # As in "visual,audio=FILE"; auto takes those beside the tables.
+    frames: int = 10  # Of each modality; longer features are sampled evenly.
 
     def __post_init__(self) -> None:
         if self.name not in NAMES:
             raise UserError(f"data.name cannot be {self.name!r}. {suggest(self.name, NAMES)}")
-        for key, least in [("max_text_length", 3), ("image_size", 0), ("workers", 0)]:
+        self._check_template()
+        limits = {"max_text_length": 3, "image_size": 0, "workers": 0, "frames": 1}
+        for key, least in limits.items():
             if getattr(self, key) < least:
                 raise UserError(f"data.{key} must be at least {least}, not {getattr(self, key)}.")
         if not (
@@ -65,6 +82,62 @@ class DataSettings:
             raise UserError(
                 f"data.encoding cannot be {self.encoding!r}: give a name such as utf-8 or cp1251."
             ) from None
+
+    @property
+    def slots(self) -> list[str]:
+        return [
+            slot for _, slot, _, _ in string.Formatter().parse(self.template) if slot is not None
+        ]
+
+    def _check_template(self) -> None:
+        if self.name in (WITH_IMAGES if self.template else WITH_FEATURES):
+            raise UserError(
+                f"data.name={self.name} cannot be used {'with' if self.template else 'without'} "
+                "data.template, which is for the configs under qap/."
+            )
+        if not self.template:
+            return
+        try:
+            slots = self.slots
+        except ValueError:
+            raise UserError("data.template has a lone brace. Write it twice to keep it.") from None
+        for slot in slots:
+            if slot not in SLOTS or slots.count(slot) > 1:
+                known = ", ".join(f"{{{name}}}" for name in SLOTS)
+                raise UserError(f"data.template cannot have {{{slot}}}, only one each of {known}.")
+        if self.template.count(MASK) > 1 or not {"text", "question"}.intersection(slots):
+            raise UserError(
+                f"data.template needs {{text}} or {{question}}, and one {MASK} at most."
+            )
+        has_choices = self.name in ("how2qa", "tvqa") or (
+            self.name == "table" and "choice" in slots
+        )
+        if has_choices != ("choice" in slots) or (has_choices and MASK not in self.template):
+            raise UserError(
+                f"data.template has {{choice}} for multiple choice and only then, and a {MASK} too."
+            )
+        if self.features != "auto":
+            feature_locations(self.features)
+
+
+def feature_locations(listed: str) -> dict[str, str]:
+    """Reads "visual,audio=FILE" as each modality's path, which is "" where none is given."""
+    found = {}
+    for entry in filter(str.strip, listed.split(",")):
+        name, _, path = (part.strip() for part in entry.partition("="))
+        if not re.fullmatch(r"[a-z][a-z0-9_-]*", name) or name in (*found, *_RESERVED_NAMES):
+            raise UserError(
+                f"{name!r} cannot name a modality's features. List them as NAME or NAME=PATH, "
+                f"between commas, each with its own lower-case name, and not "
+                f"{', '.join(_RESERVED_NAMES)}. When training, that list is data.features."
+            )
+        found[name] = path
+    if len(found) > MAX_FEATURE_MODALITIES:
+        raise UserError(
+            f"There are features of {len(found)} modalities, and the limit is "
+            f"{MAX_FEATURE_MODALITIES}. Choose among them with data.features."
+        )
+    return found
 
 
 def cache_root() -> str:

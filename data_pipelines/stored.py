@@ -13,10 +13,10 @@ from etils import epath
 from jaxtyping import Int
 
 from data_pipelines import files
-from data_pipelines.dataset import Dataset, Example, Index, Task
+from data_pipelines.dataset import Dataset, Example, FeatureSpec, Index, Task
 from data_pipelines.errors import UserError
 
-FORMAT_VERSION = 2  # Raise it when the same files and settings would be stored differently.
+FORMAT_VERSION = 3  # Raise it when the same files and settings would be stored differently.
 MANIFEST = "manifest.json"
 
 
@@ -39,6 +39,7 @@ class Manifest:
     notes: Sequence[str]  # What was chosen for the user.
     overlaps: Sequence[str]  # Images and ids that are in more than one split.
     bad_rows: Sequence[str]  # Those that a lenient policy let pass.
+    features: tuple[FeatureSpec, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,13 +106,21 @@ def open_dataset(folder: epath.Path) -> StoredDataset:
         if content.pop("format_version") != FORMAT_VERSION:
             raise _damaged(folder)
         task = content.pop("task")
+        content["features"] = tuple(map(FeatureSpec.from_json, content["features"]))
         manifest = Manifest(Task(**task | {"classes": tuple(task["classes"])}), **content)
         modalities = tuple(manifest.modalities)
         splits = {name: _open_split(folder, name, modalities) for name in manifest.sources}
     except (FileNotFoundError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
         raise _damaged(folder) from None
     return StoredDataset(
-        manifest.task, modalities, splits, manifest.fingerprint, manifest.sources, folder, manifest
+        manifest.task,
+        modalities,
+        splits,
+        manifest.fingerprint,
+        manifest.sources,
+        folder,
+        manifest,
+        features=manifest.features,
     )
 
 

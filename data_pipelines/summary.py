@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 from data_pipelines import labels, missing
-from data_pipelines.dataset import Dataset, Index
+from data_pipelines.dataset import UNKNOWN_ANSWER, Dataset, Index
 from data_pipelines.stored import StoredDataset
 from data_pipelines.survey import Entry
 
@@ -37,12 +37,14 @@ def summarize(dataset: Dataset) -> str:
         rows.append([f"  {name}", *(int((index.cases == case).sum()) for index in indexes)])
     if isinstance(dataset, StoredDataset):
         rows.append(["texts cut", *dataset.manifest.cut_texts.values()])
-    rows.append(["classes"])
-    counts = [_class_counts(index, len(dataset.task.classes)) for index in indexes]
-    for number, name in enumerate(dataset.task.classes):
-        rows.append([f"  {name}", *("-" if x is None else int(x[number]) for x in counts)])
+    if dataset.task.kind != "regression":
+        rows.append(["classes"])
+        counts = [_class_counts(index, len(dataset.task.classes)) for index in indexes]
+        for number, name in enumerate(dataset.task.classes):
+            rows.append([f"  {name}", *("-" if x is None else int(x[number]) for x in counts)])
 
     lines = [labels.describe(dataset.task), "", *_aligned(rows), ""]
+    lines += [f"{x.name}: width {x.width:,}, frames up to {x.frames:,}" for x in dataset.features]
     for (name, source), index in zip(dataset.sources.items(), indexes, strict=True):
         lines.append(f"{name}: {source}{' (no labels)' if index.labels is None else ''}")
     if isinstance(dataset, StoredDataset):
@@ -69,7 +71,7 @@ def _class_counts(index: Index, classes: int) -> Int[np.ndarray, "C"] | None:
         return None
     if index.labels.ndim == 2:
         return index.labels.sum(axis=0)
-    return np.bincount(index.labels, minlength=classes)
+    return np.bincount(index.labels[index.labels != UNKNOWN_ANSWER], minlength=classes)
 
 
 def _aligned(rows: Sequence[Sequence[object]]) -> list[str]:

@@ -27,6 +27,7 @@ class Entry:
     labels: tuple[str, ...] | None
     image_hash: bytes  # Empty without an image that can be read.
     content_hash: bytes  # Of the text, image and features.
+    item: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,13 +80,15 @@ def survey(source: Source, settings: DataSettings, bad_rows: BadRows) -> Plan:
         bad_rows.settle()  # They are the likelier cause.
         raise
     splits = {
-        name: _with_usable_labels(name, split, task, settings, bad_rows)
+        name: _with_usable_labels(name, split, task, settings, bad_rows, source.open_ended)
         for name, split in splits.items()
         if name == "train" or name in scanner.splits_with_rows
     }
     notes = [labels.describe(task)]
+    if source.open_ended:
+        notes += _drop_unknown_answers(splits, task)
     if not bad_rows.fatal:
-        notes += _fill_absent_splits(splits, settings)
+        notes += _fill_absent_splits(splits, task, settings)
     splits = {name: splits[name] for name in SPLITS if name in splits}
     return Plan(task, source.modalities, splits, notes, scanner.stamps, scanner.unreadable)
 
@@ -113,6 +116,7 @@ class _Scanner:
                 self.bad_rows.add(row.where, row.problem)
             else:
                 self.unreadable |= row.image is not None and not entry.image_hash
+                self.unreadable |= bool(row.flaw)
                 entries.append(entry)
         return entries
 
@@ -120,7 +124,7 @@ class _Scanner:
         return [(row, self._entry(ordinal, row)) for ordinal, row in rows]
 
     def _entry(self, ordinal: int, row: Row) -> Entry:
-        for path in (row.file, row.image):
+        for path in (row.file, row.image, *row.feature_files):
             if path and isinstance(path, str) and path not in self.stamps:
                 self.stamps[path] = files.stamp(path)
         if isinstance(row.image, bytes):
@@ -129,13 +133,20 @@ class _Scanner:
             image_hash = (row.image and files.digest(row.image)) or b""
         text = (row.text or "").strip()
         content = hashlib.sha256(repr((text, row.image is None, image_hash)).encode())
+        if any(extras := (row.choices, row.subtitles, row.kind, row.flaw)):
+            content.update(repr(extras).encode())
         for name, values in sorted(row.features.items()):
             content.update(repr((name, values.shape)).encode() + values.tobytes())
-        return Entry(ordinal, row.where, row.id, row.labels, image_hash, content.digest())
+        return Entry(ordinal, row.where, row.id, row.labels, image_hash, content.digest(), row.item)
 
 
 def _with_usable_labels(
-    name: str, split: PlannedSplit, task: Task, settings: DataSettings, bad_rows: BadRows
+    name: str,
+    split: PlannedSplit,
+    task: Task,
+    settings: DataSettings,
+    bad_rows: BadRows,
+    open_ended: bool,
 ) -> PlannedSplit:
     if split.entries and all(entry.labels is None for entry in split.entries):
         if name == "test":
@@ -146,14 +157,31 @@ def _with_usable_labels(
     for entry in split.entries:
         if entry.labels is None and settings.task == task.kind == "multi_label":
             entry = dataclasses.replace(entry, labels=())
-        if problem := labels.problem_with(entry.labels, task, classes):
+        known = (entry.labels or ()) if open_ended else classes
+        if problem := labels.problem_with(entry.labels, task, known):
             bad_rows.add(entry.where, problem)
         else:
             entries.append(entry)
     return dataclasses.replace(split, entries=entries)
 
 
-def _fill_absent_splits(splits: dict[str, PlannedSplit], settings: DataSettings) -> list[str]:
+def _drop_unknown_answers(splits: dict[str, PlannedSplit], task: Task) -> list[str]:
+    notes, classes = [], frozenset(task.classes)
+    for name, split in splits.items():
+        known = [entry for entry in split.entries if classes.issuperset(entry.labels or ())]
+        if unknown := len(split.entries) - len(known):
+            fate = "are left out" if name == "train" else "count as wrong"
+            notes.append(
+                f"{unknown:,} {name} questions have an answer that is no class, and {fate}."
+            )
+        if name == "train":
+            splits[name] = dataclasses.replace(split, entries=known)
+    return notes
+
+
+def _fill_absent_splits(
+    splits: dict[str, PlannedSplit], task: Task, settings: DataSettings
+) -> list[str]:
     notes = []
     total = len(splits["train"].entries)
     origin = splits["train"].description
@@ -163,8 +191,8 @@ def _fill_absent_splits(splits: dict[str, PlannedSplit], settings: DataSettings)
         train = splits["train"]
         held_out = holdout.choose(
             [entry.id for entry in train.entries],
-            [entry.labels or () for entry in train.entries],
-            [entry.image_hash or entry.content_hash for entry in train.entries],
+            [() if task.kind == "regression" else entry.labels or () for entry in train.entries],
+            [x.image_hash or x.item.encode() or x.content_hash for x in train.entries],
             share=share * total / max(len(train.entries), 1),
             seed=settings.split_seed,
             split=name,

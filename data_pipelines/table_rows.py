@@ -6,7 +6,7 @@ import itertools
 import os
 import posixpath
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from etils import epath
@@ -26,8 +26,8 @@ _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".t
 _SAMPLED_ROWS = 100
 
 
-class _BadCell(ValueError):
-    pass
+class BadCell(ValueError):
+    """Makes its row a bad one."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +35,7 @@ class RowTable:
     table: tables.Table
     columns: Mapping[str, str]  # From a field of `Columns` to the table's column, if it has one.
     label_separator: str
+    extend: Callable[[Row, Mapping[str, Any]], Row] | None = None  # Reads the other cells.
 
     def rows(self, id_prefix: str = "", split: str | None = None) -> Iterator[Row]:
         """Rows without an id are numbered from 1. `split` selects by the split column."""
@@ -47,14 +48,16 @@ class RowTable:
                 if not row.problem:
                     if split and "split" in cells:
                         found = _split(cells["split"])
-                    row = dataclasses.replace(row, id=_name(cells.get("id"), "id") or row.id)
+                    row = dataclasses.replace(row, id=name_in(cells.get("id"), "id") or row.id)
                     row = dataclasses.replace(
                         row,
-                        text=_text(cells.get("text"), "text") or None,
+                        text=text_in(cells.get("text"), "text") or None,
                         image=_image(cells.get("image"), folder),
                         labels=_labels(cells.get("label"), self.label_separator),
                     )
-            except _BadCell as error:
+                    if self.extend and split in (None, found):
+                        row = self.extend(row, record.cells)
+            except BadCell as error:
                 row = dataclasses.replace(row, problem=str(error))
             if split in (None, found):
                 yield row
@@ -80,6 +83,8 @@ def open_rows(path: epath.Path, settings: DataSettings, labelled: bool = True) -
         if table.columns.count(key) > 1:
             raise UserError(f"{path} has two columns called {key!r}. Rename or remove one.")
     _refuse_overlooked_columns(table, columns, names)
+    if not (settings.template or "image" in columns or "text" in columns):
+        raise UserError(f"{_lacks(table, 'text')} It needs a text or an image column.")
     if not labelled:
         columns.pop("label", None)
     return RowTable(table, columns, settings.label_separator)
@@ -113,8 +118,6 @@ def _refuse_overlooked_columns(
                     f"{_lacks(table, names[role][0])} If {key!r} holds the {role}s, rename it or "
                     f"set data.columns.{role}={key}. If there are none, add an empty column."
                 )
-    if "image" not in columns and "text" not in columns:
-        raise UserError(f"{_lacks(table, 'text')} It needs a text or an image column.")
 
 
 def _looks_like(column: str, cell: Any) -> str | None:
@@ -127,11 +130,11 @@ def _looks_like(column: str, cell: Any) -> str | None:
     return next((role for role in ("image", "text") if role in column and cell), None)
 
 
-def _text(cell: Any, role: str) -> str:
+def text_in(cell: Any, role: str) -> str:
     if tables.is_blank(cell):
         return ""
     if isinstance(cell, list | dict | bytes):
-        raise _BadCell(f"its {role} is a {type(cell).__name__} value, not text")
+        raise BadCell(f"its {role} is a {type(cell).__name__} value, not text")
     if isinstance(cell, bool):
         return str(cell).lower()
     if isinstance(cell, float) and cell.is_integer():  # As pandas saves integers beside a gap.
@@ -139,17 +142,17 @@ def _text(cell: Any, role: str) -> str:
     return str(cell).encode(errors="replace").decode()
 
 
-def _name(cell: Any, role: str) -> str:
-    name = _text(cell, role).strip()
+def name_in(cell: Any, role: str) -> str:
+    name = text_in(cell, role).strip()
     if len(name) > MAX_NAME_CHARACTERS:
-        raise _BadCell(f"its {role} is longer than the limit of {MAX_NAME_CHARACTERS} characters")
+        raise BadCell(f"its {role} is longer than the limit of {MAX_NAME_CHARACTERS} characters")
     return name
 
 
 def _split(cell: Any) -> str:
-    name = _name(cell, "split")
+    name = name_in(cell, "split")
     if name.casefold() not in SPLIT_NAMES:
-        raise _BadCell(f"its split is {name!r}, not train, val or test")
+        raise BadCell(f"its split is {name!r}, not train, val or test")
     return SPLIT_NAMES[name.casefold()]
 
 
@@ -158,14 +161,12 @@ def _image(cell: Any, folder: str) -> str | bytes | None:
         cell = cell.get("bytes") or cell.get("path")
     if isinstance(cell, bytes):
         return cell
-    path = _text(cell, "image").strip().replace("\\", "/")
+    path = text_in(cell, "image").strip().replace("\\", "/")
     if not path:
         return None
     if not files.is_local(path):
         if not path.startswith("gs://"):
-            raise _BadCell(
-                f"its image {path[:200]} is a web address; download it and give its path"
-            )
+            raise BadCell(f"its image {path[:200]} is a web address; download it and give its path")
         return path
     joined = posixpath.join(folder, path)
     if files.is_local(joined):
@@ -179,8 +180,8 @@ def _labels(cell: Any, separator: str) -> tuple[str, ...] | None:
         return None
     if isinstance(cell, str) and cell.strip().startswith(("['", '["', "[]")):
         cell = _parse_list(cell)
-    parts = cell if isinstance(cell, list) else _text(cell, "label").split(separator)
-    names = (" ".join(unicodedata.normalize("NFC", _name(x, "label")).split()) for x in parts)
+    parts = cell if isinstance(cell, list) else text_in(cell, "label").split(separator)
+    names = (" ".join(unicodedata.normalize("NFC", name_in(x, "label")).split()) for x in parts)
     return tuple(dict.fromkeys(filter(None, names)))
 
 
@@ -190,4 +191,4 @@ def _parse_list(cell: str) -> list[Any]:
         # Python would join NumPy's ['a' 'b'] into one string.
         return list(ast.literal_eval(cell.strip().replace("' '", "', '").replace("'\n '", "', '")))
     except (ValueError, SyntaxError, RecursionError, TypeError):
-        raise _BadCell(f"its label {cell[:100]!r} starts like a list but is not one") from None
+        raise BadCell(f"its label {cell[:100]!r} starts like a list but is not one") from None

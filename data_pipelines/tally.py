@@ -2,14 +2,16 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tqdm
 
-from data_pipelines import missing
-from data_pipelines.dataset import Example, Index
+from data_pipelines import features, missing
+from data_pipelines.dataset import UNKNOWN_ANSWER, Example, FeatureSpec, Index
 from data_pipelines.errors import UserError
+from data_pipelines.labels import number_in
 from data_pipelines.preprocess import Preprocessor
 from data_pipelines.row_encoding import encode_rows
 from data_pipelines.rows import BadRows
@@ -24,6 +26,7 @@ class Ready:
     text: str
     class_numbers: list[int]
     example: Example
+    value: float = math.nan  # A regression's label.
 
 
 class Tally:
@@ -36,6 +39,9 @@ class Tally:
         self._numbers = {name: number for number, name in enumerate(plan.task.classes)}
         self._items: list[str] = []
         self._shapes: list[tuple[int, ...]] = []  # Case, text length, height and width.
+        self._bare_lengths: list[int] = []
+        self._kinds: list[str] = []
+        self._moments: dict[str, features.Moments] = {}
         self.entries: list[Entry] = []
         self.cut_texts = 0
 
@@ -58,10 +64,14 @@ class Tally:
             size = (0, 0) if example.image is None else example.image.shape[:2]
             self._shapes.append((missing.case_of(example, self._plan.modalities), length, *size))
             self._items.append(result.row.item or entry.id)
+            self._bare_lengths += [] if example.bare_tokens is None else [len(example.bare_tokens)]
+            self._kinds.append(result.row.kind)
+            for name, frames in example.features.items():
+                self._moments.setdefault(name, features.Moments(frames)).add(frames)
             self.entries.append(entry)
             self.cut_texts += result.text_was_cut
             text = (result.row.text or "").encode(errors="replace").decode() if length else ""
-            yield Ready(entry.id, text, self._class_numbers(entry), example)
+            yield Ready(entry.id, text, self._class_numbers(entry), example, self._value(entry))
         if self._bad_rows.fatal and self._split == list(self._plan.splits)[-1]:
             self._bad_rows.settle()
         if not self.entries and not self._bad_rows.fatal:
@@ -73,14 +83,26 @@ class Tally:
         labels: np.ndarray | None
         if self.entries[0].labels is None:
             labels = None
-        elif self._plan.task.kind == "single_label":
+        elif self._plan.task.kind == "regression":
+            labels = np.array([self._value(entry) for entry in self.entries])
+        elif self._plan.task.kind != "multi_label":
             labels = np.array([self._class_numbers(entry)[0] for entry in self.entries], np.int32)
         else:
             labels = np.zeros((len(self.entries), len(self._numbers)), bool)
             for flags, entry in zip(labels, self.entries, strict=True):
                 flags[self._class_numbers(entry)] = True
         ids = np.array([entry.id for entry in self.entries])
-        return Index(ids, np.array(self._items), shapes[:, 0], shapes[:, 1], shapes[:, 2:], labels)
+        return Index(
+            *(ids, np.array(self._items), shapes[:, 0], shapes[:, 1], shapes[:, 2:], labels),
+            bare_lengths=np.array(self._bare_lengths, np.int32) if self._bare_lengths else None,
+            kinds=np.array(self._kinds) if any(self._kinds) else None,
+        )
+
+    def feature_specs(self, names: Sequence[str]) -> tuple[FeatureSpec, ...]:
+        for name in names:
+            if name not in self._moments:
+                raise UserError(f"No {self._split} row has {name} features. See data.features.")
+        return tuple(self._moments[name].spec(name) for name in names)
 
     def digest(self) -> str:
         """Of what was kept, as the source had it."""
@@ -91,4 +113,9 @@ class Tally:
         return content.hexdigest()
 
     def _class_numbers(self, entry: Entry) -> list[int]:
-        return [self._numbers[label] for label in entry.labels or ()]
+        names = () if self._plan.task.kind == "regression" else entry.labels or ()
+        return [self._numbers.get(name, UNKNOWN_ANSWER) for name in names]
+
+    def _value(self, entry: Entry) -> float:
+        is_number = entry.labels and self._plan.task.kind == "regression"
+        return number_in(entry.labels or ()) if is_number else math.nan

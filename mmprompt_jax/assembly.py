@@ -12,10 +12,12 @@ from flax import traverse_util
 
 from data_pipelines import missing
 from data_pipelines.collate import JointLayout, Layout, TowerLayout
-from data_pipelines.dataset import Example, Task
+from data_pipelines.dataset import Example, FeatureSpec, Task
 from data_pipelines.shaping import Shape
+from mmprompt_jax import language_assembly
 from mmprompt_jax.config import Settings
 from mmprompt_jax.methods import prompts
+from mmprompt_jax.models.answering import Answerer
 from mmprompt_jax.models.classifier import Classifier, Head
 from mmprompt_jax.models.mode import Mode
 from mmprompt_jax.models.vilt import Vilt
@@ -35,7 +37,12 @@ class Model:
 
     def group_of(self, path: tuple[str, ...]) -> str:
         """Returns "frozen", or the name of a parameter's group under `optimizer.*`."""
-        return "frozen" if path[0] == "backbone" and not self.trains_backbone else path[0]
+        if path[0] == "fusion":  # Its matrices want a lower rate than its prompts and gates.
+            return "prompts" if path[1] in ("prompts", "gates") else "adapters"
+        if path[0] != "backbone" or self.trains_backbone:
+            return path[0]
+        is_trained_norm = isinstance(self.module, Answerer) and path[-2].endswith("_norm")
+        return "adapters" if is_trained_norm else "frozen"
 
     def split(self, params: Params) -> tuple[Params, Params]:
         """Returns the trainable and the frozen parameters; `merge` is the inverse."""
@@ -46,9 +53,12 @@ class Model:
 
     def initialise(self, key: jax.Array) -> Params:
         """Returns random values for every parameter."""
-        shape = Shape(group=missing.COMPLETE, rows=1, length=3)
-        batch = self.layout.collate([Example()], np.zeros((1, 2), np.int32), shape)
-        return self.module.init(key, {**batch, "case": np.zeros(1, np.int32)}, Mode())["params"]
+        return self.module.init(key, self.blank_batch(rows=1, length=3), Mode())["params"]
+
+    def blank_batch(self, rows: int, length: int) -> dict[str, np.ndarray]:
+        shape = Shape(missing.COMPLETE, rows, length)
+        batch = self.layout.collate([Example()] * rows, np.zeros((rows, 2), np.int32), shape)
+        return {**batch, "case": np.zeros(rows, np.int32)}
 
 
 def merge(*trees: Params) -> Params:
@@ -68,6 +78,8 @@ def check(settings: Settings, backbone: Backbone) -> None:
     if settings.prompt.kind != "none" or settings.head.enlarged:
         for spec in backbone.module.encoders.values():
             settings.prompt.layers(spec.depth)
+    if backbone.template and settings.query.kind in ("linear", "attention"):
+        settings.query.layers(backbone.module.spec.depth)
 
 
 def assemble(
@@ -76,15 +88,21 @@ def assemble(
     tokenizer: tokenizers.Tokenizer,
     task: Task,
     modalities: tuple[str, ...],
+    features: tuple[FeatureSpec, ...] = (),
 ) -> Model:
     cases = missing.case_count(modalities)
     prompted = settings.prompt.kind != "none"
-    module = Classifier(
-        backbone=backbone.module,
-        head=_head(settings, backbone, len(task.classes), cases),
-        prompts=prompts.MissingAwarePrompts(settings.prompt, cases) if prompted else None,
-    )
-    layout = _layout(settings, backbone, tokenizer)
+    method = prompts.MissingAwarePrompts(settings.prompt, cases) if prompted else None
+    module: nn.Module
+    layout: Layout
+    if backbone.template:
+        module, layout = language_assembly.assemble(
+            settings, backbone.module, tokenizer, task, features, method
+        )
+    else:
+        head = _head(settings, backbone, len(task.classes), cases)
+        module = Classifier(backbone=backbone.module, head=head, prompts=method)
+        layout = _layout(settings, backbone, tokenizer)
     dropout, trains_backbone = settings.backbone.dropout, settings.backbone.trainable
     return Model(module, layout, task, modalities, dropout, trains_backbone)
 

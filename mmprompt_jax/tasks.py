@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Float, Shaped
 
 from data_pipelines.dataset import Task
 
@@ -14,6 +16,13 @@ def loss(
 ) -> Float[Array, "B"]:
     if task.kind == "multi_label":
         return optax.sigmoid_binary_cross_entropy(logits, labels.astype(logits.dtype)).mean(-1)
+    if task.kind == "regression":
+        return jnp.abs(logits[:, 0] - (labels - task.centre) / task.spread)
+    if task.kind == "multiple_choice":
+        # Each candidate is a question of Yes or No, and the right one weighs as much as the rest.
+        is_right = jax.nn.one_hot(labels, logits.shape[-1])
+        weights = (is_right + (1 - is_right) / (logits.shape[-1] - 1)) / 2
+        return (weights * optax.sigmoid_binary_cross_entropy(logits, is_right)).sum(-1)
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
 
@@ -25,18 +34,25 @@ def log_probabilities(task: Task, logits: Float[np.ndarray, "N C"]) -> Float[np.
 
 
 def probabilities(task: Task, logits: Float[np.ndarray, "N C"]) -> Float[np.ndarray, "N C"]:
-    return np.exp(log_probabilities(task, logits))
+    """A regression has no classes, and so no columns."""
+    return np.exp(log_probabilities(task, logits))[:, : len(class_names(task))]
 
 
-def decide(
-    task: Task, logits: Float[np.ndarray, "N C"]
-) -> Int[np.ndarray, "N"] | Bool[np.ndarray, "N C"]:
+def class_names(task: Task) -> tuple[str, ...]:
+    return () if task.kind == "regression" else task.classes
+
+
+def decide(task: Task, logits: Float[np.ndarray, "N C"]) -> Shaped[np.ndarray, "N ..."]:
     """Returns predictions in the form of the labels; for several labels, at probability 0.5."""
+    if task.kind == "regression":
+        return task.centre + task.spread * logits[:, 0].astype(np.float64)
     return logits >= 0 if task.kind == "multi_label" else logits.argmax(-1)
 
 
 def name_decisions(task: Task, decisions: Shaped[np.ndarray, "N ..."]) -> list[Any]:
-    """Returns a class name for each example, or a list of names if it can have several."""
+    """Returns for each example a class name, a list of them if it can have several, or a number."""
+    if task.kind == "regression":
+        return decisions.tolist()
     names = np.array(task.classes, object)
     return (
         [names[row].tolist() for row in decisions] if decisions.ndim > 1 else list(names[decisions])

@@ -39,7 +39,8 @@ class Pretrained:
         return backbones.fingerprint(self.backbone, self.weights)
 
     def preprocessor(self, tokenizer: tokenizers.Tokenizer) -> Preprocessor:
-        return Preprocessor(tokenizer, self.backbone.text_spec.positions, self.backbone.image_rule)
+        limit, image_rule = self.backbone.text_spec.positions, self.backbone.image_rule
+        return Preprocessor(tokenizer, limit, image_rule, self.backbone.template)
 
 
 class Workbench:

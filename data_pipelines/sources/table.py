@@ -3,7 +3,7 @@
 import collections
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from etils import epath
 
@@ -16,12 +16,20 @@ _SHARD = re.compile(r"-\d+-of-\d+(-[0-9a-f]+)?$")  # As in train-00000-of-00002.
 
 
 def source(settings: DataSettings) -> Source:
-    found = find_tables(files.resolve(settings.path))
+    open_rows = functools.partial(table_rows.open_rows, settings=settings)
+    return source_of(find_tables(files.resolve(settings.path)), settings, open_rows)
+
+
+def source_of(
+    found: Mapping[str, list[epath.Path]],
+    settings: DataSettings,
+    open_rows: Callable[[epath.Path], table_rows.RowTable],
+) -> Source:
     paths = [path for shards in found.values() for path in shards]
 
     @functools.cache
     def opened(path: epath.Path) -> table_rows.RowTable:
-        table = table_rows.open_rows(path, settings)
+        table = open_rows(path)
         if path in found["train"]:
             table_rows.require(table, settings, ["label"])
         return table

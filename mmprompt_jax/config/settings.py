@@ -60,6 +60,30 @@ class PromptSettings:
 
 
 @dataclasses.dataclass(frozen=True)
+class QuerySettings:
+    """Querying as Prompt, which applies where there is a `data.template`."""
+
+    # The resampler's form; or the baselines, which make each frame a token or ignore them all.
+    kind: Literal["linear", "attention", "concat", "none"] = "linear"
+    length: Annotated[int, Range(1, 64)] = 1  # Prompt rows for each modality.
+    first_layer: Natural = 0  # The layers with a resampler, both ends included.
+    last_layer: Natural | None = None  # By default the end of the first half.
+    gate_start: Annotated[float, Range(0, 3)] = 0.0  # Before its tanh. At 0 it hides the features.
+    frame_positions: bool = False  # Lets the model see the order of the frames.
+    adapter_factor: Natural = 8  # The width over that of an adapter; 0 for no adapters.
+    standardize: Literal["auto", "always", "never"] = "auto"  # auto: where the scale needs it.
+
+    def layers(self, depth: int) -> range:
+        last = depth // 2 - 1 if self.last_layer is None else self.last_layer
+        if not self.first_layer <= last < depth - 1:
+            raise UserError(
+                f"query.first_layer={self.first_layer} to query.last_layer={last} is not a range "
+                f"within 0 to {depth - 2}: the text needs a later layer to read the result in."
+            )
+        return range(self.first_layer, last + 1)
+
+
+@dataclasses.dataclass(frozen=True)
 class HeadSettings:
     enlarged: bool = False  # Widen the head by as many parameters as `prompt.*` describes.
 
@@ -129,6 +153,7 @@ class Settings:
     data: DataSettings = dataclasses.field(default_factory=DataSettings)
     backbone: BackboneSettings = BackboneSettings()
     prompt: PromptSettings = PromptSettings()
+    query: QuerySettings = QuerySettings()
     head: HeadSettings = HeadSettings()
     missing: MissingSettings = MissingSettings()
     train: TrainSettings = TrainSettings()
@@ -136,5 +161,9 @@ class Settings:
     runtime: RuntimeSettings = RuntimeSettings()
 
     def __post_init__(self) -> None:
+        if self.data.template and self.head.enlarged:
+            raise UserError("head.enlarged is for image-text models, so not with data.template.")
+        if not self.data.template and self.query != QuerySettings():
+            raise UserError("query.* needs a data.template. Start from --config=qap/table.")
         if self.head.enlarged and self.prompt.kind != "none":
             raise UserError("head.enlarged replaces the prompts: set prompt.kind=none with it.")

@@ -36,6 +36,10 @@ class CaseLogits:
             for case, name in enumerate(missing.case_names(modalities))
             if complete.any()
         }
+        if self.index.kinds is not None:
+            found["by_type"] = metrics.scores_by_kind(
+                task, self.select(cases), labels, self.index.kinds
+            )
         return found
 
     def save(self, folder: RunFolder, split: str) -> None:

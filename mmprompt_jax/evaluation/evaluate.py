@@ -1,26 +1,28 @@
 """`evaluate`: scores a run's best checkpoint on a split, at any missing type and rate."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from etils import epath
 
 from data_pipelines import missing, prepare
-from data_pipelines.dataset import Dataset, Index, Task
+from data_pipelines.dataset import UNKNOWN_ANSWER, Dataset, Index, Task
 from data_pipelines.errors import UserError
 from mmprompt_jax import masks
-from mmprompt_jax.evaluation import summary
+from mmprompt_jax.evaluation import robustness, summary
 from mmprompt_jax.evaluation.case_logits import CaseLogits
 from mmprompt_jax.evaluation.forward import Scorer
 from mmprompt_jax.runs import trained
-from mmprompt_jax.runs.folder import RunFolder
+from mmprompt_jax.runs.folder import RESULTS, CannotWrite, RunFolder
 from mmprompt_jax.runs.trained import TrainedRun
 from mmprompt_jax.runtime import processes
 from mmprompt_jax.workbench import Workbench
 
 SPLITS = ("train", "val", "test")
+Keep = Callable[[CaseLogits, RunFolder, str], None]
 
 
 def evaluate(
@@ -29,6 +31,7 @@ def evaluate(
     overrides: Mapping[str, Any] | None = None,
     mask_seed: int | None = None,
     workbench: Workbench | None = None,
+    curve: bool = False,
 ) -> dict[str, Any]:
     """Returns one split's results in the form of results.json, which itself stays as it is."""
     if split not in SPLITS:
@@ -39,24 +42,45 @@ def evaluate(
     missing.cases_of_type(masks.rule_of(settings, split).type, manifest.modalities)
     prepare.check(settings.data)
     processes.start(settings.runtime)
+    finished = manifest.data_fingerprint is None or folder.has(RESULTS)
     run = trained.open_run(folder, manifest, workbench)
     dataset = workbench.dataset(settings.data, run.preprocessor)
+    known, given = ([f"{x.name} ({x.width} wide)" for x in y.features] for y in (manifest, dataset))
+    if given != known:
+        raise UserError(f"The data has the features {given}, and the run takes {known}.")
     if dataset.splits[split].index.labels is None:
         raise UserError(prepare.unlabelled_help(settings.data, split))
     seed = settings.seed if mask_seed is None else mask_seed
-    return results(run, dataset, {split: score(run, dataset, split, seed)})
+
+    def keep(logits: CaseLogits, folder: RunFolder, split: str) -> None:
+        if finished:  # Until then, only the job that trains the run writes to it.
+            with contextlib.suppress(CannotWrite):  # A read-only run is only scored again.
+                logits.save(folder, split)
+
+    return results(run, dataset, {split: score(run, dataset, split, seed, keep, curve)})
 
 
-def score(run: TrainedRun, dataset: Dataset, split: str, seed: int) -> dict[str, Any]:
+def score(
+    run: TrainedRun,
+    dataset: Dataset,
+    split: str,
+    seed: int,
+    keep: Keep = CaseLogits.save,
+    curve: bool = False,
+) -> dict[str, Any]:
     manifest = run.manifest
-    logits = case_logits(run, dataset, split)
+    logits = case_logits(run, dataset, split, keep)
     cases = masks.cases_of(manifest.settings, logits.index, manifest.modalities, split, seed)
     found = logits.summarize(manifest.task, manifest.modalities, cases)
+    if curve:
+        found["curves"] = robustness.summarize(manifest.task, manifest.modalities, logits, split)
     rule = dataclasses.asdict(masks.rule_of(manifest.settings, split))
     return {**found, "missing": {**rule, "seed": seed}}
 
 
-def case_logits(run: TrainedRun, dataset: Dataset, split: str) -> CaseLogits:
+def case_logits(
+    run: TrainedRun, dataset: Dataset, split: str, keep: Keep = CaseLogits.save
+) -> CaseLogits:
     """Scores each example once in each case, unless the run has that stored already."""
     origin = f"step {run.step}, {np.dtype(run.engine.dtype)}, data {dataset.fingerprint}"
     stored = CaseLogits.load(run.folder, split)
@@ -69,7 +93,7 @@ def case_logits(run: TrainedRun, dataset: Dataset, split: str) -> CaseLogits:
     found = CaseLogits(index, scorer.run_every_case(run.params, dataset.splits[split]), origin)
     # Scores on other data must not replace those that the run's report rests on.
     if run.manifest.data_fingerprint in (None, dataset.fingerprint):
-        processes.on_leader(lambda: found.save(run.folder, split))
+        processes.on_leader(lambda: keep(found, run.folder, split))
     return found
 
 
@@ -90,8 +114,10 @@ def results(
 def _with_labels_of(task: Task, data_task: Task, index: Index) -> Index:
     """Numbers the labels as the model does, which other data or an imported run may not."""
     assert index.labels is not None
-    if data_task == task:
+    if data_task == task or data_task.kind == task.kind == "regression":
         return index
+    if {task.kind, data_task.kind} & {"regression", "multiple_choice"}:
+        raise UserError(f"The run's task is {task.kind}, and this data's differs from it.")
     unknown = [name for name in data_task.classes if name not in task.classes]
     if unknown or (data_task.kind != task.kind and task.kind != "multi_label"):
         cause = f"the class {unknown[0]!r}" if unknown else "several labels to an example"
@@ -101,7 +127,8 @@ def _with_labels_of(task: Task, data_task: Task, index: Index) -> Index:
         )
     numbers = np.array([task.classes.index(name) for name in data_task.classes])
     if task.kind != "multi_label":
-        return dataclasses.replace(index, labels=numbers[index.labels])
+        labels = np.where(index.labels == UNKNOWN_ANSWER, UNKNOWN_ANSWER, numbers[index.labels])
+        return dataclasses.replace(index, labels=labels)
     flags = np.zeros((len(index), len(task.classes)), bool)
     one_each = index.labels.ndim == 1
     flags[:, numbers] = np.eye(len(numbers))[index.labels] if one_each else index.labels

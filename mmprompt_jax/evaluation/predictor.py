@@ -11,7 +11,9 @@ import jax
 import numpy as np
 from etils import epath
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 
+from data_pipelines import features as arrays
 from data_pipelines import missing
 from data_pipelines.dataset import Example
 from data_pipelines.errors import UserError
@@ -36,7 +38,7 @@ LENGTHS = np.array([0, 32, 64, *(base << n for n in range(16) for base in (128, 
 class Predictions:
     classes: tuple[str, ...]
     cases: list[str]  # Such as "complete" or "missing_text".
-    labels: list[Any]  # A class name for each example, or a list of them if it can have several.
+    labels: list[Any]  # For each example a class name, a list of them, or a regression's number.
     probabilities: Float[np.ndarray, "N C"]
 
 
@@ -51,29 +53,48 @@ def load(workdir: epath.PathLike, overrides: Mapping[str, Any] | None = None) ->
 class Predictor:
     def __init__(self, run: trained.TrainedRun):
         self.run = run
-        self.classes = run.manifest.task.classes
+        self.classes = tasks.class_names(run.manifest.task)
         self._unwarned = set(run.manifest.untrained_cases)
 
     def predict(
         self,
         images: Sequence[ImageSource | None] | ImageSource | None = None,
         texts: Sequence[str | None] | str | None = None,
+        features: Mapping[str, Sequence[ArrayLike | None] | np.ndarray | None] | None = None,
+        choices: Sequence[Sequence[str]] | Sequence[str] | None = None,
+        subtitles: Sequence[str | None] | str | None = None,
     ) -> Predictions:
         """Takes one example or lists of them. None, NaN or blank text is a missing modality.
 
         An image is a path, a file's bytes, a Pillow image or a uint8 array [height, width, 3].
+        A language model takes `features` in its place: by modality, an array [frames, width] or a
+        list of them. `choices` are the candidates of a multiple-choice question.
         """
-        given = {"images": images, "texts": texts}
+        given = {"images": images, "texts": texts, "subtitles": subtitles}
         columns = {name: _as_list(x) for name, x in given.items() if x is not None}
+        if choices is not None:
+            columns["choices"] = (
+                [choices] if all(isinstance(x, str) for x in choices) else list(choices)
+            )
+        known = [spec.name for spec in self.run.manifest.features]
+        for name, values in (features or {}).items():
+            if name not in known:
+                raise UserError(f"This run has no {name!r} features, only {known or 'none'}.")
+            if values is not None:
+                is_one = (
+                    isinstance(values, np.ndarray) and values.ndim < 3 and values.dtype != object
+                )
+                columns[f"{name} features"] = [values] if is_one else _as_list(list(values))
         counts = {name: len(column) for name, column in columns.items()}
         if len(set(counts.values())) != 1:
-            raise UserError(f"Give images, texts, or as many of each; got {counts or 'neither'}.")
+            other = "features" if known else "images"
+            raise UserError(f"Give {other}, texts, or as many of each; got {counts or 'neither'}.")
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         return self.predict_examples(itertools.starmap(self._encode, enumerate(rows)))
 
     def predict_examples(self, examples: Iterator[Example]) -> Predictions:
         manifest = self.run.manifest
-        logits, cases = [np.zeros((0, len(self.classes)))], []
+        logits, cases = [np.zeros((0, len(manifest.task.classes)))], []
         names = missing.case_names(manifest.modalities)
         while chunk := list(itertools.islice(examples, CHUNK)):
             split = MemorySplit.of(chunk, manifest.modalities)
@@ -89,16 +110,47 @@ class Predictor:
         return Predictions(self.classes, cases, labels, tasks.probabilities(manifest.task, joined))
 
     def _encode(self, number: int, row: dict[str, Any]) -> Example:
-        text = row.get("texts")
+        preprocessor, text, subtitles = (
+            self.run.preprocessor,
+            row.get("texts"),
+            row.get("subtitles"),
+        )
         try:
-            if not isinstance(text, str | None):
-                raise UserError(f"the text is of type {type(text).__name__}, not str")
-            example = self.run.preprocessor.encode(text, row.get("images"))
-            if example.tokens is None and example.image is None:
-                raise UserError("it has neither an image nor a text")
+            for words in (text, subtitles):
+                if not isinstance(words, str | None):
+                    raise UserError(f"the text is of type {type(words).__name__}, not str")
+            if subtitles and "subtitles" not in self.run.manifest.settings.data.slots:
+                raise UserError("this model takes no subtitles")
+            choices = self._choices(row.get("choices"))
+            example = Example(
+                tokens=preprocessor.tokenize(text, choices, subtitles or "")[0],
+                image=preprocessor.pixels(row.get("images")),
+                features=dict(self._features(row)),
+                bare_tokens=preprocessor.bare_tokens(choices),
+            )
+            if example.tokens is None and example.image is None and not example.features:
+                other = "features" if preprocessor.template else "an image"
+                raise UserError(f"it has neither {other} nor a text")
         except UserError as error:
             raise UserError(f"Example {number}: {error}.") from None
         return example
+
+    def _choices(self, given: Any) -> list[str]:
+        count = len(self.classes) * (self.run.manifest.task.kind == "multiple_choice")
+        choices = [] if given is None else _as_list(given)
+        if len(choices) != count or not all(isinstance(x, str) and x.strip() for x in choices):
+            raise UserError(f"this model takes {count} choices, each a text, not {choices!r:.200}")
+        return choices
+
+    def _features(self, row: dict[str, Any]) -> Iterator[tuple[str, arrays.Frames]]:
+        for spec in self.run.manifest.features:
+            values = row.get(f"{spec.name} features")
+            try:
+                frames = arrays.checked([] if values is None else values, spec.width)
+            except UserError as error:
+                raise UserError(f"the {spec.name} features {error}") from None
+            if len(frames):
+                yield spec.name, arrays.sample(frames, self.run.manifest.settings.data.frames)
 
     def _logits(self, split: MemorySplit) -> Float[np.ndarray, "N C"]:
         engine, cases = self.run.engine, split.index.cases

@@ -63,6 +63,10 @@ def table(results: dict[str, Any], split: str) -> str:
         )
     if results["untrained_cases"]:
         lines.append("* Training never saw this case.")
+    if kinds := results.get("by_type", {}).get(split):
+        width = max(map(len, kinds))
+        lines += ["", f"{metric} by type of question:"]
+        lines += [f"{k:{width}}  {x['count']:8}  {_number(x['score'])}" for k, x in kinds.items()]
     return "\n".join(lines)
 
 

@@ -95,8 +95,8 @@ class Layer(nn.Module):
         source = attention_norm(x) if spec.pre_norm else x
         x, places = take(x, wanted), take(tokens.places, wanted)
         query = project("query", take(source, wanted))
-        keys = _prepend(tuning.keys, Tokens(project("key", source), tokens.mask))
-        values = _prepend(tuning.values, Tokens(project("value", source), tokens.mask))
+        keys = prepend(tuning.keys, Tokens(project("key", source), tokens.mask))
+        values = prepend(tuning.values, Tokens(project("value", source), tokens.mask))
         attended = self._attend(query, keys, values.states, places, tokens, mode)
         x = x + mode.dropout(project("output", attended), f"{site}/attention", places)
         x = x if spec.pre_norm else attention_norm(x)
@@ -165,7 +165,7 @@ class Encoder(nn.Module):
         length = tokens.mask.shape[1]
         tokens = tokens.replace(states=tokens.states.astype(mode.dtype))
         for number, tuning in zip(range(spec.depth), tunings, strict=True):
-            tokens = _prepend(tuning.tokens, tokens)
+            tokens = prepend(tuning.tokens, tokens)
             prompts = tokens.mask.shape[1] - length
             # No later layer reads the last one's other tokens, so it skips their queries and MLP.
             skips = number == spec.depth - 1 and wanted is not None and not mode.padded
@@ -187,7 +187,7 @@ def take(x: Array, positions: Int[Array, "B Q"] | None) -> Array:
     return jnp.take_along_axis(x, positions, axis=1, mode="clip")
 
 
-def _prepend(prompt: Float[Array, "B L D"] | None, tokens: Tokens) -> Tokens:
+def prepend(prompt: Float[Array, "B L D"] | None, tokens: Tokens) -> Tokens:
     if prompt is None:
         return tokens
     return Tokens(

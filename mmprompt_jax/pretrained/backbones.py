@@ -10,7 +10,7 @@ from etils import epath
 
 from data_pipelines.errors import UserError
 from mmprompt_jax.config import Settings
-from mmprompt_jax.pretrained import towers, vilt
+from mmprompt_jax.pretrained import language, towers, vilt
 from mmprompt_jax.pretrained.lightning import LightningSource
 from mmprompt_jax.pretrained.parts import Backbone, Params
 from mmprompt_jax.pretrained.source import Source
@@ -19,7 +19,11 @@ from mmprompt_jax.pretrained.source import Source
 def describe(settings: Settings) -> Backbone:
     """Reads only the model's config, so that impossible settings fail before any heavy work."""
     names, sizes = settings.backbone, (settings.data.max_text_length, settings.data.image_size)
-    if not names.name:
+    if template := settings.data.template:
+        if not names.name:
+            raise UserError("data.template is for one masked language model, in backbone.name.")
+        backbone = language.describe(Source(names.name), sizes[0], template)
+    elif not names.name:
         backbone = towers.describe(Source(names.text), Source(names.image), *sizes)
     else:
         is_file = names.name.endswith(".ckpt") or epath.Path(names.name).is_file()
@@ -28,7 +32,8 @@ def describe(settings: Settings) -> Backbone:
         if family != "vilt":
             raise UserError(
                 f"{names.name} is a {family} model, and backbone.name takes ViLT. "
-                "Give a text and an image model as backbone.text and backbone.image."
+                "Give a text and an image model as backbone.text and backbone.image. "
+                "For a language model with audio or video features, use --config=qap/table."
             )
         backbone = vilt.describe(source, *sizes)
     return with_tokenizer(backbone, names.tokenizer)
@@ -70,4 +75,5 @@ def described_by(settings: Settings) -> tuple[object, ...]:
         names.tokenizer,
         data.max_text_length,
         data.image_size,
+        data.template,
     )

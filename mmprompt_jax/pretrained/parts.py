@@ -38,6 +38,7 @@ class Backbone:
     tokenizer_source: Source
     # Returns {"backbone": ...}, and any other part of the classifier that starts pretrained.
     read_weights: Callable[[], Params]
+    template: str = ""  # What a masked language model's text is put into.
 
 
 def encoder_spec(config: Config, **changes: Any) -> EncoderSpec:

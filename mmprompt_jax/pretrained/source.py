@@ -8,19 +8,16 @@ import tempfile
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
-import safetensors
 import tokenizers
 from etils import epath
 
-from data_pipelines import torch_file
+from data_pipelines import safetensors_file, torch_file
 from data_pipelines.errors import UserError
 
 _VOCABULARIES = ("vocab.txt", "vocab.json", "spm.model")
 _TOKENIZER_SETTINGS = ("config.json", "tokenizer_config.json", "merges.txt")
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-_FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +102,7 @@ class Source:
         path = self._file("model.safetensors") or self._file("pytorch_model.bin", needed=True)
         if path is None:
             raise UserError(f"{self.name} has neither model.safetensors nor pytorch_model.bin.")
-        arrays = read_safetensors(path) if path.suffix == ".safetensors" else torch_file.load(path)
+        arrays = (safetensors_file if path.suffix == ".safetensors" else torch_file).load(path)
         if not isinstance(arrays, Mapping):
             raise UserError(f"{path} does not hold named tensors.")
         # The first BERT checkpoints kept TensorFlow's names for a LayerNorm's parameters.
@@ -139,19 +136,6 @@ class Source:
         if not _HUB_ID.fullmatch(self.name) or folder.exists():
             raise UserError(f"{self.name} is neither a folder nor a hub id.")
         return _download(self.name, filename, needed)
-
-
-def read_safetensors(path: epath.Path) -> dict[str, np.ndarray]:
-    """Returns the floating-point tensors; the rest are buffers such as position ids."""
-    try:
-        entries = safetensors.deserialize(path.read_bytes())
-    except safetensors.SafetensorError as error:
-        raise UserError(f"{path} is damaged, or is not a safetensors file ({error}).") from error
-    return {
-        name: np.frombuffer(entry["data"], _FLOATS[entry["dtype"]]).reshape(entry["shape"])
-        for name, entry in entries
-        if entry["dtype"] in _FLOATS
-    }
 
 
 def _convert_tokenizer(files: list[epath.Path]) -> tokenizers.Tokenizer:

@@ -1,0 +1,9 @@
+"""TVQA with Querying as Prompt: --config.data.path=FOLDER. See docs/qap.md."""
+
+from ml_collections import ConfigDict
+
+from mmprompt_jax import load_config
+
+
+def get_config() -> ConfigDict:
+    return load_config("qap/how2qa", {"data.name": "tvqa"})

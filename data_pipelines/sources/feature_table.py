@@ -1,0 +1,66 @@
+"""Tables whose rows have features by id: a user's own, and CMU-MOSEI's label.csv."""
+
+import dataclasses
+
+from etils import epath
+
+from data_pipelines import table_rows, tables
+from data_pipelines.dataset import Task
+from data_pipelines.errors import UserError
+from data_pipelines.feature_files import Place
+from data_pipelines.feature_rows import Cells, Extras
+from data_pipelines.rows import Row
+from data_pipelines.settings import Columns, DataSettings
+from data_pipelines.table_rows import BadCell, RowTable, name_in
+
+MOSEI_TASK = Task("regression", ("value",), "mae")
+
+
+def open_plain(path: epath.Path, settings: DataSettings, labelled: bool = True) -> RowTable:
+    columns = dataclasses.replace(settings.columns, image="")
+    return table_rows.open_rows(path, dataclasses.replace(settings, columns=columns), labelled)
+
+
+def open_rows(path: epath.Path, extras: Extras, labelled: bool = True) -> RowTable:
+    """Features go by a row's id or, if the table has one, by the column named after them."""
+    opened = open_plain(path, extras.settings, labelled)
+    extras.check(opened.table)
+    own_columns = {
+        file.name: tables.column_key(file.name)
+        for file in extras.feature_files
+        if tables.column_key(file.name) in opened.table.columns
+    }
+    by_id = [file.name for file in extras.feature_files if file.name not in own_columns]
+    if by_id and "id" not in opened.columns:
+        raise UserError(
+            f"{path} has no id column to find the {by_id[0]} features by. "
+            "Add one, or name it in data.columns.id."
+        )
+
+    def extend(row: Row, cells: Cells) -> Row:
+        if by_id and tables.is_blank(cells.get(opened.columns["id"])):
+            raise BadCell("it has no id to find its features by")
+        keys = {name: name_in(cells.get(column), name) for name, column in own_columns.items()}
+        places = {name: [Place(key)] if key else [] for name, key in keys.items()}
+        # Rows about one recording stay together when a split is held out.
+        row = dataclasses.replace(row, item=next(filter(None, keys.values()), ""))
+        row = extras.with_cells(row, cells)
+        return extras.with_features(row, places | {name: [Place(row.id)] for name in by_id})
+
+    return dataclasses.replace(opened, extend=extend)
+
+
+def open_mosei(path: epath.Path, extras: Extras, labelled: bool = True) -> RowTable:
+    settings = dataclasses.replace(extras.settings, columns=Columns(id="clip_id", split="mode"))
+    opened = open_plain(path, settings, labelled)
+    extras.check(opened.table)
+    if not {"videoid", "clipid"}.issubset(opened.table.columns):
+        raise UserError(f"{path} is not CMU-MOSEI's label.csv: it lacks video_id or clip_id.")
+
+    def extend(row: Row, cells: Cells) -> Row:
+        video, clip = (name_in(cells.get(key), key) for key in ("videoid", "clipid"))
+        places = [Place(f"{video}_{clip}"), Place(f"{video}$_${clip}")]  # The second is MMSA's.
+        row = dataclasses.replace(row, id=places[0].key)
+        return extras.with_features(row, {file.name: places for file in extras.feature_files})
+
+    return dataclasses.replace(opened, extend=extend)

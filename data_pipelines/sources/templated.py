@@ -1,0 +1,109 @@
+"""The sources for a language model: whatever has a `data.template`."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+
+from etils import epath
+
+from data_pipelines import class_names, feature_files, feature_rows, files, table_rows
+from data_pipelines.dataset import FeatureSpec, Task
+from data_pipelines.errors import UserError
+from data_pipelines.feature_files import FeatureFile
+from data_pipelines.feature_rows import Extras
+from data_pipelines.rows import Source
+from data_pipelines.settings import DataSettings, feature_locations
+from data_pipelines.sources import feature_table, table, video_qa
+
+_VOCABULARIES = ("vocab.json", "vocab1000.json")
+
+
+def source(settings: DataSettings) -> Source:
+    path = files.resolve(settings.path)
+    folder = path if path.is_dir() else path.parent
+    is_video_qa = settings.name in video_qa.CHOICES
+    found = video_qa.find_tables(path, settings.name) if is_video_qa else table.find_tables(path)
+    paths = feature_files.find(settings.features, folder)
+    others = [folder / feature_rows.SUBTITLES, *paths.values()]
+
+    task, choices = None, video_qa.CHOICES.get(settings.name, 0)
+    if settings.name == "table" and "choice" in settings.slots:
+        first = feature_table.open_plain(found["train"][0], settings)
+        choices = feature_rows.count_choices(first.table)
+    if choices:
+        task = feature_rows.choice_task(choices)
+    elif settings.name == "mosei":
+        task = feature_table.MOSEI_TASK
+    elif is_video_qa:
+        others += [folder / name for name in _VOCABULARIES]
+        if vocabulary := next((x for x in others[-len(_VOCABULARIES) :] if x.exists()), None):
+            task = Task("single_label", class_names.read_class_names(vocabulary), "accuracy")
+
+    extras = Extras(settings, folder, [FeatureFile(*item) for item in paths.items()], choices)
+    tables = table.source_of(found, settings, functools.partial(_open_rows, extras=extras))
+    return dataclasses.replace(
+        tables,
+        files=[*tables.files, *others],
+        task=task,
+        modalities=("text", *paths),
+        open_ended=is_video_qa and not choices,
+    )
+
+
+def open_inputs(
+    path: epath.Path,
+    settings: DataSettings,
+    task: Task,
+    specs: Sequence[FeatureSpec],
+    paths: Mapping[str, epath.Path] | None,
+) -> table_rows.RowTable:
+    """Opens a table to predict, with the features at `paths` or else those beside it."""
+    widths = {spec.name: spec.width for spec in specs}
+    paths = _beside(path, settings, widths) if paths is None else paths
+    chosen = [FeatureFile(name, paths[name], widths[name]) for name in paths]
+    choices = len(task.classes) if task.kind == "multiple_choice" else 0
+    return _open_rows(path, Extras(settings, path.parent, chosen, choices), labelled=False)
+
+
+def given_paths(given: str, specs: Sequence[FeatureSpec]) -> dict[str, epath.Path]:
+    """Reads `predict`'s --features, whose paths start from the working directory."""
+    names, paths = [spec.name for spec in specs], feature_locations(given)
+    for name, path in paths.items():
+        if name not in names or not path:
+            known = ",".join(f"{name}=PATH" for name in names) or "none"
+            raise UserError(f"--features cannot have {name!r}. This run takes: {known}.")
+    return {name: files.resolve(path) for name, path in paths.items()}
+
+
+def _beside(
+    path: epath.Path, settings: DataSettings, widths: Mapping[str, int]
+) -> dict[str, epath.Path]:
+    listed = {} if settings.features == "auto" else feature_locations(settings.features)
+    paths = {}
+    for name in widths:
+        named = feature_files.locate(listed[name], path.parent) if listed.get(name) else None
+        if named and named.is_relative_to(path.parent) and named.exists():
+            paths[name] = named
+        elif beside := feature_files.present_in(path.parent, [name]):
+            paths |= beside
+        elif named and named.exists():  # It may well have other recordings under the same ids.
+            raise UserError(
+                f"There are no {name} features beside {path}. List the ones to use, as in "
+                f"--features={name}={named}; any that are not listed are missing."
+            )
+        else:
+            logging.getLogger(__name__).warning(
+                "There are no %s features beside %s, so every row lacks them. "
+                "If they are elsewhere, give --features=%s=PATH.",
+                *(name, path.name, name),
+            )
+    return paths
+
+
+def _open_rows(path: epath.Path, extras: Extras, labelled: bool = True) -> table_rows.RowTable:
+    if extras.settings.name in video_qa.CHOICES:
+        return video_qa.open_rows(path, extras, labelled)
+    if extras.settings.name == "mosei":
+        return feature_table.open_mosei(path, extras, labelled)
+    return feature_table.open_rows(path, extras, labelled)
