@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from mmprompt_jax.evaluation.evaluate import evaluate
     from mmprompt_jax.evaluation.predictor import load
     from mmprompt_jax.experiments.runner import sweep
+    from mmprompt_jax.reporting.report import report
     from mmprompt_jax.training.job import train
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "evaluate",
     "load",
     "load_config",
+    "report",
     "sweep",
     "train",
 ]
@@ -38,6 +40,7 @@ _HOMES = {
     "load_config": "config",
     "evaluate": "evaluation.evaluate",
     "load": "evaluation.predictor",
+    "report": "reporting.report",
     "sweep": "experiments.runner",
     "train": "training.job",
 }

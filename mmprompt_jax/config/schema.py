@@ -1,6 +1,7 @@
 """The boundary between a ConfigDict and the checked, frozen `Settings` used everywhere else."""
 
 import dataclasses
+import functools
 import math
 import typing
 from collections.abc import Mapping
@@ -70,6 +71,7 @@ def _describe(name: str, hint: Any) -> Key:
     return Key(name, hint)
 
 
+@functools.cache  # A sweep asks thousands of times.
 def keys(section: Any = Settings, prefix: str = "") -> dict[str, Key]:
     """Returns every key by its dotted name."""
     found = {}

@@ -52,8 +52,9 @@ def training_values(settings: Settings) -> dict[str, Any]:
 
 
 def existing_runs(workdir: RunFolder) -> list[RunFolder]:
-    entries = sorted(workdir.path.iterdir()) if workdir.path.exists() else []
-    return [folder for folder in map(RunFolder, entries) if folder.has(MANIFEST)]
+    names = sorted(name for name in workdir.names_in() if "seed=" in name)
+    folders = (RunFolder(workdir.path / name) for name in names)
+    return [folder for folder in folders if folder.has(MANIFEST)]
 
 
 def assign(cells: Sequence[Cell], workdir: RunFolder) -> list[Run]:
@@ -119,7 +120,7 @@ def _name(cell: Cell) -> str:
     trained = training_values(cell.settings)
     named = [(axis, x) for axis, x in cell.axes.items() if trained.keys() & keys_of(axis)]
     name = ",".join(f"{axis}={_spelling(value)}" for axis, value in named)
-    return name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}-{_digest(name)}"
+    return name if len(name) <= _LONGEST_NAME else f"{_digest(name)}-{name[-_LONGEST_NAME:]}"
 
 
 def _spelling(value: Any) -> str:

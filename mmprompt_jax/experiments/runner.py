@@ -16,7 +16,7 @@ from mmprompt_jax.experiments import grid as grids
 from mmprompt_jax.experiments import plan, record, workers
 from mmprompt_jax.experiments.plan import FAILURE, Run
 from mmprompt_jax.runs import lock
-from mmprompt_jax.runs.folder import MANIFEST, RunFolder
+from mmprompt_jax.runs.folder import MANIFEST, RESULTS, RunFolder
 
 if TYPE_CHECKING:
     from mmprompt_jax.workbench import Workbench
@@ -141,8 +141,9 @@ def _attempt(run: Run, workbench: "Workbench", outcome: Outcome, since: float, p
         outcome.elsewhere.append(run.name)
         return
     logger.info("Run %s: %s", place, run.name)
+    had_results = folder.has(RESULTS)
     try:
-        job.train(run.settings, folder.path, workbench)
+        results = job.train(run.settings, folder.path, workbench)
     except lock.Busy:
         logger.info("Another worker has it.")
         outcome.elsewhere.append(run.name)
@@ -157,7 +158,9 @@ def _attempt(run: Run, workbench: "Workbench", outcome: Outcome, since: float, p
             logger.error("It failed: %s", cause, exc_info=not expected)
             folder.write_json(FAILURE, {"cause": cause, "time": time.time()})
     else:
-        outcome.trained.append(run.name)
+        # Only the job can tell that a run has no test scores because the data has no labels.
+        idle = had_results and "test" not in results
+        (outcome.skipped if idle else outcome.trained).append(run.name)
         if processes.is_leader():
             (folder.path / FAILURE).unlink(missing_ok=True)
 

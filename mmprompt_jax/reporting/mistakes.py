@@ -1,0 +1,130 @@
+"""A run's most confident mistakes on test, with their pictures and texts."""
+
+import dataclasses
+import io
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float, Int, Shaped
+from PIL import Image
+
+from data_pipelines import missing
+from data_pipelines.dataset import UNKNOWN_ANSWER, Split, Task
+from data_pipelines.errors import UserError
+from mmprompt_jax import tasks
+from mmprompt_jax.evaluation.case_logits import CaseLogits
+from mmprompt_jax.reporting import wording
+from mmprompt_jax.runs.folder import Manifest
+
+logger = logging.getLogger(__name__)
+
+SHOWN = 12
+_PICTURE_PIXELS, _TEXT_LETTERS = 256, 300
+
+
+@dataclasses.dataclass(frozen=True)
+class Mistake:
+    id: str
+    case: str
+    truth: str
+    prediction: str
+    confidence: str  # Empty where the task has no probabilities.
+    hidden: Sequence[str]  # The modalities that the model did not get.
+    text: str = ""
+    picture: bytes = b""  # A JPEG.
+
+
+@dataclasses.dataclass(frozen=True)
+class Gallery:
+    title: str
+    caption: str
+    mistakes: Sequence[Mistake]
+
+
+def severity(
+    task: Task, logits: Float[np.ndarray, "N C"], labels: Shaped[np.ndarray, "N ..."]
+) -> Float[np.ndarray, "N"]:
+    """Returns the confidence of each wrong decision, or the error of a number; 0 if right."""
+    decided = tasks.decide(task, logits)
+    if task.kind == "regression":
+        return np.abs(decided - labels)
+    chances = tasks.probabilities(task, logits)
+    if task.kind == "multi_label":
+        return ((decided != labels) * np.maximum(chances, 1 - chances)).max(1)
+    return (decided != labels) * chances.max(1)
+
+
+def gallery(manifest: Manifest, stored: CaseLogits, cases: Int[np.ndarray, "N"]) -> Gallery:
+    task, logits, labels = manifest.task, stored.select(cases), stored.index.labels
+    assert labels is not None
+    severities = severity(task, logits, labels)
+    worst = np.argsort(-severities, kind="stable")[: min(SHOWN, np.count_nonzero(severities))]
+    truths = tasks.name_decisions(task, labels[worst])
+    predictions = tasks.name_decisions(task, tasks.decide(task, logits[worst]))
+    if task.kind == "single_label":
+        truths = np.where(labels[worst] == UNKNOWN_ANSWER, "not among the classes", truths).tolist()
+    titles = list(wording.case_titles(manifest.modalities).values())
+    mistakes = [
+        Mistake(
+            id=str(stored.index.ids[position]),
+            case=titles[cases[position]],
+            truth=_answer(truth),
+            prediction=_answer(prediction),
+            confidence=f"{severities[position]:.1%}" * (task.kind != "regression"),
+            hidden=missing.absent_in(cases[position], manifest.modalities),
+        )
+        for position, truth, prediction in zip(worst, truths, predictions, strict=True)
+    ]
+    title = "Largest errors" if task.kind == "regression" else "Most confident mistakes"
+    caption = "A wrong label in the data often shows here first."
+    if not mistakes:
+        return Gallery(title, "There are none on the test split.", [])
+    try:
+        mistakes = _illustrated(mistakes, worst.tolist(), _test_split(manifest, stored))
+    except UserError as error:
+        caption = f"Pictures and texts are not shown. {error}"
+        logger.info("%s", caption)
+    return Gallery(title, caption, mistakes)
+
+
+def _answer(decision: object) -> str:
+    if isinstance(decision, list):
+        return ", ".join(decision) or "no label"
+    return f"{decision:.4g}" if isinstance(decision, float) else str(decision)
+
+
+def _test_split(manifest: Manifest, stored: CaseLogits) -> Split:
+    # Only this part of a report needs JAX, for the backbone's way of preparing data.
+    from data_pipelines import prepare
+    from mmprompt_jax.workbench import Workbench
+
+    prepare.check(manifest.settings.data)
+    pretrained = Workbench().pretrained(manifest.settings)
+    dataset = prepare.prepare(manifest.settings.data, pretrained.preprocessor(pretrained.tokenizer))
+    if dataset.fingerprint not in stored.origin:
+        raise UserError("The data has changed since this run was scored.")
+    return dataset.splits["test"]
+
+
+def _illustrated(mistakes: Sequence[Mistake], positions: list[int], split: Split) -> list[Mistake]:
+    examples = split.read((position, int(split.index.cases[position])) for position in positions)
+    return [
+        dataclasses.replace(
+            mistake,
+            text=_shortened(split.text(position)),
+            picture=b"" if example.image is None else _thumbnail(example.image),
+        )
+        for mistake, position, example in zip(mistakes, positions, examples, strict=True)
+    ]
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _TEXT_LETTERS else f"{text[:_TEXT_LETTERS]}…"
+
+
+def _thumbnail(pixels: np.ndarray) -> bytes:
+    image, data = Image.fromarray(pixels), io.BytesIO()
+    image.thumbnail((_PICTURE_PIXELS, _PICTURE_PIXELS))
+    image.save(data, "JPEG", quality=90)
+    return data.getvalue()

@@ -1,0 +1,150 @@
+"""`report`: decides what a run's or a sweep's report holds, and writes its files."""
+
+import base64
+import dataclasses
+import pathlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jinja2
+from etils import epath
+
+from data_pipelines import spreadsheet
+from data_pipelines.errors import UserError
+from mmprompt_jax.config import Settings, schema
+from mmprompt_jax.experiments import record
+from mmprompt_jax.experiments.grid import Cell
+from mmprompt_jax.reporting import results, single_run, sweep_figures, sweep_tables, wording
+from mmprompt_jax.reporting.figures import Figure
+from mmprompt_jax.reporting.mistakes import Gallery
+from mmprompt_jax.reporting.results import Result, Unfinished
+from mmprompt_jax.reporting.tables import Table
+from mmprompt_jax.runs.folder import MANIFEST, RunFolder
+
+PAGE, CSV = "report.html", "results.csv"
+_WRITTEN = ".report.json"  # So that a later report can remove what it no longer has.
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    facts: Mapping[str, str]
+    parts: Sequence[Table | Figure | Gallery]
+    cells: Sequence[Result | Unfinished]
+
+
+def report(workdir: epath.PathLike, overrides: Mapping[str, Any] | None = None) -> epath.Path:
+    """Writes the report of a run or a sweep into its folder, and returns the page's path.
+
+    `overrides` say where a single run's data or backbone has moved.
+    """
+    folder = RunFolder(workdir)
+    if folder.has(record.SWEEP):
+        if overrides:
+            raise UserError("A sweep's report reads only its own folder, and takes no settings.")
+        content = of_sweep(folder)
+    elif folder.has(MANIFEST):
+        content = of_run(folder, overrides or {})
+    else:
+        raise UserError(
+            f"{folder.path} is neither a run nor a sweep: it has no {MANIFEST} or {record.SWEEP}."
+        )
+    _write_csv(folder, content.cells)
+    _write_page(folder, content)
+    return folder.path / PAGE
+
+
+def of_sweep(folder: RunFolder) -> Report:
+    grid, runs = record.read(folder)
+    cells = list(map(results.read, grid.cells, runs))
+    finished = [cell for cell in cells if isinstance(cell, Result)]
+    results.check_comparable(finished)
+    groups = results.gather(cells)
+    parts: list[Table | Figure] = [sweep_tables.scores(groups, grid.layout)]
+    if finished:
+        parts += [sweep_figures.scores(groups, grid.layout), sweep_tables.against_baseline(groups)]
+        parts += [*sweep_figures.robustness_curves(groups), sweep_tables.cases(groups)]
+    parts += [sweep_tables.unfinished(cells), _settings([cell.settings for cell in grid.cells])]
+    facts = _facts([cell.settings for cell in grid.cells])
+    facts["Cells"] = f"{len(finished)} of {len(cells)} finished"
+    return Report(facts, [x for x in parts if isinstance(x, Figure) or x.rows], cells)
+
+
+def of_run(folder: RunFolder, overrides: Mapping[str, Any]) -> Report:
+    from mmprompt_jax.runs import trained
+
+    settings = folder.read_manifest().settings
+    manifest = trained.read_manifest(folder, overrides)
+    cell = results.read(Cell({"seed": settings.seed}, manifest.settings), folder)
+    facts = _facts([settings]) | {"Method": wording.method_of(settings)}
+    if isinstance(cell, Result):
+        counts = cell.stored["parameters"]
+        facts["Parameters"] = f"{counts['trainable']:,} trained, {counts['frozen']:,} frozen"
+    else:
+        if manifest.data_fingerprint is None:
+            cell = dataclasses.replace(cell, state="imported")
+        facts["State"] = f"{cell.state} {cell.cause}"
+    return Report(facts, [*single_run.parts(folder, manifest), _settings([settings])], [cell])
+
+
+def _facts(settings: Sequence[Settings]) -> dict[str, str]:
+    def listed(values: Iterable[object]) -> str:
+        return ", ".join(map(str, dict.fromkeys(values)))
+
+    return {
+        "Data": listed(wording.axis_value("data.name", x.data.name) for x in settings),
+        "Backbone": listed(map(wording.backbone_of, settings)),
+        "Seeds": listed(x.seed for x in settings),
+    }
+
+
+def _settings(settings: Sequence[Settings]) -> Table:
+    values = list(map(schema.values_of, settings))
+    rows = [
+        [key, ", ".join(map(str, dict.fromkeys(x[key] for x in values))) or wording.NOTHING]
+        for key, default in schema.values_of(Settings()).items()
+        if any(x[key] != default for x in values)
+    ]
+    caption = "Those that differ from the defaults, which are the paper's."
+    return Table("settings", "Settings", caption, ["Key", "Value"], rows, 2)
+
+
+def _write_csv(folder: RunFolder, cells: Sequence[Result | Unfinished]) -> None:
+    records = list(map(sweep_tables.record, cells))
+    axes = sorted(
+        dict.fromkeys(axis for x in cells for axis in x.cell.axes), key=lambda axis: axis == "seed"
+    )
+    columns = list(dict.fromkeys(column for row in records for column in row))
+    rows = [
+        [*(results.value_on(axis, found.cell) for axis in axes), *map(row.get, columns)]
+        for found, row in zip(cells, records, strict=True)
+    ]
+    spreadsheet.write_csv(folder.path / CSV, [*axes, *columns], rows)
+
+
+def _write_page(folder: RunFolder, content: Report) -> None:
+    files: dict[str, bytes] = {}
+    for part in content.parts:
+        if isinstance(part, Figure):
+            files |= {f"figures/{part.name}.{kind}": x for kind, x in part.render().items()}
+        elif isinstance(part, Table):
+            files[f"tables/{part.name}.md"] = part.markdown().encode(errors="replace")
+            files[f"tables/{part.name}.tex"] = part.latex().encode(errors="replace")
+
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    source = pathlib.Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
+    page = environment.from_string(source).render(
+        name=folder.path.name, report=content, files=files
+    )
+    files[PAGE] = page.encode(errors="replace")
+
+    former = folder.read_json(_WRITTEN)["files"] if folder.has(_WRITTEN) else []
+    for name, data in files.items():
+        folder.write_bytes(name, data)
+    for kind in ("figures", "tables"):
+        for path in (folder.path / kind).glob("*"):
+            if f"{kind}/{path.name}" in set(former) - set(files):
+                path.unlink()
+    folder.write_json(_WRITTEN, {"files": list(files)})

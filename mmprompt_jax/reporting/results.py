@@ -1,0 +1,148 @@
+"""Reads what the cells of a sweep have scored, and gathers each setting's seeds."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from data_pipelines.errors import UserError
+from mmprompt_jax import masks
+from mmprompt_jax.config import Settings, schema
+from mmprompt_jax.evaluation.case_logits import CaseLogits
+from mmprompt_jax.experiments import plan
+from mmprompt_jax.experiments.grid import Cell, keys_of
+from mmprompt_jax.reporting import wording
+from mmprompt_jax.reporting.wording import METHOD, METHOD_AXES
+from mmprompt_jax.runs.folder import RESULTS, Manifest, RunFolder, may_change
+
+DATA_AXES = ("data.name", "data.path")  # Scores on different data never share a panel.
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """A finished cell."""
+
+    cell: Cell
+    folder: RunFolder
+    manifest: Manifest
+    stored: dict[str, Any]  # results.json
+    split: str  # "test", or "val" for a run that was not tested.
+    summary: dict[str, Any]  # Of that split, and on test at the cell's own missing rule.
+
+    @property
+    def prompt_share(self) -> float:
+        counts = self.stored["parameters"]
+        return counts.get("prompts", 0) / (counts["trainable"] + counts["frozen"])
+
+
+@dataclasses.dataclass(frozen=True)
+class Unfinished:
+    cell: Cell
+    folder: RunFolder
+    state: str
+    cause: str = ""
+
+
+@dataclasses.dataclass
+class Group:
+    """The cells that differ only in their seed."""
+
+    place: dict[str, Any]  # On each axis that varies; None where that has no meaning for it.
+    settings: Settings
+    seeds: int = 0
+    results: list[Result] = dataclasses.field(default_factory=list)
+
+    def at(self, axes: Iterable[str]) -> tuple[Any, ...]:
+        return tuple(self.place[axis] for axis in axes)
+
+    @property
+    def unit(self) -> wording.Unit:
+        return wording.Unit(self.results[0].manifest.task)
+
+    @property
+    def tested(self) -> bool:
+        return all(result.split == "test" for result in self.results)
+
+    def scores(self, case: str = "all") -> Float[np.ndarray, "seeds"]:
+        return np.array([result.summary["scores"][case] for result in self.results], float)
+
+
+def stored_logits(folder: RunFolder) -> CaseLogits:
+    """Read anew at each use, since those of a whole sweep can fill the memory."""
+    stored = CaseLogits.load(folder, "test")
+    if stored is None:
+        raise UserError(f"{folder.path} has lost its logits. `evaluate` on it writes them again.")
+    return stored
+
+
+def tested_cases(
+    settings: Settings, manifest: Manifest, stored: CaseLogits
+) -> Int[np.ndarray, "N"]:
+    return masks.cases_of(settings, stored.index, manifest.modalities, "test", settings.seed)
+
+
+def read(cell: Cell, folder: RunFolder) -> Result | Unfinished:
+    state = plan.state_of(folder)
+    if state != "finished":
+        cause = folder.read_json(plan.FAILURE)["cause"] if state == "failed" else ""
+        return Unfinished(cell, folder, state, cause)
+    manifest, stored = folder.read_manifest(), folder.read_json(RESULTS)
+    wanted, found = plan.training_values(cell.settings), plan.training_values(manifest.settings)
+    if changed := [key for key in wanted if wanted[key] != found.get(key) and not may_change(key)]:
+        return Unfinished(cell, folder, "replaced", f"Its run has another {changed[0]}.")
+    if not (cell.settings.train.test and "test" in stored):
+        summary = {kind: stored[kind]["val"] for kind in ("metrics", "counts")}
+        return Result(cell, folder, manifest, stored, "val", {"scores": stored["val"], **summary})
+    logits = stored_logits(folder)
+    cases = tested_cases(cell.settings, manifest, logits)
+    summary = logits.summarize(manifest.task, manifest.modalities, cases)
+    return Result(cell, folder, manifest, stored, "test", summary)
+
+
+def check_comparable(results: Iterable[Result]) -> None:
+    """Refuses runs whose data or backbone changed between them, with no setting to show for it."""
+    first: dict[object, Result] = {}
+    for result in results:
+        settings = result.cell.settings
+        other = first.setdefault((settings.data, wording.backbone_of(settings)), result)
+        for part in ("data", "backbone"):
+            if len({getattr(x.manifest, f"{part}_fingerprint") for x in (result, other)}) > 1:
+                raise UserError(
+                    f"The {part} changed between {other.folder.path} and {result.folder.path}. "
+                    "Delete the runs that are out of date, and run the sweep again."
+                )
+
+
+def gather(cells: Sequence[Result | Unfinished]) -> list[Group]:
+    named = dict.fromkeys(axis for x in cells for axis in x.cell.axes if axis != "seed")
+    places = [_place(x.cell, named) for x in cells]
+    varied = [axis for axis in places[0] if len({place[axis] for place in places}) > 1]
+    if all(axis in DATA_AXES for axis in varied):  # A figure needs something to run along.
+        varied.append(METHOD)
+    groups: dict[tuple[Any, ...], Group] = {}
+    for found, place in zip(cells, places, strict=True):
+        place = {axis: place[axis] for axis in varied}
+        group = groups.setdefault(tuple(place.values()), Group(place, found.cell.settings))
+        # A grid may reach the same settings by two ways, and that is not a second seed.
+        if isinstance(found, Unfinished):
+            group.seeds += 1
+        elif all(result.folder.path != found.folder.path for result in group.results):
+            group.seeds += 1
+            group.results.append(found)
+    return list(groups.values())
+
+
+def value_on(axis: str, cell: Cell) -> Any:
+    """A cell that does not name an axis has its settings' value there, if that means anything."""
+    if axis in cell.axes:
+        return cell.axes[axis]
+    if axis.startswith("prompt.") and axis != "prompt.kind" and cell.settings.prompt.kind == "none":
+        return None
+    return schema.values_of(cell.settings)[keys_of(axis)[0]]
+
+
+def _place(cell: Cell, axes: Iterable[str]) -> dict[str, Any]:
+    place = {axis: value_on(axis, cell) for axis in axes if axis not in METHOD_AXES}
+    return {**place, METHOD: wording.method_of(cell.settings)}

@@ -1,0 +1,130 @@
+"""The parts of one run's report. A run that is not finished gets those that it has so far."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from mmprompt_jax import tasks
+from mmprompt_jax.evaluation import metrics, robustness
+from mmprompt_jax.evaluation.case_logits import CaseLogits
+from mmprompt_jax.reporting import mistakes, results, sweep_figures, wording
+from mmprompt_jax.reporting.figures import Figure, Panel, Series
+from mmprompt_jax.reporting.tables import Table
+from mmprompt_jax.runs.folder import HISTORY, Manifest, RunFolder
+
+_MOST_POINTS = 400  # Of the loss curve.
+
+
+def parts(folder: RunFolder, manifest: Manifest) -> Iterator[Table | Figure | mistakes.Gallery]:
+    stored = CaseLogits.load(folder, "test")
+    history = folder.read_json(HISTORY) if folder.has(HISTORY) else {}
+    if stored is not None:
+        cases = results.tested_cases(manifest.settings, manifest, stored)
+        summary = stored.summarize(manifest.task, manifest.modalities, cases)
+        yield _cases(manifest, summary, "test")
+    elif history.get("validations"):
+        best = next(x for x in history["validations"] if x["step"] == history["best_step"])
+        yield _cases(manifest, best, "val")
+    if history.get("losses"):
+        yield _learning(manifest, history)
+    if stored is not None:
+        yield _robustness(manifest, stored)
+        if "by_type" in summary:
+            yield _question_types(manifest, summary["by_type"])
+        if manifest.task.kind in ("single_label", "multi_label"):
+            yield classes(manifest, stored, cases)
+        yield mistakes.gallery(manifest, stored, cases)
+
+
+def classes(manifest: Manifest, stored: CaseLogits, cases: Int[np.ndarray, "N"]) -> Table:
+    task, labels = manifest.task, stored.index.labels
+    assert labels is not None
+
+    def flags(decisions: np.ndarray) -> np.ndarray:
+        several = decisions.ndim > 1
+        return decisions.astype(bool) if several else decisions[:, None] == range(len(task.classes))
+
+    def percent(parts: np.ndarray, defined: np.ndarray) -> list[str]:
+        pairs = zip(parts, defined, strict=True)
+        return [f"{100 * part:.1f}" if known else wording.NOTHING for part, known in pairs]
+
+    def f1(rows: np.ndarray) -> list[str]:
+        seen = (predicted[rows] | truth[rows]).any(0)
+        return percent(metrics.f1(predicted[rows], truth[rows], axis=0), seen)
+
+    predicted, truth = flags(tasks.decide(task, stored.select(cases))), flags(labels)
+    hits = (predicted & truth).sum(0)
+    columns = {"Class": list(task.classes), "Examples": [f"{n:,}" for n in truth.sum(0)]}
+    for name, total in ("Precision", predicted.sum(0)), ("Recall", truth.sum(0)):
+        columns[name] = percent(hits / np.maximum(total, 1), total > 0)
+    columns["F1"] = f1(np.ones(len(cases), bool))
+    for case, title in enumerate(wording.case_titles(manifest.modalities).values()):
+        columns[f"F1, {title.lower()}"] = f1(cases == case)
+    rows = list(zip(*columns.values(), strict=True))
+    return Table("classes", "Classes", "On the test split, in per cent.", list(columns), rows, 1)
+
+
+def _cases(manifest: Manifest, summary: dict[str, Any], split: str) -> Table:
+    unit, forced = wording.Unit(manifest.task), summary.get("every_case")
+    header = ["Case", "Examples", f"{wording.split_title(split)} {unit.name}"]
+    header += ["If all were"] * bool(forced)
+    titles, rows = {"all": "All", **wording.case_titles(manifest.modalities)}, []
+    for case, count in summary["counts"].items():
+        title = titles[case] + " (not trained)" * (case in manifest.untrained_cases)
+        rows.append([title, f"{count:,}", unit.number(summary["scores"][case])])
+        rows[-1] += [unit.number(forced.get(case))] if forced else []
+    rule = getattr(manifest.settings.missing, split)
+    caption = f"The best checkpoint, at missing type {rule.type} and rate {100 * rule.rate:g}%."
+    caption += " The last column puts every complete example in that case." * bool(forced)
+    return Table("cases", "Scores for each case", caption, header, rows, 1)
+
+
+def _question_types(manifest: Manifest, by_type: dict[str, Any]) -> Table:
+    unit = wording.Unit(manifest.task)
+    rows = [[kind, f"{x['count']:,}", unit.number(x["score"])] for kind, x in by_type.items()]
+    header = ["Type", "Examples", f"Test {unit.name}"]
+    return Table("question_types", "Types of question", "On the test split.", header, rows, 1)
+
+
+def _learning(manifest: Manifest, history: dict[str, Any]) -> Figure:
+    losses, validations, unit = (
+        history["losses"],
+        history["validations"],
+        wording.Unit(manifest.task),
+    )
+    stretches = np.array_split(np.arange(len(losses)), min(len(losses), _MOST_POINTS))
+    means = np.array([np.mean(losses[x[0] : x[-1] + 1]) for x in stretches])
+    loss = [Series("Training", [x[-1] + 1 for x in stretches], means, form="trace")]
+    panels = [Panel("Loss", "Step", "Loss", loss)]
+    caption = "No validation has run yet."
+    if validations:
+        steps = [x["step"] for x in validations]
+        held_out = np.array([x["metrics"]["all"]["loss"] for x in validations], float)
+        loss.append(Series("Validation", steps, held_out))
+        scores = []
+        for case, label in {
+            "all": "Validation",
+            **wording.case_titles(manifest.modalities),
+        }.items():
+            y = unit.scale * np.array([x["scores"][case] for x in validations], float)
+            scores += [Series(label, steps, y)] * (not np.isnan(y).all())
+        panels.append(Panel("Validation", "Step", f"Validation {unit.name}", scores))
+        caption = f"The best checkpoint is that of step {history['best_step']:,}."
+    return Figure("learning", "Learning curves", caption, panels)
+
+
+def _robustness(manifest: Manifest, stored: CaseLogits) -> Figure:
+    unit, method = wording.Unit(manifest.task), wording.method_of(manifest.settings)
+    masks = robustness.draw_masks(stored.index, manifest.modalities, "test")
+    panels = []
+    for kind, curve in robustness.curves(manifest.task, stored, masks).items():
+        band = unit.scale * robustness.band(curve)
+        series = [Series(method, robustness.RATES, band[0], band[1:])]
+        panels.append(sweep_figures.robustness_panel(unit, manifest.modalities, kind, series))
+    caption = (
+        f"The mean over {len(robustness.MASK_SEEDS)} masks, and the middle 95% of them. "
+        "Examples that really lack a modality keep their case."
+    )
+    return Figure("robustness", "Robustness", caption, panels, share_y=True)

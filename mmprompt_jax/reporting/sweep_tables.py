@@ -1,0 +1,158 @@
+"""The tables of a sweep, and the rows of results.csv."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from data_pipelines.dataset import IMAGE_TEXT
+from mmprompt_jax.experiments import grid
+from mmprompt_jax.reporting import bootstrap, paper, wording
+from mmprompt_jax.reporting.results import Group, Result, Unfinished
+from mmprompt_jax.reporting.tables import Table
+from mmprompt_jax.reporting.wording import METHOD, METHOD_AXES, NOTHING
+
+
+def scores(groups: Sequence[Group], layout: grid.Layout) -> Table:
+    """One axis runs across, as the method does in the paper's Table 1, if that leaves no holes."""
+    axes = list(groups[0].place)
+    across = METHOD if layout.columns in METHOD_AXES else layout.columns
+    if across not in axes:
+        across = next((x for x in (METHOD, *axes) if x in axes and _is_full(groups, x)), "")
+    down = [axis for axis in axes if axis != across]
+    rows: dict[tuple[Any, ...], dict[str, Group]] = {}
+    for group in groups:
+        column = wording.place_title({across: group.place[across]}) if across else "Score"
+        rows.setdefault(group.at(down), {})[column or NOTHING] = group
+    columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+
+    def published(group: Group | None) -> str:
+        score = paper.score(group.settings) if group and group.tested else None
+        return "" if score is None else f"{100 * score:.2f}"
+
+    cited = [x for x in columns if any(published(row.get(x)) for row in rows.values())]
+    labels = [_labels(list(row.values()), down) for row in rows.values()]
+    header = list(labels[0])
+    for column in columns:
+        header += [column, "Paper"] if column in cited else [column]
+    lines = [list(line.values()) for line in labels]
+    for line, row in zip(lines, rows.values(), strict=True):
+        for column in columns:
+            line.append(_score(row[column]) if column in row else "")
+            line += [published(row.get(column))] * (column in cited)
+    caption = f"{_SPREAD} On the test split, unless marked." + f" {paper.CREDIT}" * bool(cited)
+    return Table("scores", layout.title or "Scores", caption, header, lines, len(labels[0]))
+
+
+def against_baseline(groups: Sequence[Group]) -> Table:
+    axes, rows = list(groups[0].place), []
+    for group, found in bootstrap.against_baselines(groups):
+        mean, low, high = (group.unit.number(x, "+") for x in (found.mean, found.low, found.high))
+        rows.append([*_values(group, axes), str(found.seeds), mean, f"{low} to {high}"])
+    caption = (
+        "The test score less that of the run without prompts, at the same seeds and masks. The "
+        f"interval is a paired bootstrap of {bootstrap.RESAMPLES:,} resamples of both the test "
+        "items and the seeds; with few seeds it understates how much training varies. Where it "
+        "holds 0, these runs do not show a difference."
+    )
+    if "query.kind" in axes:
+        caption += " A run with query prompts alone is compared with query.kind=none."
+    header = [*map(wording.axis_title, axes), "Seeds", "Difference", "95% interval"]
+    return Table("against_baseline", "Against no prompts", caption, header, rows, len(axes))
+
+
+def cases(groups: Sequence[Group]) -> Table:
+    axes, finished = list(groups[0].place), [group for group in groups if group.results]
+    known = [wording.case_titles(group.results[0].manifest.modalities) for group in finished]
+    names = {name: title for own in known for name, title in own.items()}
+    rows = []
+    for group, own in zip(finished, known, strict=True):
+        first = group.results[0]
+        validation = np.array([result.stored["val"]["all"] for result in group.results], float)
+        row = [*_values(group, axes), group.unit.spread(validation)]
+        row += [_marked(group, name) if name in own else "" for name in names]
+        rows.append([*row, f"{first.stored['parameters']['trainable']:,}", share(first)])
+    header = [*map(wording.axis_title, axes), "Validation", *names.values()]
+    header += ["Trained parameters", "Prompts' share"]
+    caption = (
+        f"{_SPREAD} The best validation score, by which to choose among settings, and then the "
+        "test examples of each case. The share is of all the model's parameters."
+    )
+    return Table("cases", "Cases and parameters", caption, header, rows, len(axes))
+
+
+def unfinished(cells: Sequence[Result | Unfinished]) -> Table:
+    waiting = [x for x in cells if isinstance(x, Unfinished)]
+    rows = [[grid.describe(x.cell.axes), x.state, x.cause] for x in waiting]
+    caption = "These are left out above. The same sweep command takes them up."
+    return Table("unfinished", "Unfinished cells", caption, ["Cell", "State", "Cause"], rows, 3)
+
+
+def share(result: Result) -> str:
+    return f"{100 * result.prompt_share:.2g}%" if result.prompt_share else NOTHING
+
+
+def record(found: Result | Unfinished) -> dict[str, Any]:
+    """Returns a cell's row of results.csv: no timings, so that equal sweeps give equal files."""
+    if isinstance(found, Unfinished):
+        return {"run": found.folder.path.name, "state": found.state}
+    by_case = dict(found.summary["scores"])
+    return {
+        "run": found.folder.path.name,
+        "state": "finished",
+        "split": found.split,
+        "metric": found.manifest.task.metric,
+        "score": by_case.pop("all"),
+        **by_case,
+        **found.summary["metrics"]["all"],
+        "val_score": found.stored["val"]["all"],
+        "paper_score": paper.score(found.cell.settings) if found.split == "test" else None,
+        "examples": found.summary["counts"]["all"],
+        "best_step": found.stored["best_step"],
+        "trainable_parameters": found.stored["parameters"]["trainable"],
+        "prompt_share": found.prompt_share,
+    }
+
+
+_SPREAD = "The mean over seeds and, with several, ± their standard deviation."
+
+
+def _is_full(groups: Sequence[Group], across: str) -> bool:
+    down = [axis for axis in groups[0].place if axis != across]
+    columns = len({group.place[across] for group in groups})
+    is_full = columns * len({group.at(down) for group in groups}) == len(groups)
+    return bool(down) and is_full and columns <= 4 and not across.startswith("data.")
+
+
+def _values(group: Group, axes: Sequence[str]) -> list[str]:
+    return [wording.axis_value(axis, group.place[axis]) for axis in axes]
+
+
+def _labels(row: Sequence[Group], down: Sequence[str]) -> dict[str, str]:
+    """Returns the cells that stand before a row's scores, by their headings."""
+    labels = dict(zip(map(wording.axis_title, down), _values(row[0], down), strict=True))
+    if "missing.type" in down:
+        kept = {_kept(group) for group in row if group.results}
+        labels["Image / text kept"] = kept.pop() if len(kept) == 1 else NOTHING
+    labels["Metric"] = ", ".join(dict.fromkeys(x.unit.name for x in row if x.results)) or NOTHING
+    return labels
+
+
+def _kept(group: Group) -> str:
+    """The paper's way to state a missing rule: how much of each modality remains."""
+    rule = group.settings.missing.test
+    if group.results[0].manifest.modalities != IMAGE_TEXT:
+        return NOTHING
+    lost = [{name: rule.rate, "both": rule.rate / 2}.get(rule.type, 0) for name in IMAGE_TEXT]
+    return " / ".join(f"{100 * (1 - part):g}%" for part in reversed(lost))
+
+
+def _marked(group: Group, case: str) -> str:
+    return group.unit.spread(group.scores(case)) + " (validation)" * (not group.tested)
+
+
+def _score(group: Group) -> str:
+    if not group.results:
+        return NOTHING
+    partial = len(group.results) < group.seeds
+    return _marked(group, "all") + f" ({len(group.results)} of {group.seeds} seeds)" * partial

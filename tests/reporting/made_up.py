@@ -1,0 +1,64 @@
+"""Sweeps whose runs are made up and not trained, so that reports on them are quick to test."""
+
+import numpy as np
+
+from data_pipelines import missing
+from data_pipelines.dataset import IMAGE_TEXT, Index, Task
+from mmprompt_jax import masks
+from mmprompt_jax.evaluation import summary
+from mmprompt_jax.evaluation.case_logits import CaseLogits
+from mmprompt_jax.experiments import grid, record
+from mmprompt_jax.experiments.runner import Sweep
+from mmprompt_jax.runs.folder import RESULTS, Manifest
+
+TASKS = {
+    "mmimdb": Task("multi_label", ("Drama", "Comedy", "War"), "macro_f1"),
+    "food101": Task("single_label", ("pie", "tacos", "soup"), "accuracy"),
+    "hateful_memes": Task("single_label", ("fine", "hateful"), "auroc"),
+    "mosei": Task("regression", ("value",), "mae", centre=1.0, spread=2.0),
+}
+
+
+def case_logits(task, rng, modalities=IMAGE_TEXT, skill=1.0, size=60):
+    """Pairs of examples share an item, and the first three pairs really lack a modality."""
+    classes, cases = len(task.classes), missing.case_count(modalities)
+    numbers, fixed = np.arange(size), np.random.default_rng(0)
+    labels = (
+        fixed.random((size, classes)) < 0.4 if task.kind == "multi_label" else numbers % classes
+    )
+    if task.kind == "regression":
+        labels = fixed.normal(size=size)
+    own = np.where(numbers < 6, 1 + numbers // 2 % 2, 0)
+    ids, items = numbers.astype(str), (numbers // 2).astype(str)
+    index = Index(ids, items, own, np.ones(size, int), np.ones((size, 2), int), labels)
+    signs = 2.0 * (labels if labels.ndim > 1 else labels[:, None] == range(classes)) - 1
+    clarity = skill * np.array([1.0] + [0.5] * (cases - 1))
+    logits = signs[:, None] * clarity[:, None] + rng.normal(size=(size, cases, classes))
+    logits[~missing.possible_cases(index, modalities)] = np.nan
+    return CaseLogits(index, logits.astype(np.float32), "made up")
+
+
+def finish(run, modalities=IMAGE_TEXT, task=None, data="data"):
+    settings, folder = run.settings, run.folder
+    task = task or TASKS.get(settings.data.name, TASKS["food101"])
+    prompts = 144 * settings.prompt.length * (settings.prompt.kind != "none")
+    rng = np.random.default_rng(list(run.name.encode()))
+    stored = case_logits(task, rng, modalities, skill=1.0 if prompts else 0.4)
+    stored.save(folder, "test")
+    folder.write_manifest(Manifest(settings, task, modalities, "backbone", data, None))
+    results = {"metric": task.metric, "best_step": 1}
+    results["parameters"] = {"trainable": 2000 + prompts, "prompts": prompts, "frozen": 10**6}
+    for split in ("val", "test")[: 1 + settings.train.test]:
+        cases = masks.cases_of(settings, stored.index, modalities, split, settings.seed)
+        found = summary.as_results(split, stored.summarize(task, modalities, cases))
+        results |= {key: results.get(key, {}) | value for key, value in found.items()}
+    folder.write_json(RESULTS, results)
+
+
+def sweep(config, workdir, overrides=None, axes=None, finished=None, **details):
+    """Returns a sweep of which so many runs, or all, are finished."""
+    made = Sweep.create(grid.expand(config, overrides, axes), workdir, "0/1")
+    record.write(made.workdir, made.grid, [run.folder for run in made.runs])
+    for run in made.mine[:finished]:
+        finish(run, **details)
+    return made
