@@ -79,9 +79,18 @@ def _quiet_console() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     libraries = logging.StreamHandler()
     libraries.setLevel(logging.ERROR)
+    # Orbax logs a traceback from each of its threads before it raises the same error.
+    libraries.addFilter(lambda record: record.name != "absl")
     logging.getLogger().addHandler(libraries)
+    sys.unraisablehook = _report_unraisable
     for package in ("mmprompt_jax", "data_pipelines"):
         logger = logging.getLogger(package)
         logger.addHandler(logging.StreamHandler())
         logger.setLevel(logging.INFO)
         logger.propagate = False
+
+
+def _report_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
+    # After one of TensorStore's reads or writes fails, each of the others complains of this.
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)

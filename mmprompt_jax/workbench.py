@@ -57,9 +57,12 @@ class Workbench:
         from data_pipelines import prepare
 
         def open_dataset() -> Dataset:
-            if jax.process_count() > 1:  # Built once; the call below then only opens it.
-                processes.on_leader(lambda: prepare.prepare(settings, preprocessor))
-            return prepare.prepare(settings, preprocessor)
+            built: list[Dataset] = []
+            processes.on_leader(lambda: built.append(prepare.prepare(settings, preprocessor)))
+            # The other hosts find it ready, and only open it.
+            return processes.on_every_host(
+                lambda: built[0] if built else prepare.prepare(settings, preprocessor)
+            )
 
         return self._keep("dataset", (settings, preprocessor.fingerprint), open_dataset)
 

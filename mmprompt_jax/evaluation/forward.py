@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import numpy as np
@@ -49,6 +49,7 @@ class Scorer:
         cases: Int[np.ndarray, "n"],
         positions: Int[np.ndarray, "n"] | None = None,
         method: str = "__call__",
+        between: Callable[[], None] = lambda: None,  # May raise, to give up early.
     ) -> Float[np.ndarray, "n C"]:
         """Returns, in order, the logits of the examples at `positions`, or of all, in `cases`."""
         positions = np.arange(len(cases)) if positions is None else positions
@@ -66,6 +67,7 @@ class Scorer:
         for micro, batch in self.engine.load(split, lambda: micro_batches):
             running.append((forward(params, batch, self.engine, method), len(micro.positions)))
             collect(leave=IN_FLIGHT)
+            between()
         collect(leave=0)
         return np.concatenate(done)[np.argsort(np.concatenate([own for _, own in planned]))]
 

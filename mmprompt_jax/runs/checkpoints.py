@@ -1,26 +1,29 @@
 """Orbax checkpoints of the trainable state: the latest, the best, and one spare of each."""
 
 import contextlib
+import copy
 import dataclasses
+import json
 import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import orbax.checkpoint as ocp
-from jaxtyping import PyTree
-from orbax.checkpoint import checkpoint_managers as policies
+from jaxtyping import Array, PyTree, UInt32
 
 from data_pipelines.errors import UserError
 from mmprompt_jax.pretrained.parts import Params
-from mmprompt_jax.runs.folder import CHECKPOINTS, RunFolder
+from mmprompt_jax.runs.folder import CHECKPOINTS, RESULTS, RunFolder, root_cause
 from mmprompt_jax.runtime import processes
 
 logger = logging.getLogger(__name__)
 
 # The spare is what a run falls back on when a checkpoint turns out to be damaged.
 KEPT = 2
+_RECORD = "progress/metadata"  # Where Orbax puts the JSON item named "progress".
 
 
 @dataclasses.dataclass
@@ -35,86 +38,161 @@ class Progress:
     validations: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
+@dataclasses.dataclass
+class _Record:
+    progress: Progress
+    checksums: dict[str, int]  # Orbax would not notice changed bytes within an array.
+    bests: list[int]  # The steps of the best checkpoint and its spare.
+
+
 class Checkpoints:
+    """Every host makes the same calls, and gets the same answers."""
+
     def __init__(self, folder: RunFolder, writable: bool):
-        self._path = folder.path / CHECKPOINTS
-        # Only checkpoints that improved on the best so far have metrics.
-        best = policies.BestN(get_metric_fn=_merit, n=KEPT, keep_checkpoints_without_metrics=False)
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(KEPT), best]),
-            best_fn=_merit,
-            create=writable,
-            read_only=not writable,
-            cleanup_tmp_directories=writable,
-        )
-        self._manager = ocp.CheckpointManager(self._path, options=options)
+        self._folder, self._path, self._writable = folder, folder.path / CHECKPOINTS, writable
+        self._latest: _Record | None = None
+        # Only for writing. A restore through it would hang on damage that one host alone sees.
+        self._manager: ocp.CheckpointManager | None = None
 
     def save(self, params: Params, optimizer: PyTree | None, progress: Progress) -> None:
-        """Returns once the arrays are copied; they are written in the background."""
-        items: dict[str, Any] = {
-            "params": ocp.args.StandardSave(params),
-            "progress": ocp.args.JsonSave(dataclasses.asdict(progress)),
-        }
-        if optimizer is not None:
-            items["optimizer"] = ocp.args.StandardSave(_by_path(optimizer))
-        metrics = {"merit": progress.best_merit} if progress.best_step == progress.step else None
-        with self._writing():
-            self._manager.save(
-                progress.step, args=ocp.args.Composite(**items), metrics=metrics, force=True
-            )
+        """Returns once the arrays are copied; they are written in the background.
+
+        Saving the latest step again replaces its progress alone.
+        """
+        assert self._writable
+        trees = {"params": params} | ({"optimizer": _by_path(optimizer)} if optimizer else {})
+        earlier, step = self._latest, progress.step
+        bests = sorted({*(earlier.bests if earlier else ()), progress.best_step})[-KEPT:]
+        self._latest = _Record(copy.deepcopy(progress), _checksums(trees), bests)
+        record = dataclasses.asdict(self._latest)
+        if earlier and earlier.progress.step == step:
+            self.wait()
+            name, data = f"{CHECKPOINTS}/{step}/{_RECORD}", json.dumps(record).encode()
+            processes.on_leader(lambda: self._folder.write_bytes(name, data))
+            return
+        items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
+        args = ocp.args.Composite(progress=ocp.args.JsonSave(record), **items)
+        with processes.unshared_errors(), self._writing():
+            self._writer().save(step, args=args, force=True)
+
+    def wait(self) -> None:
+        """Returns when the last save is complete."""
+        if self._manager:
+            with processes.unshared_errors(), self._writing():
+                self._manager.wait_until_finished()
 
     def close(self) -> None:
-        """Waits for the last save."""
-        with self._writing():
-            self._manager.close()
+        if self._manager:
+            with processes.unshared_errors(), self._writing():
+                self._manager.close()
 
     def resume(self, params: Params, optimizer: PyTree) -> tuple[Params, PyTree, Progress]:
         """Returns the newest sound checkpoint, placed like the arguments, or else those."""
-        steps = sorted(self._manager.all_steps(), reverse=True)
-        damaged = []
+        steps, faults = self._steps(), []
         for step in steps:
             try:
-                progress = self._progress(step)
+                record = self._record(step)
                 restored = self._restore(step, params=params, optimizer=_by_path(optimizer))
-                if progress.best_step not in (0, step):
-                    self._restore(progress.best_step, params=params)
+                # A run that lost its best checkpoint has to earn it again.
+                if record.progress.best_step not in (0, step):
+                    self._restore(record.progress.best_step, params=params)
+                break
             except UserError as error:
-                logger.warning("%s", error)
-                damaged.append(step)
-                continue
-            if damaged:
-                logger.warning("Going back to the checkpoint of step %d.", step)
-                processes.on_leader(lambda: self._set_aside(damaged))
-                self._manager.reload()
-            leaves = [restored["optimizer"][path] for path in _by_path(optimizer)]
-            return restored["params"], jax.tree.structure(optimizer).unflatten(leaves), progress
-        if steps:
-            raise UserError(f"No checkpoint can be read. Move {self._path} away to start afresh.")
-        return params, optimizer, Progress()
+                faults.append(str(error))
+        else:
+            if steps:
+                advice = f"There is none to go back to. Move {self._path} away to start afresh."
+                raise UserError("\n".join([*dict.fromkeys(faults), advice]))
+            return params, optimizer, Progress()
+        if faults:
+            logger.warning("%s\nGoing back to step %d.", "\n".join(dict.fromkeys(faults)), step)
+            processes.on_leader(lambda: self._set_aside(steps[: len(faults)]))
+        self._latest = copy.deepcopy(record)
+        leaves = [restored["optimizer"][path] for path in _by_path(optimizer)]
+        return restored["params"], jax.tree.structure(optimizer).unflatten(leaves), record.progress
+
+    def best(self, like: Params) -> tuple[int, Params]:
+        """Returns the best step and its parameters, even while a live run replaces them."""
+        while True:
+            steps = self._steps()
+            try:
+                step = self.best_step()
+                return step, self.params(step, like)
+            except UserError as error:
+                if not steps:
+                    raise
+                if steps == self._steps():
+                    raise UserError(
+                        f"{error} To go back to an earlier one, delete the run's {RESULTS}, if it "
+                        "has one, and repeat its train command."
+                    ) from error
 
     def best_step(self) -> int:
         """Before the first validation, that is the latest."""
-        latest = self._manager.latest_step()
-        if latest is None:
-            raise UserError(f"{self._path.parent} has no checkpoint yet.")
-        return self._progress(latest).best_step or latest
+        folder, steps = self._folder, self._steps()
+        if not steps:
+            raise UserError(f"{folder.path} has no checkpoint yet.")
+        tested = processes.from_leader(
+            lambda: folder.has(RESULTS) and folder.read_json(RESULTS).get("best_step")
+        )
+        return tested or self._record(steps[0]).progress.best_step or steps[0]
 
     def params(self, step: int, like: Params) -> Params:
         return self._restore(step, params=like)["params"]
 
-    def _progress(self, step: int) -> Progress:
-        with self._reading(step):
-            args = ocp.args.Composite(progress=ocp.args.JsonRestore())
-            return Progress(**self._manager.restore(step, args=args)["progress"])
+    def _writer(self) -> ocp.CheckpointManager:
+        if self._manager is None:
+            options = ocp.CheckpointManagerOptions(
+                preservation_policy=self,
+                lightweight_initialize=True,  # Or damaged metadata of any step would be fatal.
+                cleanup_tmp_directories=True,
+            )
+            self._manager = ocp.CheckpointManager(self._path, options=options)
+        return self._manager
 
-    def _restore(self, step: int, **like: PyTree) -> Any:
-        items = {name: ocp.args.StandardRestore(tree) for name, tree in like.items()}
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        """Orbax asks during a save, and deletes the others only once that has succeeded."""
+        assert self._latest
+        kept = [checkpoint.step for checkpoint in checkpoints[-KEPT:]] + self._latest.bests
+        return [checkpoint.step in kept for checkpoint in checkpoints]
+
+    def _steps(self) -> list[int]:
+        def is_complete(step: int) -> bool:  # On a disk it gets its name only when complete.
+            return self._folder.is_local or ocp.step.is_path_finalized(self._path / str(step))
+
+        listed = self._folder.checkpoint_steps
+        return processes.from_leader(lambda: list(filter(is_complete, listed())))
+
+    def _record(self, step: int) -> _Record:
+        def read() -> _Record:
+            with self._reading(step):
+                stored = json.loads((self._path / str(step) / _RECORD).read_bytes())
+                record = _Record(Progress(**stored.pop("progress")), **stored)
+                if record.progress.step != step:
+                    raise ValueError(f"it holds step {record.progress.step}")
+                return record
+
+        return processes.on_every_host(read)
+
+    def _restore(self, step: int, **like: PyTree) -> dict[str, PyTree]:
+        def read() -> dict[str, PyTree]:
+            path, handler = self._path / str(step), ocp.StandardCheckpointHandler()
+            with self._reading(step), contextlib.closing(handler):
+                return {
+                    name: handler.restore(path / name, args=ocp.args.StandardRestore(tree))
+                    for name, tree in like.items()
+                }
+
+        expected, trees = self._record(step).checksums, processes.on_every_host(read)
+        found = _checksums(trees)
         with self._reading(step):
-            return self._manager.restore(step, args=ocp.args.Composite(**items))
+            if any(expected[name] != found[name] for name in trees):
+                raise ValueError("its values have changed since it was saved")
+        return trees
 
     def _set_aside(self, steps: list[int]) -> None:
         for step in steps:
-            name = f"damaged-checkpoint-{step}-{uuid.uuid4().hex[:6]}"
+            name = f"abandoned-checkpoint-{step}-{uuid.uuid4().hex[:6]}"
             (self._path / str(step)).rename(self._path.parent / name)
 
     @contextlib.contextmanager
@@ -123,7 +201,7 @@ class Checkpoints:
             yield
         except Exception as error:  # Orbax and TensorStore raise many types, plain ones too.
             path = self._path / str(step)
-            raise UserError(f"The checkpoint {path} is damaged ({_cause(error)}).") from error
+            raise UserError(f"The checkpoint {path} is damaged ({root_cause(error)}).") from error
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -131,22 +209,23 @@ class Checkpoints:
             yield
         except (OSError, ValueError) as error:  # TensorStore's file errors are ValueErrors.
             raise UserError(
-                f"Could not write a checkpoint to {self._path} ({_cause(error)}). Earlier ones "
+                f"Could not write a checkpoint to {self._path} ({root_cause(error)}). Earlier ones "
                 "are intact: make room if the disk is full, and run the same command to resume."
             ) from error
 
 
-def _merit(metrics: dict[str, float]) -> float:
-    return metrics["merit"]
+def _checksums(trees: dict[str, PyTree]) -> dict[str, int]:
+    return {name: int(_sum_of_words(tree)) for name, tree in trees.items()}
+
+
+@jax.jit
+def _sum_of_words(tree: PyTree) -> UInt32[Array, ""]:
+    """Integers add up alike in any order, and so on any number of devices."""
+    words = (jax.lax.bitcast_convert_type(leaf, jnp.uint32) for leaf in jax.tree.leaves(tree))
+    return jnp.stack([leaf.sum() for leaf in words]).sum()
 
 
 def _by_path(tree: PyTree) -> dict[str, jax.Array]:
     """Leaves by name, so that what is stored does not depend on Optax's classes."""
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="-"): x for path, x in leaves}
-
-
-def _cause(error: BaseException) -> str:
-    while error.__cause__:
-        error = error.__cause__
-    return (str(error) or repr(error)).splitlines()[0].partition(" [source locations")[0][:300]

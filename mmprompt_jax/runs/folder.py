@@ -3,13 +3,15 @@
 import dataclasses
 import json
 import os
+import re
 import uuid
 from typing import Any
 
 from etils import epath
+from etils.epath import backend
 
 from data_pipelines import missing
-from data_pipelines.dataset import Task
+from data_pipelines.dataset import FeatureSpec, Task
 from data_pipelines.errors import UserError
 from mmprompt_jax.config import Settings, schema
 
@@ -31,7 +33,12 @@ PATH_KEYS = (
     "backbone.tokenizer",
     "missing.tables",
 )
-_OTHER_FREE_KEYS = ("data.cache_dir", "data.workers", "train.test")
+# These may differ even between the hosts of one launch.
+HOST_KEYS = (*PATH_KEYS, "data.cache_dir", "data.workers")
+
+
+class CannotWrite(UserError, OSError):
+    """The disk is full, or the folder is read-only."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +49,7 @@ class Manifest:
     backbone_fingerprint: str
     data_fingerprint: str | None  # None for an imported run, as is the next.
     trained_cases: tuple[str, ...] | None
+    features: tuple[FeatureSpec, ...] = ()
 
     @property
     def untrained_cases(self) -> list[str]:
@@ -51,7 +59,7 @@ class Manifest:
 
 def may_change(key: str) -> bool:
     """Whether a setting can differ between launches of one run."""
-    return key.startswith("runtime.") or key in PATH_KEYS + _OTHER_FREE_KEYS
+    return key.startswith("runtime.") or key in (*HOST_KEYS, "train.test")
 
 
 def differences(stored: Settings, given: Settings) -> list[str]:
@@ -75,23 +83,28 @@ class RunFolder:
         name = os.fspath(workdir)
         self.is_local = "://" not in name
         self.path = epath.Path(os.path.abspath(os.path.expanduser(name)) if self.is_local else name)
+        if not self.is_local:
+            _open_bucket(name)
 
     def has(self, name: str) -> bool:
         return (self.path / name).exists()
 
+    def names_in(self, name: str = "") -> list[str]:
+        try:
+            return [entry.name for entry in (self.path / name).iterdir()]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
     def write_bytes(self, name: str, data: bytes) -> None:
         """A reader sees the old file or the new one, never a part."""
         target = self.path / name
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if not self.is_local:  # An object store already behaves so.
-            target.write_bytes(data)
-            return
-        draft = target.with_name(f".{uuid.uuid4().hex}.part")
         try:
-            draft.write_bytes(data)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+            if self.is_local:
+                _replace_file(target, data)
+            else:  # An object store already behaves so.
+                target.write_bytes(data)
+        except OSError as error:
+            raise CannotWrite(f"Could not write {target}: {error.strerror or error}.") from error
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, allow_nan=False)
@@ -124,13 +137,18 @@ class RunFolder:
                 backbone_fingerprint=content["backbone_fingerprint"],
                 data_fingerprint=content["data_fingerprint"],
                 trained_cases=_tuples(trained),
+                features=tuple(map(FeatureSpec.from_json, content["features"])),
             )
         except (KeyError, TypeError) as error:
             raise UserError(f"{self.path / MANIFEST} is damaged: {error!r}.") from None
 
+    def checkpoint_steps(self) -> list[int]:
+        """Newest first. In a bucket, one of them may still be being written."""
+        steps = (name for name in self.names_in(CHECKPOINTS) if re.fullmatch("0|[1-9][0-9]*", name))
+        return sorted(map(int, steps), reverse=True)
+
     def has_checkpoint(self) -> bool:
-        folder = self.path / CHECKPOINTS
-        return folder.exists() and any(entry.name.isdigit() for entry in folder.iterdir())
+        return bool(self.checkpoint_steps())
 
     def check_usable(self, settings: Settings) -> Manifest | None:
         """Returns the manifest of a run to go on with, or None if there is nothing to lose."""
@@ -162,6 +180,36 @@ def check_version(version: Any, path: epath.Path) -> None:
             f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. "
             "Upgrade mmprompt-jax."
         )
+
+
+def root_cause(error: BaseException) -> str:
+    """One line, without the source locations and specs that TensorStore appends."""
+    while error.__cause__:
+        error = error.__cause__
+    return re.split(r"\n| \[(?:source locations|\w+=)", str(error) or repr(error))[0][:400]
+
+
+def _open_bucket(url: str) -> None:
+    # The libraries would take these characters for a pattern, or for the end of the path.
+    if not re.fullmatch(r"gs://[^/][^*?#\[]*", url):
+        raise UserError(f"{url} is neither a local folder nor gs://BUCKET/PATH without * ? # or [.")
+    # Remembered listings would hide what TensorStore and the other hosts have written since.
+    listings = backend.fsspec_backend.fs(url).dircache
+    listings.use_listings_cache = False
+    listings.clear()
+
+
+def _replace_file(target: epath.Path, data: bytes) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        with open(draft, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file)  # A preempted machine may lose its power.
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _tuples(value: Any) -> Any:

@@ -19,7 +19,13 @@ from mmprompt_jax.runtime import mesh
 from mmprompt_jax.runtime.engine import Engine, make_engine
 from mmprompt_jax.workbench import Pretrained, Workbench
 
-_MODEL_DATA_KEYS = ("data.max_text_length", "data.image_size", "data.task")
+_MODEL_DATA_KEYS = (
+    "data.max_text_length",
+    "data.image_size",
+    "data.task",
+    "data.template",
+    "data.frames",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,13 +70,14 @@ def open_run(
     except ValueError as error:
         raise UserError(f"{folder.path / TOKENIZER} is damaged: {error}") from None
     task, modalities = manifest.task, manifest.modalities
-    model = assembly.assemble(settings, pretrained.backbone, tokenizer, task, modalities)
+    model = assembly.assemble(
+        settings, pretrained.backbone, tokenizer, task, modalities, manifest.features
+    )
     engine = make_engine(model, settings.runtime, mesh.make_mesh(settings.runtime.fsdp, devices))
 
     shapes, _ = model.split(jax.eval_shape(model.initialise, jax.random.key(0)))
     with contextlib.closing(Checkpoints(folder, writable=False)) as checkpoints:
-        step = checkpoints.best_step()
-        trained = checkpoints.params(step, mesh.placed_shapes(shapes, engine.mesh))
+        step, trained = checkpoints.best(mesh.placed_shapes(shapes, engine.mesh))
     params = assembly.merge(workbench.frozen(engine, pretrained), trained)
     return TrainedRun(folder, manifest, engine, params, step, pretrained.preprocessor(tokenizer))
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from data_pipelines import batches
-from data_pipelines.dataset import Split
+from data_pipelines.dataset import Index, Split
 from data_pipelines.errors import UserError
 from data_pipelines.shaping import Budget, Shape
 from mmprompt_jax.assembly import Model
@@ -20,6 +20,7 @@ from mmprompt_jax.models.encoder import EncoderSpec
 from mmprompt_jax.models.mode import Mode
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runtime import mesh as meshes
+from mmprompt_jax.runtime import processes
 
 # For a model of ViLT's size: the tokens beyond which a micro-batch is no faster, and the cost of
 # launching one, in tokens. Measured on a CPU and an H100; TPUs are given the GPU's.
@@ -77,13 +78,21 @@ class Engine:
 
         return meshes.place_state(jax.tree.map_with_path(cast, frozen), self.mesh)
 
+    def blank(self, shape: Shape, index: Index) -> dict[str, Array]:
+        """Returns a training micro-batch of filler rows, to compile with."""
+        nobody = np.zeros(0, int)
+        micro = batches.MicroBatch(shape, nobody, nobody, weight=1.0)
+        rows = meshes.local_rows(self.mesh, shape.rows)
+        return meshes.place_rows(batches.collate(micro, rows, [], index, self.model.layout), self.mesh)
+
     def load(
         self, split: Split, micro_batches: Callable[[], Iterable[batches.MicroBatch]]
     ) -> Generator[tuple[batches.MicroBatch, dict[str, Array]], None, None]:
         """Yields micro-batches that are already on their way to the devices."""
         local_rows = functools.partial(meshes.local_rows, self.mesh)
         place = functools.partial(meshes.place_rows, mesh=self.mesh)
-        return batches.load(split, self.model.layout, micro_batches, local_rows, place)
+        with processes.unshared_errors():
+            yield from batches.load(split, self.model.layout, micro_batches, local_rows, place)
 
 
 def make_engine(model: Model, runtime: RuntimeSettings, mesh: jax.sharding.Mesh) -> Engine:

@@ -18,20 +18,30 @@ from data_pipelines.errors import UserError
 AXES = ("data", "fsdp")
 ROWS = PartitionSpec(AXES)
 AnyMesh = Mesh | AbstractMesh
+# Explicit axes refuse to join replicated prompts to sharded rows.
+_AXIS_TYPES = (AxisType.Auto,) * 2
 
 
 def make_mesh(fsdp: int = 1, devices: Sequence[Any] | None = None) -> Mesh:
     devices = devices or jax.devices()
     if len(devices) % fsdp:
         raise UserError(f"runtime.fsdp={fsdp} must divide the number of devices, {len(devices)}.")
-    # Auto axes, because explicit ones refuse to join replicated prompts to sharded rows.
     shape = (len(devices) // fsdp, fsdp)
-    return jax.make_mesh(shape, AXES, axis_types=(AxisType.Auto,) * 2, devices=devices)
+    if len({_island(device) for device in devices}) == 1:
+        return jax.make_mesh(shape, AXES, axis_types=_AXIS_TYPES, devices=devices)
+    # `jax.make_mesh` refuses several islands. This order keeps FSDP's traffic within each.
+    ordered = sorted(devices, key=lambda device: (_island(device), device.id))
+    return Mesh(np.reshape(ordered, shape), AXES, axis_types=_AXIS_TYPES)
+
+
+def _island(device: Any) -> int:
+    """Numbers the groups of devices with fast links: the slices of TPUs, the hosts of GPUs."""
+    return getattr(device, "slice_index", 0)
 
 
 def abstract_mesh(devices: int, fsdp: int = 1) -> AbstractMesh:
     """A mesh to lower a step for, without the hardware."""
-    return AbstractMesh((devices // fsdp, fsdp), AXES, axis_types=(AxisType.Auto,) * 2)
+    return AbstractMesh((devices // fsdp, fsdp), AXES, axis_types=_AXIS_TYPES)
 
 
 def state_shardings(tree: PyTree, mesh: AnyMesh) -> PyTree:

@@ -1,12 +1,17 @@
 """Starting JAX, and what several hosts must do together."""
 
+import contextlib
 import functools
-import glob
+import ipaddress
+import json
 import logging
 import os
+import re
+import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +24,7 @@ from mmprompt_jax.config.settings import RuntimeSettings
 from mmprompt_jax.runtime import mesh as meshes
 
 HEARTBEAT_SECONDS = 30  # After this long without a sign of a host, the others stop.
-_MESSAGE_BYTES = 8192
+_SMALLEST_MESSAGE = 4096
 
 
 def start(runtime: RuntimeSettings) -> None:
@@ -40,37 +45,59 @@ def start(runtime: RuntimeSettings) -> None:
 
 
 def _join(coordinator: str) -> None:
+    host, _, port = coordinator.rpartition(":")
+    if not (host and re.fullmatch("[0-9]+", port) and 0 < int(port) < 2**16):
+        raise UserError(f"MMPROMPT_COORDINATOR must be ADDRESS:PORT or auto, not {coordinator!r}.")
     try:
         count, number = (int(os.environ[f"MMPROMPT_PROCESS_{name}"]) for name in ("COUNT", "ID"))
     except (KeyError, ValueError):
         raise UserError(
             "MMPROMPT_COORDINATOR needs MMPROMPT_PROCESS_COUNT and MMPROMPT_PROCESS_ID as numbers."
         ) from None
+    if not 0 <= number < count:
+        raise UserError(f"MMPROMPT_PROCESS_ID is {number}, but {count} processes count from 0.")
     jax.distributed.initialize(
         coordinator,
         count,
         number,
         cluster_detection_method="deactivate",
-        coordinator_bind_address=coordinator,
+        coordinator_bind_address=_bind_address(host, int(port)) if number == 0 else None,
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
     )
+
+
+def _bind_address(host: str, port: int) -> str | None:
+    """The port has no authentication, so it listens only where it was told to, if it can."""
+    if "JAX_COORDINATOR_BIND_ADDRESS" in os.environ:
+        return None
+    name, family = host.strip("[]"), socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:  # Left to itself, the coordinator would share a port with that of another job.
+        with socket.create_server((name, port), family=family) as probe:
+            address = probe.getsockname()[0]
+    except OSError as error:
+        raise UserError(
+            f"Process 0 cannot listen on {host}:{port}: {error.strerror}. "
+            "MMPROMPT_COORDINATOR must name this machine and a free port."
+        ) from None
+    # Debian resolves a machine's own name to 127.0.1.1, which other hosts cannot reach.
+    if ipaddress.ip_address(address).is_loopback and name not in (address, "localhost"):
+        return f"0.0.0.0:{port}"
+    return f"{host}:{port}"
 
 
 def in_cluster() -> bool:
     """Looks only at this machine, so that a run on a single one contacts nothing."""
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         return True
-    if os.environ.get("JAX_PLATFORMS", "") not in ("", "tpu", "tpu,cpu"):
+    # When it is imported, JAX puts "tpu" here if it finds both the chips and their library.
+    if "tpu" not in (jax.config.jax_platforms or "").split(","):
         return False
-    if "TPU_WORKER_HOSTNAMES" in os.environ:
-        return "," in os.environ["TPU_WORKER_HOSTNAMES"]
-    return any(map(_is_tpu_chip, glob.glob("/sys/bus/pci/devices/*")))
-
-
-def _is_tpu_chip(folder: str) -> bool:
-    """Google's PCI devices also include its network and disk adapters, told apart by class."""
-    with open(f"{folder}/vendor") as vendor, open(f"{folder}/class") as kind:
-        return vendor.read().strip() == "0x1ae0" and kind.read()[:4] in ("0xff", "0x12")
+    if os.environ.get("TPU_PROCESS_BOUNDS") == "1,1,1":  # A job confined to some of the chips.
+        return False
+    if hosts := os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES"):
+        return "," in hosts
+    # On a TPU VM only its metadata server knows whether there are other hosts.
+    return "TPU_SKIP_MDS_QUERY" not in os.environ
 
 
 def use_compilation_cache(runtime: RuntimeSettings) -> None:
@@ -85,25 +112,66 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def on_leader(work: Callable[[], object]) -> None:
-    """Runs `work` on the leader while the others wait. Its failure is raised on every host."""
+def gather(value: Any) -> list[Any]:
+    """Returns every host's value, the leader's first. Values travel as JSON."""
     if jax.process_count() == 1:
-        work()
-        return
+        return [value]
+    data = json.dumps([jax.process_index(), value]).encode()
+    longest = int(multihost_utils.process_allgather(np.int32(len(data))).max())
+    size = max(_SMALLEST_MESSAGE, 2 ** longest.bit_length())  # Each size has to be compiled.
+    rows = multihost_utils.process_allgather(np.frombuffer(data.ljust(size), np.uint8))
+    return [value for _, value in sorted(json.loads(row.tobytes()) for row in rows)]
+
+
+def from_leader(work: Callable[[], Any]) -> Any:
+    """Runs `work` on the leader while the others wait. All get its result, or its failure."""
+    if jax.process_count() == 1:
+        return work()
+    gather(None)  # No host is still reading what the leader is about to change.
     with ThreadPoolExecutor(1) as pool:
         task = pool.submit(work if is_leader() else lambda: None)
         # Polled, since one long wait inside a collective would time out.
         pause = 0.01
-        while not multihost_utils.broadcast_one_to_all(np.array(task.done())):
+        while not all(gather(task.done())):
             time.sleep(pause)
             pause = min(2 * pause, 1)
-    failure = task.exception()
-    text = (str(failure) or repr(failure) if failure else "").encode()[:_MESSAGE_BYTES]
-    sent = multihost_utils.broadcast_one_to_all(np.frombuffer(text.ljust(_MESSAGE_BYTES), np.uint8))
-    if failure:
-        raise failure
-    if message := sent.astype(np.uint8).tobytes().decode(errors="replace").strip():
-        raise UserError(message)
+    return gather(on_every_host(task.result))[0]
+
+
+def on_leader(work: Callable[[], object]) -> None:
+    """The same for work whose result the others do not need."""
+
+    def discard() -> None:
+        work()
+
+    from_leader(discard)
+
+
+def on_every_host(work: Callable[[], Any]) -> Any:
+    """Returns this host's result. A failure on any host is raised on all, to keep them in step."""
+    try:
+        result = work()
+    except Exception as error:
+        gather([type(error).__name__, str(error) or repr(error)])
+        raise
+    for name, message in filter(None, gather(None)):
+        kinds = {kind.__name__: kind for kind in UserError.__subclasses__()}
+        raise kinds.get(name, UserError)(message)
+    return result
+
+
+@contextlib.contextmanager
+def unshared_errors() -> Iterator[None]:
+    """For faults that the other hosts cannot hear of, and so wait for this one in vain.
+
+    A sweep goes on after a `UserError`. An `OSError` is printed as plainly, but ends the job.
+    """
+    try:
+        yield
+    except UserError as error:
+        if jax.process_count() == 1:
+            raise
+        raise OSError(str(error)) from error
 
 
 class Poll:

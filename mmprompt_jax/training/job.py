@@ -14,16 +14,24 @@ from ml_collections import ConfigDict
 
 from data_pipelines import missing, prepare
 from data_pipelines.curriculum import Curriculum
-from data_pipelines.dataset import IMAGE_TEXT, Dataset, Split
+from data_pipelines.dataset import Dataset, Split
 from data_pipelines.errors import UserError
 from mmprompt_jax import assembly, masks
-from mmprompt_jax.config import Settings, to_settings
+from mmprompt_jax.config import Settings, schema, to_settings
+from mmprompt_jax.cost import multiply_accumulates
 from mmprompt_jax.evaluation import evaluate, summary
 from mmprompt_jax.evaluation.forward import Scorer
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runs import lock
 from mmprompt_jax.runs.checkpoints import Checkpoints, Progress
-from mmprompt_jax.runs.folder import RESULTS, TOKENIZER, Manifest, RunFolder, with_absolute_paths
+from mmprompt_jax.runs.folder import (
+    HOST_KEYS,
+    RESULTS,
+    TOKENIZER,
+    Manifest,
+    RunFolder,
+    with_absolute_paths,
+)
 from mmprompt_jax.runs.trained import TrainedRun, check_backbone
 from mmprompt_jax.runtime import mesh, processes
 from mmprompt_jax.runtime.engine import Engine, make_engine
@@ -38,9 +46,9 @@ logger = logging.getLogger(__name__)
 
 def validate(settings: Settings, workbench: Workbench) -> None:
     """Refuses impossible settings, having read no weights and no examples."""
-    prepare.check(settings.data)
+    modalities = prepare.check(settings.data)
     for split in ("train", "val", "test"):
-        missing.cases_of_type(masks.rule_of(settings, split).type, IMAGE_TEXT)
+        missing.cases_of_type(masks.rule_of(settings, split).type, modalities)
     assembly.check(settings, workbench.pretrained(settings).backbone)
 
 
@@ -85,7 +93,9 @@ class _Job:
     def engine(self) -> Engine:
         backbone, tokenizer = self.pretrained.backbone, self.pretrained.tokenizer
         task, modalities = self.dataset.task, self.dataset.modalities
-        model = assembly.assemble(self.settings, backbone, tokenizer, task, modalities)
+        model = assembly.assemble(
+            self.settings, backbone, tokenizer, task, modalities, self.dataset.features
+        )
         return make_engine(model, self.settings.runtime, self.devices)
 
     @functools.cached_property
@@ -99,6 +109,15 @@ class _Job:
             seed=self.settings.seed,
         )
 
+    @functools.cached_property
+    def cost(self) -> dict[str, int]:
+        """What Querying as Prompt sets out to save, so only its runs spend the time to count it."""
+        if not self.settings.data.template:
+            return {}
+        model, index = self.engine.model, self.dataset.splits["train"].index
+        length = max(round(model.layout.sizes(index, index.cases).lengths.mean()), 2)
+        return {"mean_tokens": length, "multiply_accumulates": multiply_accumulates(model, length)}
+
     @property
     def steps(self) -> int:
         steps = self.settings.train.epochs * self.curriculum.steps_per_epoch
@@ -111,11 +130,10 @@ class _Job:
     def run(self) -> dict[str, Any]:
         manifest = self._claim_folder()
         tests = self.settings.train.test and self.dataset.splits["test"].index.labels is not None
-        if self.folder.has(RESULTS):
-            results = self.folder.read_json(RESULTS)
-            if "test" in results or not tests:
-                logger.info("This run is already finished.")
-                return results
+        results = processes.from_leader(self._stored_results)
+        if results and ("test" in results or not tests):
+            logger.info("This run is already finished.")
+            return results
 
         frozen = self.workbench.frozen(self.engine, self.pretrained)
         with contextlib.closing(Checkpoints(self.folder, writable=True)) as checkpoints:
@@ -136,10 +154,14 @@ class _Job:
             "steps": self.steps,
             "train_seconds": round(progress.seconds, 1),
             "parameters": _parameter_counts(like, frozen),
+            **self.cost,
         }
-        self.check_lock()
+        processes.on_every_host(self.check_lock)
         processes.on_leader(lambda: self.folder.write_json(RESULTS, results))
-        return self.folder.read_json(RESULTS) if processes.is_leader() else results
+        return processes.from_leader(self._stored_results)
+
+    def _stored_results(self) -> dict[str, Any] | None:
+        return self.folder.read_json(RESULTS) if self.folder.has(RESULTS) else None
 
     def _claim_folder(self) -> Manifest:
         """Checks that an earlier launch had the same backbone and data, and records this one."""
@@ -158,16 +180,39 @@ class _Job:
             self.dataset.modalities,
             self.dataset.fingerprint,
         )
-        manifest = Manifest(self.settings, task, modalities, backbone, data, trained)
+        manifest = Manifest(
+            self.settings, task, modalities, backbone, data, trained, self.dataset.features
+        )
         for split in ("val", "test"):  # Any stored table that is wanting should fail now.
             self.cases(split, self.settings.seed)
 
         def write() -> None:
+            self.check_lock()
             self.folder.write_manifest(manifest)
             self.folder.write_bytes(TOKENIZER, self.pretrained.tokenizer.to_str().encode())
 
         processes.on_leader(write)
+        self._check_hosts(manifest)
         return manifest
+
+    def _check_hosts(self, manifest: Manifest) -> None:
+        """Hosts that disagree would hang, or train on a mixture, without saying why."""
+        sees_workdir = TOKENIZER in self.folder.names_in()
+        if not all(processes.gather(sees_workdir)):
+            raise UserError(
+                f"Not every host sees {self.folder.path}. Choose a gs:// path, or a folder that "
+                "all of them mount."
+            )
+        values = schema.values_of(self.settings)
+        own = {key: values[key] for key in values if key not in HOST_KEYS} | {
+            "the data": manifest.data_fingerprint,
+            "the backbone": manifest.backbone_fingerprint,
+            "the kind of device": str(self.engine),
+        }
+        first, *others = processes.gather(own)
+        for number, other in enumerate(others, 1):
+            if keys := [key for key in first if first[key] != other.get(key)]:
+                raise UserError(f"Processes 0 and {number} differ in {', '.join(keys)}.")
 
     def _fit(self, checkpoints: Checkpoints, frozen: Params) -> tuple[Progress, int, Params]:
         """Returns the progress, the step that it was resumed from, and the final parameters."""
@@ -178,7 +223,13 @@ class _Job:
         stepper.state = State(*restored)
         resumed_from = progress.step
         _announce(engine, params, frozen, progress.step, self.steps)
-        if progress.step == self.steps:
+        if self.cost:
+            logger.info(
+                "A forward pass over a text of the mean %d tokens takes %s multiply-accumulates.",
+                self.cost["mean_tokens"],
+                f"{self.cost['multiply_accumulates']:,}",
+            )
+        if progress.validations and progress.validations[-1]["step"] == self.steps:
             return progress, resumed_from, stepper.state.params
 
         train, val = self.dataset.splits["train"], self.dataset.splits["val"]
@@ -194,7 +245,7 @@ class _Job:
             scorer = Scorer.for_splits(stepper.engine, [val])
 
         validate = functools.partial(_validate, scorer, frozen, val, val_cases)
-        monitor = Monitor(self.folder, progress, self.steps, writes=processes.is_leader())
+        monitor = Monitor(self.folder, progress, self.steps, processes.is_leader(), self.check_lock)
         with contextlib.closing(monitor):
             Loop(
                 settings=settings,
@@ -211,11 +262,16 @@ class _Job:
 
 
 def _validate(
-    scorer: Scorer, frozen: Params, split: Split, cases: np.ndarray, params: Params
+    scorer: Scorer,
+    frozen: Params,
+    split: Split,
+    cases: np.ndarray,
+    params: Params,
+    between: Callable[[], None],
 ) -> dict[str, Any]:
     model, labels = scorer.engine.model, split.index.labels
     assert labels is not None
-    logits = scorer.run(assembly.merge(frozen, params), split, cases)
+    logits = scorer.run(assembly.merge(frozen, params), split, cases, between=between)
     return summary.summarize(model.task, model.modalities, logits, labels, cases)
 
 

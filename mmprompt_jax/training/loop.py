@@ -28,7 +28,8 @@ class Loop:
     stepper: Stepper
     curriculum: Curriculum
     split: Split
-    validate: Callable[[Params], dict[str, Any]]  # Returns a `summary.summarize`.
+    # Returns a `summary.summarize`, and calls its second argument between micro-batches.
+    validate: Callable[[Params, Callable[[], None]], dict[str, Any]]
     checkpoints: Checkpoints
     progress: Progress
     monitor: Monitor
@@ -37,27 +38,48 @@ class Loop:
     _running: collections.deque[Report] = dataclasses.field(default_factory=collections.deque)
 
     def run(self) -> None:
+        with _stop_requests() as requested:
+            try:
+                self._catch_up(requested)
+                self._train(requested)
+            except _Stop:
+                self._save()
+            # Still shielded from SIGTERM, which would otherwise cut this save short.
+            self.checkpoints.wait()
+        if any(processes.gather(requested.is_set())):
+            step = self.progress.step
+            raise Stopped(f"Stopped after step {step}. The same command resumes the run.")
+
+    def _catch_up(self, requested: threading.Event) -> None:
+        """Makes up for a validation that a stop cut short."""
+        step, validations = self.progress.step, self.progress.validations
+        if step and self._validates(step) and step not in (v["step"] for v in validations):
+            self._validate(requested)
+            self._save()
+
+    def _train(self, requested: threading.Event) -> None:
         runtime, engine = self.settings.runtime, self.stepper.engine
         layout, budget = engine.model.layout, engine.budget
         shapes = self.curriculum.choose_shapes(layout, budget, runtime.max_shapes)
+        self.stepper.compile(shapes, self.split.index)
         steps = range(self.progress.step, self.stepper.steps)
         loaded = engine.load(
             self.split, lambda: self.curriculum.micro_batches(steps, layout, shapes, budget)
         )
         poll, timer = processes.Poll(engine.mesh), _Timer(runtime.checkpoint_seconds)
 
-        with contextlib.closing(loaded), _stop_requests() as stop_requested:
+        with contextlib.closing(loaded):
             for done in range(steps.start + 1, steps.stop + 1):
                 self._running.append(self.stepper.step(loaded))
                 self._settle(leave=1)  # The devices stay one step ahead of the host.
-                stop, save = poll(stop_requested.is_set(), processes.is_leader() and timer.rings())
-                if self._validates(done):
-                    save |= self._validate()
-                save |= runtime.checkpoint_steps > 0 and done % runtime.checkpoint_steps == 0
-                if save or stop or done == steps.stop:
-                    self._save()
+                stop, save = poll(requested.is_set(), processes.is_leader() and timer.rings())
                 if stop:
-                    raise Stopped(f"Stopped after step {done}. The same command resumes the run.")
+                    raise _Stop
+                if self._validates(done):
+                    save |= self._validate(requested)
+                save |= runtime.checkpoint_steps > 0 and done % runtime.checkpoint_steps == 0
+                if save or done == steps.stop:
+                    self._save()
 
     def _settle(self, leave: int = 0) -> None:
         while len(self._running) > leave:
@@ -75,11 +97,17 @@ class Loop:
         times, epoch = self.settings.train.validations_per_epoch, self.curriculum.steps_per_epoch
         return done == self.stepper.steps or done * times // epoch > (done - 1) * times // epoch
 
-    def _validate(self) -> bool:
+    def _validate(self, requested: threading.Event) -> bool:
         """Returns whether this is the best model so far."""
+        poll = processes.Poll(self.stepper.engine.mesh)
+
+        def heed_stop() -> None:  # A validation can outlast the notice of a preemption.
+            if any(poll(requested.is_set())):
+                raise _Stop
+
         self._settle()
         progress, task = self.progress, self.stepper.engine.model.task
-        summary = self.validate(self.stepper.state.params)
+        summary = self.validate(self.stepper.state.params, heed_stop)
         progress.validations.append({"step": progress.step, **summary})
         merit = metrics.merit(task, summary["metrics"]["all"])
         improved = progress.best_merit is None or merit > progress.best_merit
@@ -90,9 +118,14 @@ class Loop:
 
     def _save(self) -> None:
         self._settle()  # Nothing is saved before it is known to be finite.
-        self.check_lock()
+        processes.on_every_host(self.check_lock)
+        # First, so that the history is never behind the checkpoint that a run resumes from.
+        processes.on_every_host(self.monitor.flush)
         self.checkpoints.save(*self.stepper.state, self.progress)
-        self.monitor.flush()
+
+
+class _Stop(Exception):
+    """All hosts have heard of a request to stop."""
 
 
 class _Timer:

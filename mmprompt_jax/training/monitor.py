@@ -1,14 +1,17 @@
 """The progress bar, TensorBoard's events and history.json. Only the leader writes them."""
 
+import contextlib
 import dataclasses
 import io
 import logging
 import time
+from collections.abc import Callable
 
 import tqdm
 from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from data_pipelines.errors import UserError
 from mmprompt_jax.runs.checkpoints import Progress
 from mmprompt_jax.runs.folder import HISTORY, RunFolder
 
@@ -18,8 +21,16 @@ FLUSH_SECONDS = 60
 
 
 class Monitor:
-    def __init__(self, folder: RunFolder, progress: Progress, steps: int, writes: bool):
+    def __init__(
+        self,
+        folder: RunFolder,
+        progress: Progress,
+        steps: int,
+        writes: bool,
+        check_lock: Callable[[], None] = lambda: None,
+    ):
         self._folder, self._progress, self._writes = folder, progress, writes
+        self._check_lock = check_lock
         self._events: list[event_pb2.Event] = []
         self._flushed = self._stepped = time.monotonic()
         self._recent_loss: float | None = None
@@ -46,7 +57,11 @@ class Monitor:
         self._bar.update()
         self._record(step, {"train/loss": loss, "train/examples_per_second": rate})
         if self._writes and now - self._flushed > FLUSH_SECONDS:
-            self.flush()
+            # A lasting fault stops the next checkpoint, where all hosts hear of it.
+            with contextlib.suppress(UserError):
+                self._flushed = now
+                self._check_lock()
+                self.flush()
             if self._bar.disable:  # A log file gets a line a minute in place of the bar.
                 left = tqdm.tqdm.format_interval((self._bar.total - step) * self._step_seconds)
                 logger.info("Step %d/%d: %s, %s left", step, self._bar.total, status, left)
@@ -64,7 +79,7 @@ class Monitor:
         self._flushed = time.monotonic()
         if not (self._writes and self._events):
             return
-        events, self._events, data = self._events, [], io.BytesIO()
+        events, data = self._events, io.BytesIO()
         writer = RecordWriter(data)
         for event in [
             event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2"),
@@ -74,6 +89,7 @@ class Monitor:
         name = f"tensorboard/events.out.tfevents.{int(time.time())}.{events[-1].step:09d}"
         self._folder.write_bytes(name, data.getvalue())
         self._folder.write_json(HISTORY, dataclasses.asdict(self._progress))
+        self._events = []
 
     def close(self) -> None:
         self._bar.close()

@@ -1,7 +1,9 @@
 """One training step: `accumulate` for each micro-batch, then `update`."""
 
 import dataclasses
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -10,6 +12,8 @@ import optax
 from jaxtyping import Array, Bool, Float
 
 from data_pipelines.batches import MicroBatch
+from data_pipelines.dataset import Index
+from data_pipelines.shaping import Shape
 from mmprompt_jax import tasks
 from mmprompt_jax.assembly import merge
 from mmprompt_jax.config.settings import OptimizerSettings
@@ -104,15 +108,30 @@ class Stepper:
         state, total = begin(mesh.place_state(params, engine.mesh), engine, settings)
         return cls(engine, settings, steps, frozen, state, total)
 
+    def compile(self, shapes: Iterable[Shape], index: Index) -> None:
+        """Compiles all shapes side by side, which would otherwise each wait for its first use."""
+
+        def compile_one(shape: Shape) -> None:
+            batch, remat = self.engine.blank(shape, index), self.engine.needs_remat(shape)
+            arguments = self.total, self.state.params, self.frozen, batch, self.engine, remat
+            accumulate.lower(*arguments).compile()
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(compile_one, shapes))
+
     def step(self, loaded: Iterator[tuple[MicroBatch, dict[str, Array]]]) -> Report:
         """Consumes the micro-batches of one step."""
         for micro, batch in loaded:
-            remat = self.engine.needs_remat(micro.shape)
-            self.total = accumulate(
-                self.total, self.state.params, self.frozen, batch, self.engine, remat
-            )
+            self.add(micro.shape, batch)
             if micro.ends_step:
                 break
+        return self.finish()
+
+    def add(self, shape: Shape, batch: dict[str, Array]) -> None:
+        remat = self.engine.needs_remat(shape)
+        self.total = accumulate(self.total, self.state.params, self.frozen, batch, self.engine, remat)
+
+    def finish(self) -> Report:
         self.state, self.total, report = update(
             self.state, self.total, self.engine, self.settings, self.steps
         )

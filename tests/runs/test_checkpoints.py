@@ -1,0 +1,150 @@
+import contextlib
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+from data_pipelines.errors import UserError
+from mmprompt_jax.runs.checkpoints import Checkpoints, Progress
+from mmprompt_jax.runs.folder import RunFolder
+from mmprompt_jax.runtime import mesh
+
+BEST_AT = {1: 1, 2: 2, 3: 3, 4: 3, 5: 3, 6: 3}
+
+
+def values(step):
+    return np.random.default_rng(step).random(4096, np.float32)
+
+
+def state(step):
+    return mesh.place_state(({"w": values(step)}, {"m": -values(step)}), mesh.make_mesh())
+
+
+def opened(workdir, writable=True):
+    return contextlib.closing(Checkpoints(RunFolder(workdir), writable))
+
+
+def resumed_step(workdir):
+    with opened(workdir) as checkpoints:
+        params, optimizer, progress = checkpoints.resume(*state(0))
+    np.testing.assert_array_equal(params["w"], values(progress.step))
+    np.testing.assert_array_equal(optimizer["m"], -values(progress.step))
+    return progress.step
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("saved")
+    with opened(workdir) as checkpoints:
+        for step, best in BEST_AT.items():
+            checkpoints.save(*state(step), Progress(step, best))
+    return workdir
+
+
+@pytest.fixture
+def workdir(saved, tmp_path):
+    return shutil.copytree(saved, tmp_path / "run")
+
+
+def files_of(workdir, step, item=""):
+    paths = (workdir / f"checkpoints/{step}" / item).rglob("*")
+    return sorted((path for path in paths if path.is_file()), key=lambda path: path.stat().st_size)
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def test_the_latest_and_the_best_are_kept_with_a_spare_each_across_launches(workdir):
+    assert RunFolder(workdir).checkpoint_steps() == [6, 5, 3, 2]
+    with opened(workdir) as checkpoints:
+        checkpoints.resume(*state(0))
+        checkpoints.save(*state(7), Progress(7, 3))
+        checkpoints.save(*state(7), Progress(7, 7))  # Its validation came late.
+        assert checkpoints.best_step() == 7
+        assert RunFolder(workdir).checkpoint_steps() == [7, 6, 3, 2]
+        checkpoints.save(*state(8), Progress(8, 7))
+    assert RunFolder(workdir).checkpoint_steps() == [8, 7, 3]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda run: [path.write_bytes(b"") for path in files_of(run, 6)],
+        lambda run: [path.unlink() for path in files_of(run, 6)],
+        lambda run: files_of(run, 6, "optimizer")[-1].unlink(),
+        lambda run: flip_a_bit(files_of(run, 6, "params")[-1]),
+        lambda run: (run / "checkpoints/6/params/_METADATA").write_text("{"),
+        lambda run: (run / "checkpoints/6/progress/metadata").write_text("[]"),
+    ],
+    ids=["emptied", "no files", "no arrays", "one bit", "metadata", "progress"],
+)
+def test_a_damaged_newest_checkpoint_is_set_aside(workdir, damage, caplog):
+    damage(workdir)
+    assert resumed_step(workdir) == 5
+    assert f"{workdir}/checkpoints/6 is damaged" in caplog.text
+    assert RunFolder(workdir).checkpoint_steps() == [5, 3, 2]
+    assert len(list(workdir.glob("abandoned-checkpoint-6-*"))) == 1
+
+
+def test_a_damaged_best_checkpoint_is_named_and_training_goes_back_before_it(workdir):
+    flip_a_bit(files_of(workdir, 3, "params")[-1])
+    with (
+        opened(workdir, False) as checkpoints,
+        pytest.raises(UserError, match=r"3 is damaged.*train"),
+    ):
+        checkpoints.best(state(0)[0])
+    assert resumed_step(workdir) == 2
+
+
+def test_nothing_is_moved_when_no_checkpoint_is_sound(workdir):
+    for step in 2, 3:
+        files_of(workdir, step, "params")[-1].write_bytes(b"")
+    with pytest.raises(UserError, match="none to go back to"):
+        resumed_step(workdir)
+    assert RunFolder(workdir).checkpoint_steps() == [6, 5, 3, 2]
+
+
+def test_strays_and_damaged_metadata_of_older_steps_do_no_harm(workdir):
+    folder = workdir / "checkpoints"
+    for name in "2026", "007", "notes", "7.orbax-checkpoint-tmp":
+        (folder / name).mkdir()
+    (folder / "7").write_text("A file where the next checkpoint belongs.")
+    shutil.copytree(folder / "2", folder / "99")
+    (folder / "5/_CHECKPOINT_METADATA").write_text("{")
+    with opened(workdir) as checkpoints:
+        assert checkpoints.resume(*state(0))[2].step == 6
+        checkpoints.save(*state(7), Progress(7, 3))
+    assert sorted(path.name for path in folder.iterdir()) == ["007", "2", "3", "6", "7", "notes"]
+    assert resumed_step(workdir) == 7
+
+
+def test_a_save_is_not_touched_by_the_steps_that_reuse_its_buffers(tmp_path):
+    overwrite = jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)
+    overwrite(state(0))
+    arrays = jax.tree.map(lambda x: x * 1, state(1))
+    with opened(tmp_path) as checkpoints:
+        checkpoints.save(*arrays, Progress(1))
+        for _ in range(20):
+            arrays = overwrite(arrays)
+    assert resumed_step(tmp_path) == 1
+
+
+def test_a_reader_follows_a_live_run_that_replaces_the_best(workdir, monkeypatch):
+    with opened(workdir) as live, opened(workdir, writable=False) as reader:
+        live.resume(*state(0))
+
+        def overtaken(step, like):
+            monkeypatch.undo()
+            for later in 7, 8:
+                live.save(*state(later), Progress(later, later))
+            live.wait()
+            return reader.params(step, like)
+
+        monkeypatch.setattr(reader, "params", overtaken)
+        step, params = reader.best(state(0)[0])
+    assert step == 8
+    np.testing.assert_array_equal(params["w"], values(8))

@@ -1,0 +1,87 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+
+from data_pipelines import batches
+from data_pipelines.errors import UserError
+from data_pipelines.shaping import Shape
+from mmprompt_jax import assembly
+from mmprompt_jax.config.settings import OptimizerSettings
+from mmprompt_jax.runtime import mesh
+from mmprompt_jax.training import step
+from tests import harness, tiny
+
+VILT_B32 = {
+    "num_hidden_layers": 12,
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "vocab_size": 30522,
+}
+
+
+@pytest.fixture(scope="module")
+def full_size(tmp_path_factory):
+    """ViLT's engine, the shapes of its parameters, and one row of its longest micro-batch."""
+    backbone = tiny.write_backbone(tmp_path_factory.mktemp("full") / "backbone", **VILT_B32)
+    engine, pretrained = harness.build(
+        {"backbone.name": str(backbone), "data.max_text_length": 1024}
+    )
+    model, index = engine.model, harness.random_split(pretrained).index
+    shape, nobody = Shape(0, 1, 1024 + 1 + model.layout.image_rule.max_patches), np.zeros(0, int)
+    micro = batches.MicroBatch(shape, nobody, nobody, weight=1.0)
+    row = batches.collate(micro, np.arange(1), [], index, model.layout)
+    return engine, model.split(jax.eval_shape(model.initialise, jax.random.key(0))), row
+
+
+@pytest.mark.parametrize(("devices", "fsdp", "attention"), [(32, 1, "plain"), (256, 8, "splash")])
+def test_the_full_size_step_lowers_for_a_tpu_pod(full_size, devices, fsdp, attention):
+    engine, trees, row = full_size
+    pod = mesh.abstract_mesh(devices, fsdp)
+    engine = dataclasses.replace(engine, mesh=pod, dtype=jnp.bfloat16, attention=attention)
+    params, frozen = (mesh.placed_shapes(tree, pod) for tree in trees)
+    rows = NamedSharding(pod, mesh.ROWS)
+    batch = {
+        name: jax.ShapeDtypeStruct((devices, *x.shape[1:]), x.dtype, sharding=rows)
+        for name, x in row.items()
+    }
+    settings = OptimizerSettings()
+    state, total = mesh.placed_shapes(step.begin.eval_shape(params, engine, settings), pod)
+
+    def export(function, *arguments):
+        return jax.export.export(function, platforms=["tpu"])(*arguments)
+
+    accumulate = export(step.accumulate, total, params, frozen, batch, engine)
+    update = export(step.update, state, total, engine, settings, 1000)
+
+    assert assembly.count(frozen) > 110e6
+    for exported in accumulate, update:
+        assert (exported.nr_devices, exported.platforms) == (devices, ("tpu",))
+    assert [x.shape for x in accumulate.out_avals] == [x.shape for x in jax.tree.leaves(total)]
+    assert ("tpu_custom_call" in accumulate.mlir_module()) == (attention == "splash")
+    held = sum(np.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(frozen))
+    assert held == pytest.approx(assembly.count(frozen) / fsdp, rel=0.01)
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    id: int
+    slice_index: int
+    process_index: int = 0
+    platform: str = "gpu"
+    device_kind: str = "GPU"
+    core_count: int = 1
+
+
+def test_fsdp_stays_within_each_host_of_a_gpu_cluster():
+    gpus = [Gpu(number, slice_index=number % 2) for number in range(8)]
+    grid = mesh.make_mesh(4, gpus).devices
+    assert [[gpu.id for gpu in row] for row in grid] == [[0, 2, 4, 6], [1, 3, 5, 7]]
+
+
+def test_fsdp_must_divide_the_devices():
+    with pytest.raises(UserError, match=r"fsdp=3 must divide the number of devices, 1\."):
+        mesh.make_mesh(3)
