@@ -11,7 +11,10 @@ import json
 import logging
 import os
 import shutil
+import signal
+import sys
 import tempfile
+import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
@@ -53,11 +56,14 @@ class Cache:
     def create(self, name: str, build: Callable[[epath.Path], epath.Path]) -> epath.Path:
         """`build` gets an empty local folder, and returns the folder within it to publish."""
         if not files.is_local(self.root):
-            with tempfile.TemporaryDirectory(prefix="mmprompt-") as scratch:
+            with (
+                _unwinding_on_sigterm(),
+                tempfile.TemporaryDirectory(prefix="mmprompt-") as scratch,
+            ):
                 return self._upload(name, build(epath.Path(scratch)))
         self.root.mkdir(parents=True, exist_ok=True)
         self._remove_abandoned_builds()
-        with self._lock(name):
+        with self._lock(name), _unwinding_on_sigterm():
             if not self.find(name):  # Another process may have built it meanwhile.
                 scratch_folder = self.root / f".{name}.partial"
                 shutil.rmtree(scratch_folder, ignore_errors=True)
@@ -105,6 +111,20 @@ class Cache:
 
     def _receipt(self, request: str) -> epath.Path:
         return self.root / "receipts" / f"{request}.json"
+
+
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """By default SIGTERM ends the process without running the clean-up."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _stamps(paths: list[str]) -> Iterable[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import io
+import os
 import re
 import uuid
 from collections.abc import Iterable, Sequence
@@ -28,8 +29,10 @@ def write_csv(
     target = files.resolve(path)
     partial = target.parent / f".{target.name}.{uuid.uuid4().hex[:8]}.partial"
     try:
-        if target.is_dir():
-            raise UserError(f"{target} is a folder. Give the name of the CSV file to write.")
+        # Renaming over a device, such as /dev/stdout, would replace the device itself.
+        is_special = os.path.exists(target) and not os.path.isfile(target)
+        if target.is_dir() or is_special or str(target).startswith("/dev/std"):
+            raise UserError(f"{target} is not a file. Give the name of the CSV file to write.")
         target.parent.mkdir(parents=True, exist_ok=True)
         with io.TextIOWrapper(partial.open("wb"), "utf-8", errors="replace", newline="") as file:
             writer = csv.writer(file)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from jaxtyping import Int
 
-from data_pipelines import labels, missing
+from data_pipelines import missing
 from data_pipelines.dataset import UNKNOWN_ANSWER, Dataset, Index
 from data_pipelines.stored import StoredDataset
 from data_pipelines.survey import Entry
@@ -43,7 +43,7 @@ def summarize(dataset: Dataset) -> str:
         for number, name in enumerate(dataset.task.classes):
             rows.append([f"  {name}", *("-" if x is None else int(x[number]) for x in counts)])
 
-    lines = [labels.describe(dataset.task), "", *_aligned(rows), ""]
+    lines = [*_aligned(rows), ""]
     lines += [f"{x.name}: width {x.width:,}, frames up to {x.frames:,}" for x in dataset.features]
     for (name, source), index in zip(dataset.sources.items(), indexes, strict=True):
         lines.append(f"{name}: {source}{' (no labels)' if index.labels is None else ''}")

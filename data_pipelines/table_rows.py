@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import os
 import posixpath
+import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -23,6 +24,7 @@ SPLIT_NAMES = {
 }
 _OTHER_NAMES = {"image": ["img"], "label": ["labels"]}
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+_PROSE = re.compile(r"[^\W\d][,.:;!?]? [^\W\d]|[^\x00-\x7f]{5}")  # Some scripts have no spaces.
 _SAMPLED_ROWS = 100
 
 
@@ -125,7 +127,7 @@ def _looks_like(column: str, cell: Any) -> str | None:
         return "image"
     if isinstance(cell, str) and cell.strip().lower().endswith(_IMAGE_SUFFIXES):
         return "image"
-    if isinstance(cell, str) and (len(cell.split()) > 1 or (len(cell) > 4 and not cell.isascii())):
+    if isinstance(cell, str) and _PROSE.search(cell):
         return "text"
     return next((role for role in ("image", "text") if role in column and cell), None)
 

@@ -2,6 +2,7 @@ import dataclasses
 import os
 import pathlib
 import shutil
+import signal
 from concurrent import futures
 
 import fsspec
@@ -82,6 +83,21 @@ def test_a_failed_build_leaves_nothing(tmp_path, prepared, monkeypatch, failure,
     with pytest.raises(seen):
         prepared(tmp_path)
     assert folders(prepared) == []
+
+
+def test_sigterm_leaves_nothing(tmp_path, prepared, monkeypatch):
+    def terminate(*_):
+        signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
+
+    samples.pet_tables(tmp_path)
+    monkeypatch.setattr(stored, "save_manifest", terminate)
+    before = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            prepared(tmp_path)
+    finally:
+        after = signal.signal(signal.SIGTERM, before)
+    assert (folders(prepared), after) == ([], signal.SIG_DFL)
 
 
 def test_two_at_once_build_once_and_clear_what_a_killed_one_left(tmp_path, prepared, builds):

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import subprocess
 import sys
 
@@ -87,6 +88,13 @@ def test_text_stays_text_in_a_spreadsheet(tmp_path):
             ["'+p"],
             ["'=1+1", "' @SUM(A1)", "'-2+3", "'\tx", "-1", "-0.25", "007", 'é, "x"\ny'],
         ]
+
+
+def test_only_a_file_is_written_over(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path, tmp_path / "pipe"):
+        with pytest.raises(UserError, match="is not a file"):
+            write_csv(path, ["id"], [])
 
 
 def test_a_failed_write_keeps_the_older_file(tmp_path):

@@ -94,6 +94,11 @@ def test_quotes_are_plain_text_in_a_tsv_file_that_does_not_quote(tmp_path):
     assert [row[2] for row in read(path)] == ['"Hi" she said', '"open', "last"]
 
 
+def test_a_table_may_lack_a_modality_and_have_other_columns(tmp_path):
+    path = write(tmp_path / "a.csv", "image,taken,by\na.png,2024-01-02 10:00,Zoë\n")
+    assert read(path) == [("1", "a.png", None, None)]
+
+
 def test_configured_columns_and_encoding(tmp_path):
     path = write(tmp_path / "a.csv", "Plot Summary,text,genre\nЖизнь,x,a\n".encode("cp1251"))
     columns = Columns(text="plot_summary", label="Genre")
