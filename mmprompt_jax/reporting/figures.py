@@ -92,7 +92,7 @@ class Figure:
             keys["Paper"] = Line2D([], [], color="black", marker="o", **_PAPER)
 
         columns = min(len(self.panels), PANELS_IN_A_ROW)
-        rows, width = -(-len(self.panels) // columns), max(3.6 * columns, 6.4)
+        rows, width = -(-len(self.panels) // columns), 4.2 + 2.2 * columns
         labels = [_wrap(label, 60) for label in keys]
         in_a_row = max(int(width / (0.7 + 0.08 * max(map(len, labels)))), 1)
         key_lines = -(-len(keys) // in_a_row) * max(label.count("\n") + 1 for label in labels)

@@ -59,7 +59,9 @@ def gallery(manifest: Manifest, stored: CaseLogits, cases: Int[np.ndarray, "N"])
     task, logits, labels = manifest.task, stored.select(cases), stored.index.labels
     assert labels is not None
     severities = severity(task, logits, labels)
-    worst = np.argsort(-severities, kind="stable")[: min(SHOWN, np.count_nonzero(severities))]
+    wrong = np.argsort(-severities, kind="stable")[: np.count_nonzero(severities)]
+    # One for each item, or the many plots of one film would fill the page.
+    worst = wrong[np.sort(np.unique(stored.index.items[wrong], return_index=True)[1])[:SHOWN]]
     truths = tasks.name_decisions(task, labels[worst])
     predictions = tasks.name_decisions(task, tasks.decide(task, logits[worst]))
     if task.kind == "single_label":

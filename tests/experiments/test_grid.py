@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmprompt_jax import cli
-from mmprompt_jax.config import files
+from mmprompt_jax.config import files, to_settings
 from mmprompt_jax.experiments import grid, workers
 from mmprompt_jax.experiments.runner import Sweep
 from mmprompt_jax.workbench import Workbench
@@ -46,15 +46,14 @@ def test_table_1_lists_27_cells_for_each_seed_and_writes_nothing(tmp_path, capsy
     assert not (tmp_path / "new").exists()
 
 
-def test_table_1_gives_each_dataset_the_settings_of_its_own_config():
-    for cell in grid.expand("ablations/table1", {"data.path": "gs://bucket/data/"}).cells:
+def test_table_1_gives_each_dataset_its_folder_and_the_settings_of_its_own_config(tmp_path):
+    folders = {"mmimdb": tmp_path / "mmimdb", "food101": tmp_path, "hateful_memes": tmp_path}
+    folders["mmimdb"].mkdir()
+    for cell in grid.expand("ablations/table1", {"data.path": str(tmp_path)}).cells:
         name, kind = cell.axes["data.name"], cell.axes["missing.type"]
         changes = {f"missing.{split}.type": kind for split in ("train", "val", "test")}
-        changes |= {
-            "data.path": f"gs://bucket/data/{name}",
-            "prompt.kind": cell.axes["prompt.kind"],
-        }
-        assert cell.settings == grid.expand(name, changes, {"seed": [0]}).cells[0].settings
+        changes |= {"data.path": str(folders[name]), "prompt.kind": cell.axes["prompt.kind"]}
+        assert cell.settings == to_settings(files.load_config(name, changes))
 
 
 def test_layer_ranges_follow_the_backbones_depth(tmp_path):
