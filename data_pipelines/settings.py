@@ -122,7 +122,7 @@ class DataSettings:
 
 def feature_locations(listed: str) -> dict[str, str]:
     """Reads "visual,audio=FILE" as each modality's path, which is "" where none is given."""
-    found = {}
+    found: dict[str, str] = {}
     for entry in filter(str.strip, listed.split(",")):
         name, _, path = (part.strip() for part in entry.partition("="))
         if not re.fullmatch(r"[a-z][a-z0-9_-]*", name) or name in (*found, *_RESERVED_NAMES):
