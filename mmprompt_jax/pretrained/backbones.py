@@ -10,7 +10,7 @@ from etils import epath
 
 from data_pipelines.errors import UserError
 from mmprompt_jax.config import Settings
-from mmprompt_jax.pretrained import language, towers, vilt
+from mmprompt_jax.pretrained import clip, language, towers, vilt
 from mmprompt_jax.pretrained.lightning import LightningSource
 from mmprompt_jax.pretrained.parts import Backbone, Params
 from mmprompt_jax.pretrained.source import Source
@@ -29,13 +29,13 @@ def describe(settings: Settings) -> Backbone:
         is_file = names.name.endswith(".ckpt") or epath.Path(names.name).is_file()
         source = LightningSource(names.name) if is_file else Source(names.name)
         family = source.config["model_type"]
-        if family != "vilt":
+        if family not in ("vilt", "clip"):
             raise UserError(
-                f"{names.name} is a {family} model, and backbone.name takes ViLT. "
+                f"{names.name} is a {family} model, and backbone.name takes ViLT or CLIP. "
                 "Give a text and an image model as backbone.text and backbone.image. "
                 "For a language model with audio or video features, use --config=qap/table."
             )
-        backbone = vilt.describe(source, *sizes)
+        backbone = (vilt if family == "vilt" else clip).describe(source, *sizes)
     return with_tokenizer(backbone, names.tokenizer)
 
 
