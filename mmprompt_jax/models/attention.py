@@ -23,13 +23,15 @@ def plain_attention(
     mask: Bool[Array, "B #Q S"],
     drop_weights: Callable[[Weights], Weights] | None = None,
 ) -> Queries:
-    query = query * query.shape[-1] ** -0.5
-    scores = jnp.einsum("bqhe,bshe->bhqs", query, key, preferred_element_type=jnp.float32)
-    # Finite, so that a row without any key stays finite.
-    weights = jax.nn.softmax(jnp.where(mask[:, None], scores, -1e30))
+    q, k, v = (x.swapaxes(1, 2) for x in (query * query.shape[-1] ** -0.5, key, value))
+    scores = jnp.matmul(q, k.mT, preferred_element_type=jnp.float32)
+    scores += jnp.where(mask[:, None], 0, -1e30)  # Finite, for the sake of rows without any key.
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    total = weights.sum(-1, keepdims=True)
     if drop_weights:
         weights = drop_weights(weights)
-    return jnp.einsum("bhqs,bshe->bqhe", weights.astype(value.dtype), value)
+    # Dividing the output and not the weights saves passes over the largest array, both ways.
+    return (weights.astype(v.dtype) @ v / total).astype(v.dtype).swapaxes(1, 2)
 
 
 def cudnn_attention(query: Queries, key: Keys, value: Keys, mask: Bool[Array, "B S"]) -> Queries:
