@@ -11,7 +11,7 @@ import time
 
 import pytest
 
-from mmprompt_jax.cluster import commands, worker
+from mmprompt_jax.cluster import bundle, commands, worker
 
 STAND_INS = pathlib.Path(__file__).with_name("stand_ins.py")
 
@@ -94,6 +94,9 @@ def world(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.setenv("STAND_IN_ROOT", str(tmp_path))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    # A stand-in job needs no code, and packing the real checkout would take most of a test's time.
+    (tmp_path / "pyproject.toml").write_text("[project]\ndependencies=[]\noptional-dependencies={}")
+    monkeypatch.setattr(bundle, "ROOT", tmp_path)
     world = World(tmp_path, capsys)
     yield world
     for folder in world.folders():

@@ -4,10 +4,12 @@ import json
 import socket
 import sys
 
+from mmprompt_jax.cluster import bundle
 from tests import tiny
 
 
-def test_two_hosts_train_one_model_in_a_workdir_with_spaces_and_quotes(world):
+def test_two_hosts_train_one_model_in_a_workdir_with_spaces_and_quotes(world, monkeypatch):
+    monkeypatch.setattr(bundle, "ROOT", tiny.ROOT)
     workdir = world.root / """it's a "first"  run"""
     table = tiny.write_table(world.root / "table")
     flags = tiny.flags(
