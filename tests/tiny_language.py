@@ -94,7 +94,7 @@ def write_csv(path, rows):
     return path
 
 
-def write_colour_questions(folder, counts=(("train", 3000), ("val", 100), ("test", 300))):
+def write_colour_questions(folder, counts=(("train", 2000), ("val", 100), ("test", 200))):
     """Ten frames each show a thing and its colour, in any order, and the question names one."""
     rng, videos = np.random.default_rng(0), {}
     for split, count in counts:

@@ -9,18 +9,20 @@ from mmprompt_jax import load_config
 
 
 def get_config() -> ConfigDict:
-    # As there, nothing is hidden for good, and training examples draw a new case in every epoch.
-    config = load_config("table")
+    config = load_config("table")  # It hides no validation or test data.
     config.data.template = "{text}"  # Without a [MASK], the labels need not be meaningful words.
     config.backbone.name = "google-bert/bert-base-uncased"
 
-    # Missing-aware prompts, on top of the query prompts.
+    # Missing-aware prompts on top of the query prompts, with some training examples in every case.
+    # Resampling would leave only one example in seven complete, and fewer with more modalities.
     config.prompt.kind = "attention"
     config.prompt.length = 4
     config.prompt.start = "normal"
+    config.missing.resample = False
+    config.missing.train.rate = 0.3
 
-    # A short run from a cold start: the gates are ajar, and the rates far above the paper configs'.
-    config.query.gate_start = 0.1
+    # A short run from a cold start needs far higher rates than FrozenBiLM's fine-tuning.
+    config.optimizer.prompts.learning_rate = 1e-3
     config.optimizer.adapters.learning_rate = 5e-4
     config.optimizer.clip_norm = 1.0
     for group in ("prompts", "adapters", "head"):

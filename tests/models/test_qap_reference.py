@@ -105,10 +105,12 @@ def test_logits_loss_and_gradients(case, backbone):
 
     def loss(trained):
         variables = {"params": assembly.merge(frozen, trained)}
-        logits = module.apply(variables, batch, Mode()).logits
+        (logits, _), kept = module.apply(
+            variables, batch, Mode(), capture_intermediates=lambda _, method: method == "each_text"
+        )
         losses = tasks.loss(task, logits, STORED[f"in/{label}_label"])
         if head == "mc":  # The reference has both Yes and No, of which the model returns the gap.
-            logits = module.apply(variables, batch, Mode(), method="each_text")[0]
+            ((logits, _),) = kept["intermediates"]["each_text"]
         return losses.mean(), logits[:, 0] if head == "reg" else logits
 
     (found, logits), grads = jax.device_get(

@@ -1,0 +1,59 @@
+"""Compares the logits at [MASK] with those of transformers, on real weights. Needs torch.
+
+python -m benchmarks.masked_logits google-bert/bert-base-uncased FacebookAI/roberta-base
+"""
+
+import sys
+
+import jax
+import numpy as np
+import torch
+import transformers
+
+from data_pipelines.dataset import Example, Task
+from data_pipelines.shaping import Shape
+from mmprompt_jax import assembly, load_config
+from mmprompt_jax.config import to_settings
+from mmprompt_jax.models.answering import AnswerHead
+from mmprompt_jax.models.mode import Mode
+from mmprompt_jax.workbench import Workbench
+
+QUESTIONS = ("Is the ukulele in the video always playing?", "Where is the performance?")
+TASK = Task("single_label", ("yes", "no"), "accuracy")
+
+
+def our_logits(name: str) -> tuple[list[list[int]], np.ndarray]:
+    """Returns each question's tokens, and its logits with every known word as an answer."""
+    overrides = {"backbone.name": name, "query.adapter_factor": 0}
+    settings = to_settings(load_config("qap/music_avqa", overrides))
+    pretrained = Workbench().pretrained(settings)
+    model = assembly.assemble(settings, pretrained.backbone, pretrained.tokenizer, TASK, ("text",))
+    every_word = tuple((word,) for word in range(pretrained.backbone.text_spec.vocabulary))
+    module = model.module.clone(head=AnswerHead(every_word))
+    preprocessor = pretrained.preprocessor(pretrained.tokenizer)
+    rows = [Example(preprocessor.tokenize(question)[0]) for question in QUESTIONS]
+    batch = model.layout.collate(rows, np.zeros((len(rows), 2)), Shape(0, len(rows), 32))
+    with jax.default_matmul_precision("highest"):
+        output = jax.jit(module.apply)({"params": pretrained.weights}, batch, Mode())
+    return [np.asarray(row.tokens).tolist() for row in rows], np.asarray(output.logits)
+
+
+def compare(name: str) -> None:
+    tokens, ours = our_logits(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForMaskedLM.from_pretrained(name)
+    texts = [f"Question: {question} Answer: {tokenizer.mask_token}." for question in QUESTIONS]
+    inputs = tokenizer(texts, padding=True, return_tensors="pt")
+    with torch.no_grad():  # The answer head has no bias for each word.
+        logits = model(**inputs).logits - model.get_output_embeddings().bias
+    theirs = logits[inputs.input_ids == tokenizer.mask_token_id].numpy()
+    same = tokens == tokenizer(texts).input_ids
+    print(
+        f"{name}: {'the same' if same else 'other'} tokens; the logits reach "
+        f"{np.abs(theirs).max():.1f} and differ by at most {np.abs(ours - theirs).max():.1e}"
+    )
+
+
+if __name__ == "__main__":
+    for argument in sys.argv[1:]:
+        compare(argument)

@@ -1,0 +1,111 @@
+"""The readers of Music-AVQA, How2QA, TVQA and CMU-MOSEI."""
+
+import collections
+import json
+import pickle
+
+import numpy as np
+
+from data_pipelines import prepare
+from data_pipelines.dataset import UNKNOWN_ANSWER
+from data_pipelines.preprocess import Preprocessor
+from data_pipelines.settings import DataSettings
+from data_pipelines.sources import templated
+from tests import tiny_language
+from tests.tiny_language import write_csv
+
+VIDEO = "abcdefghijk"
+SECONDS = np.arange(130.0)[:, None]  # Each frame holds its own time.
+CHOICE = "{question} {choice} [MASK] {subtitles}"
+
+
+def read(folder, name, template, split="train", keys=(VIDEO,)):
+    np.savez(folder / "visual.npz", **dict.fromkeys(keys, SECONDS))
+    source = templated.source(DataSettings(name=name, path=str(folder), template=template))
+    return list(source.parts[split].rows())
+
+
+def times(row):
+    return row.features["visual"][:, 0].tolist()
+
+
+def test_music_avqa_fills_its_slots(tmp_path):
+    question = {
+        "video_id": VIDEO,
+        "question_id": 7,
+        "type": '["Audio", "Comparative"]',
+        "question_content": "Is the <Object> on the <LR>?",
+        "templ_values": '["electric_bass", "left"]',
+        "question_deleted": 0,
+        "anser": "yes",
+    }
+    changes = [{}, {"question_deleted": 1}, {"templ_values": "[]"}]
+    (tmp_path / "avqa-val.json").write_text(json.dumps([question | x for x in changes]))
+    good, bad = read(tmp_path, "music_avqa", "{question} [MASK]")
+    assert (good.id, good.text) == ("7", "Is the electric bass on the left?")
+    assert (good.labels, good.kind) == (("yes",), "Audio/Comparative")
+    assert times(good) == list(range(0, 130, 13))
+    assert bad.where.endswith("question 3") and "0 templ_values for 2 slots" in bad.problem
+
+
+def test_unknown_answers_are_dropped_in_training_and_wrong_elsewhere(tmp_path):
+    for split in ("train", "val", "test"):
+        rows = [[VIDEO, "what", answer] for answer in ("red", "blue", "green")]
+        write_csv(tmp_path / f"{split}.csv", [["video_id", "question", "answer"], *rows])
+    (tmp_path / "vocab.json").write_text(json.dumps({"blue": 1, "red": 0}))
+    template = "{question} [MASK]"
+    settings = DataSettings(name="music_avqa", path=str(tmp_path), template=template)
+    dataset = prepare.prepare(settings, Preprocessor(tiny_language.tokenizer(), 16, None, template))
+    assert dataset.splits["train"].index.labels.tolist() == [0, 1]
+    assert dataset.splits["test"].index.labels.tolist() == [0, 1, UNKNOWN_ANSWER]
+
+
+def test_how2qa_is_shuffled_and_its_public_validation_file_is_the_test(tmp_path):
+    line = [VIDEO, "[62.5:64.0]", "x", "y", "z", "what", "right"]
+    for split in ("train", "val"):
+        write_csv(tmp_path / f"how2QA_{split}_release.csv", [line] * 200)
+    lines = [{"start": t, "end": t + 1, "text": f"at{t}"} for t in (0, 2, 4, 6)]
+    (tmp_path / "subtitles.pkl").write_bytes(pickle.dumps({f"{VIDEO}_60_120": lines}))
+    rows = read(tmp_path, "how2qa", CHOICE, "test")
+    assert (times(rows[0]), rows[0].subtitles) == ([62, 63, 64], "at2 at4")
+    assert {row.choices[int(row.labels[0][1])] for row in rows} == {"right"}
+    assert {tuple(sorted(row.choices)) for row in rows} == {("right", "x", "y", "z")}
+    assert sorted(collections.Counter(row.labels for row in rows).values())[-4] > 35
+
+
+def test_frozenbilm_s_clips_find_features_by_clip_or_by_video(tmp_path):
+    header = ["qid", "video_id", "start", "end", "question", "a0", "a1", "a2", "a3", "answer_id"]
+    write_csv(tmp_path / "train.csv", [header, [1, f"{VIDEO}_60_120", 2, 3, "what", *"wxyz", 0]])
+    assert times(*read(tmp_path, "how2qa", CHOICE)) == [62, 63]
+    assert times(*read(tmp_path, "how2qa", CHOICE, keys=[f"{VIDEO}_60_120"])) == [2, 3]
+
+
+def test_tvqa_reads_spans_and_reports_bad_rows(tmp_path):
+    question = {"q": "what", "vid_name": VIDEO, "answer_idx": 4, "ts": "1.5-3.2"}
+    question |= {f"a{n}": f"choice {n}" for n in range(5)}
+    changes = [{}, {"ts": "NaN-NaN"}, {"ts": "500-600"}, {"answer_idx": 5}, {"a2": " "}]
+    lines = [json.dumps({"qid": n} | question | x) for n, x in enumerate(changes)]
+    (tmp_path / "tvqa_train.jsonl").write_text("\n".join(lines))
+    span, whole, late, no_answer, no_choice = read(tmp_path, "tvqa", CHOICE)
+    assert (times(span), span.labels, span.choices[4]) == ([1, 2, 3], ("a4",), "choice 4")
+    assert times(whole) == list(range(0, 130, 13))
+    assert "none of them is from 500 to 600 s" in late.flaw
+    assert "from 0 to 4" in no_answer.problem
+    assert no_choice.problem == "its candidate a2 is empty"
+
+
+def test_mosei_goes_by_mode_and_by_video_and_clip(tmp_path):
+    rows = [["v", 1, "good", 1.5, "train"], ["v", 2, "bad", -2, "valid"]]
+    write_csv(tmp_path / "label.csv", [["video_id", "clip_id", "text", "label", "mode"], *rows])
+    for split, expected in ("train", ("v_1", ("1.5",))), ("val", ("v_2", ("-2",))):
+        (row,) = read(tmp_path, "mosei", "{text}", split, keys=["v_1", "v$_$2"])
+        assert (row.id, row.labels) == expected
+        assert len(times(row)) == 10
+
+
+def test_a_column_named_after_a_modality_holds_its_keys(tmp_path):
+    rows = [["text", "Visual", "label"], ["cat", VIDEO, "a"], ["dog", "", "b"]]
+    write_csv(tmp_path / "train.csv", rows)
+    with_video, without = read(tmp_path, "table", "{text}")
+    assert len(times(with_video)) == 10
+    assert (without.features, without.flaw) == ({}, "")
