@@ -16,6 +16,9 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "pytest",
+        "aiohttp",
+        "google.cloud.storage",
+        "google.cloud.storage_control_v2",
         "mmprompt_jax.training.job",
         "data_pipelines.builder",
         "data_pipelines.pipeline",

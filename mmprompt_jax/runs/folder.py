@@ -183,10 +183,11 @@ def check_version(version: Any, path: epath.Path) -> None:
 
 
 def root_cause(error: BaseException) -> str:
-    """One line, without the source locations and specs that TensorStore appends."""
+    """One line. TensorStore puts the cause after a chain of paths, and before its own details."""
     while error.__cause__:
         error = error.__cause__
-    return re.split(r"\n| \[(?:source locations|\w+=)", str(error) or repr(error))[0][:400]
+    line = re.split(r"\n| \[(?:source locations|\w+=)", str(error) or repr(error))[0]
+    return (line.rpartition(": ")[2] if re.match('[A-Z_]+: .*": ', line) else line)[:400]
 
 
 def _open_bucket(url: str) -> None:

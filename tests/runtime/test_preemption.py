@@ -4,6 +4,8 @@ import os
 import random
 import signal
 
+import pytest
+
 import mmprompt_jax
 from tests import bucket as buckets
 from tests import forks, probes, tiny
@@ -37,6 +39,14 @@ def test_sigkill_at_random_moments_changes_no_bit(table, undisturbed, tmp_path):
     probes.assert_identical(workdir, undisturbed)
 
 
+def train_twice(*arguments):
+    """Two launches for the price of compiling once."""
+    with pytest.raises(SystemExit) as first:
+        forks.train(*arguments)
+    forks.note("status", first.value.code)
+    forks.train(*arguments[:3])
+
+
 def test_two_hosts_in_a_bucket_survive_sigterm_and_the_death_of_one(table, undisturbed, tmp_path):
     with buckets.serve() as bucket:
         for path in filter(os.path.isfile, table.rglob("*")):
@@ -45,22 +55,19 @@ def test_two_hosts_in_a_bucket_survive_sigterm_and_the_death_of_one(table, undis
         common = table, f"{buckets.URL}/my run", LONG | places | {"runtime__checkpoint_steps": 20}
         common += [buckets.sign_in_anonymously], [probes.hurry_lease]
 
-        def launch(name, *fate_of_follower):
-            each = [common, (*common, *fate_of_follower)]
-            return forks.hosts(tmp_path / name, forks.train, each, env=bucket.env)
-
-        # One host's signal stops both at one step, and no step is lost.
-        for host in launch("stopped", [probes.signal_at, signal.SIGTERM, 7]):
-            assert "Stopped after step 9." in host.ends_with(143).output
-        assert "my run/.lock" not in bucket.objects
-
-        leader, follower = launch("killed", [probes.signal_at, signal.SIGKILL, 11])
+        fate = [probes.signal_at, signal.SIGTERM, 7], [probes.signal_at, signal.SIGKILL, 11]
+        each = [common, (*common, *fate)]
+        leader, follower = forks.hosts(tmp_path / "first", train_twice, each, env=bucket.env)
         follower.ends_with(-signal.SIGKILL)
         assert leader.wait() not in (0, 143) and "Resuming after step 9 " in leader.output
+        # One host's SIGTERM, which came in step 8, stopped both at one step, and none was lost.
+        for host in leader, follower:
+            assert host.noted("status") == [143] and "Stopped after step 9." in host.output
 
-        for host in launch("finished"):
+        for host in forks.hosts(tmp_path / "last", forks.train, [common] * 2, env=bucket.env):
             host.ends_with(0)
 
+    assert "my run/.lock" not in bucket.objects
     for key, data in bucket.objects.items():
         if key.startswith("my run/") and key.count("/") == 1:
             (tmp_path / key.partition("/")[2]).write_bytes(data)
