@@ -29,11 +29,15 @@ def run(args: argparse.Namespace, overrides: Mapping[str, Any]) -> int:
         _check(sweep)  # Once here, rather than the same refusal from every worker.
         return workers.run_on_gpus(args.gpus, _worker_arguments(args))
 
+    import jax
+
     from mmprompt_jax.runtime import processes
 
     outcome = sweep.run()
     if processes.is_leader():
         print(outcome, file=sys.stderr if outcome.failed else sys.stdout)
+    if outcome.failed:  # The exit is then abrupt, and would crash the hosts that are still there.
+        jax.distributed.shutdown()
     return int(bool(outcome.failed))
 
 

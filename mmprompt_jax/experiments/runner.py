@@ -153,8 +153,8 @@ def _attempt(run: Run, workbench: "Workbench", outcome: Outcome, since: float, p
         expected = isinstance(error, UserError)
         if not (alone or expected):
             raise  # The other hosts know nothing of it, and are waiting inside this run.
+        outcome.failed[run.name] = cause = str(error) if expected else repr(error)
         if processes.is_leader():
-            outcome.failed[run.name] = cause = str(error) if expected else repr(error)
             logger.error("It failed: %s", cause, exc_info=not expected)
             folder.write_json(FAILURE, {"cause": cause, "time": time.time()})
     else:

@@ -56,11 +56,11 @@ def robustness_curves(groups: Sequence[Group]) -> list[Figure]:
     sets = _split(models.values(), apart)
     if len(sets) > MOST_FIGURES or max(map(len, sets), default=0) > MOST_LINES:
         return []
-    masks: dict[str | None, robustness.Masks] = {}
+    masks: dict[object, robustness.Masks] = {}
 
     def curves_of(result: results.Result) -> robustness.Curves:
         manifest, stored = result.manifest, results.stored_logits(result.folder)
-        if (data := manifest.data_fingerprint) not in masks:
+        if (data := (manifest.data_fingerprint, manifest.modalities)) not in masks:
             masks[data] = robustness.draw_masks(stored.index, manifest.modalities, "test")
         return robustness.curves(manifest.task, stored, masks[data])
 

@@ -85,7 +85,7 @@ def axis_value(axis: str, value: Any) -> str:
         return NOTHING
     if axis.startswith("missing.") and axis.endswith(".rate"):
         return f"{100 * value:g}%"
-    return _DATASETS.get(value, value) if axis == "data.name" else str(value)
+    return _DATASETS.get(value, value) if axis == "data.name" else str(value) or "(none)"
 
 
 def place_title(place: dict[str, Any]) -> str:

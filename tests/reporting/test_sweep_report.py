@@ -135,12 +135,18 @@ def test_untested_runs_show_validation_scores_as_such(tmp_path):
     assert figures["scores"].panels[0].y_label == "Validation macro-F1 (%)"
 
 
-def test_three_modalities_have_seven_cases(tmp_path):
-    modalities = ("text", "visual", "audio")
-    tables, figures = parts_of(made_up.sweep("demo", tmp_path, axes=KINDS, modalities=modalities))
+def test_the_cells_of_one_grid_may_have_one_modality_or_three(tmp_path):
+    sweep = made_up.sweep(
+        "qap/mosei", tmp_path, axes={"data.features": ["", "visual,audio"]}, finished=0
+    )
+    made_up.finish(sweep.runs[0], ("text",))
+    made_up.finish(sweep.runs[1], ("text", "visual", "audio"))
+    tables, figures = parts_of(sweep)
     assert sum(x.startswith(("Missing", "Complete")) for x in tables["cases"].header) == 7
-    titles = [panel.title for panel in figures["robustness"].panels]
-    assert titles == ["Missing text", "Missing visual", "Missing audio", "Missing any"]
+    assert [row[0] for row in tables["cases"].rows] == ["(none)", "visual,audio"]
+    lines = {panel.title: len(panel.series) for panel in figures["robustness"].panels}
+    assert lines == {"Missing any": 2, "Missing text": 1, "Missing visual": 1, "Missing audio": 1}
+    assert Image.open(io.BytesIO(figures["robustness"].render()["png"])).height > 1000
 
 
 def test_runs_of_other_data_or_settings_are_not_mixed_in(tmp_path):
