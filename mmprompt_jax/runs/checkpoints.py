@@ -109,7 +109,8 @@ class Checkpoints:
             processes.on_leader(lambda: self._set_aside(steps[: len(faults)]))
         self._latest = copy.deepcopy(record)
         leaves = [restored["optimizer"][path] for path in _by_path(optimizer)]
-        return restored["params"], jax.tree.structure(optimizer).unflatten(leaves), record.progress
+        optimizer = jax.tree.unflatten(jax.tree.structure(optimizer), leaves)
+        return restored["params"], optimizer, record.progress
 
     def best(self, like: Params) -> tuple[int, Params]:
         """Returns the best step and its parameters, even while a live run replaces them."""

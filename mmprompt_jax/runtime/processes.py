@@ -90,7 +90,7 @@ def in_cluster() -> bool:
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         return True
     # When it is imported, JAX puts "tpu" here if it finds both the chips and their library.
-    if "tpu" not in (jax.config.jax_platforms or "").split(","):
+    if "tpu" not in (jax.config.values["jax_platforms"] or "").split(","):
         return False
     if os.environ.get("TPU_PROCESS_BOUNDS") == "1,1,1":  # A job confined to some of the chips.
         return False
@@ -101,7 +101,7 @@ def in_cluster() -> bool:
 
 
 def use_compilation_cache(runtime: RuntimeSettings) -> None:
-    if runtime.compilation_cache and not jax.config.jax_compilation_cache_dir:
+    if runtime.compilation_cache and not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", os.path.join(cache_root(), "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_enable_compilation_cache", runtime.compilation_cache)
@@ -177,7 +177,8 @@ def unshared_errors() -> Iterator[None]:
 class Poll:
     """Tells every host, at the same step, whether any host has raised each of some flags."""
 
-    def __init__(self, mesh: jax.sharding.Mesh):
+    def __init__(self, mesh: meshes.AnyMesh):
+        assert isinstance(mesh, jax.sharding.Mesh)
         self._mesh = mesh
         self._earlier: Array | None = None
 

@@ -86,8 +86,8 @@ def test_a_run_goes_back_from_a_damaged_checkpoint_to_the_same_end(table, finish
 def limit_files_after_two_saves():
     def limit(checkpoints, *_):
         checkpoints.wait()
-        if next(saves) == 2:  # Below the arrays of a checkpoint, and above the other files.
-            resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
+        if next(saves) == 2:  # Below the largest array, and above the log and the history.
+            resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
 
     saves = itertools.count(1)
     probes.after(Checkpoints, "save", limit)

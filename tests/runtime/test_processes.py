@@ -29,7 +29,9 @@ def starts(monkeypatch):
     def start(platforms="cpu", **variables):
         calls = []
         fake = types.SimpleNamespace(
-            config=types.SimpleNamespace(jax_platforms=platforms, update=lambda *_: None),
+            config=types.SimpleNamespace(
+                values={"jax_platforms": platforms}, update=lambda *_: None
+            ),
             distributed=types.SimpleNamespace(
                 is_initialized=bool, initialize=lambda *_, **keywords: calls.append(keywords)
             ),
