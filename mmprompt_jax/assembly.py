@@ -16,7 +16,11 @@ from data_pipelines.dataset import Example, FeatureSpec, Task
 from data_pipelines.shaping import Shape
 from mmprompt_jax import language_assembly
 from mmprompt_jax.config import Settings
+from mmprompt_jax.config.settings import PromptSettings
 from mmprompt_jax.methods import prompts
+from mmprompt_jax.methods.lora import Lora
+from mmprompt_jax.methods.modality_prompts import ModalityPrompts
+from mmprompt_jax.methods.prompt_pool import PromptPool
 from mmprompt_jax.models.answering import Answerer
 from mmprompt_jax.models.classifier import Classifier, Head
 from mmprompt_jax.models.mode import Mode
@@ -39,6 +43,8 @@ class Model:
         """Returns "frozen", or the name of a parameter's group under `optimizer.*`."""
         if path[0] == "fusion":  # Its matrices want a lower rate than its prompts and gates.
             return "prompts" if path[1] in ("prompts", "gates") else "adapters"
+        if path[0] == "lora":
+            return "adapters"
         if path[0] != "backbone" or self.trains_backbone:
             return path[0]
         is_trained_norm = isinstance(self.module, Answerer) and path[-2].endswith("_norm")
@@ -91,8 +97,7 @@ def assemble(
     features: tuple[FeatureSpec, ...] = (),
 ) -> Model:
     cases = missing.case_count(modalities)
-    prompted = settings.prompt.kind != "none"
-    method = prompts.MissingAwarePrompts(settings.prompt, cases) if prompted else None
+    method = _prompts(settings.prompt, modalities)
     module: nn.Module
     layout: Layout
     if backbone.template:
@@ -103,6 +108,8 @@ def assemble(
         head = _head(settings, backbone, len(task.classes), cases)
         module = Classifier(backbone=backbone.module, head=head, prompts=method)
         layout = _layout(settings, backbone, tokenizer)
+    if settings.lora.rank:
+        module = module.clone(lora=Lora(settings.lora))
     dropout, trains_backbone = settings.backbone.dropout, settings.backbone.trainable
     return Model(module, layout, task, modalities, dropout, trains_backbone)
 
@@ -117,6 +124,15 @@ def start_values(model: Model, pretrained: Params, seed: int) -> Params:
 def _new_parameters(model: Model, key: jax.Array) -> Params:
     # The compiler drops the forward pass and the backbone, which are not returned.
     return {name: tree for name, tree in model.initialise(key).items() if name != "backbone"}
+
+
+def _prompts(settings: PromptSettings, modalities: tuple[str, ...]) -> nn.Module | None:
+    if settings.kind == "none":
+        return None
+    if settings.sharing == "modality":
+        return ModalityPrompts(settings, len(modalities))
+    method = PromptPool if settings.sharing == "pool" else prompts.MissingAwarePrompts
+    return method(settings, missing.case_count(modalities))
 
 
 def _head(settings: Settings, backbone: Backbone, classes: int, cases: int) -> Head:

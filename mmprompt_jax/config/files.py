@@ -46,6 +46,8 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
     except (AttributeError, KeyError, TypeError, SyntaxError) as error:
         # How a locked ConfigDict refuses an unknown key or a wrong type.
         raise UserError(f"{name}: {error}") from error
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"{name}: get_config() must return a ConfigDict, not {config!r:.80}.")
     return override(config, overrides or {})
 
 

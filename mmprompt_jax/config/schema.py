@@ -1,5 +1,6 @@
 """The boundary between a ConfigDict and the checked, frozen `Settings` used everywhere else."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -50,10 +51,8 @@ class Key:
         elif self.type is bool:
             value = {"true": True, "1": True, "false": False, "0": False}.get(text.lower(), text)
         elif self.type is not str:
-            try:
+            with contextlib.suppress(ValueError):  # `check` words the refusal.
                 value = self.type(text)
-            except ValueError:
-                pass  # `check` words the refusal.
         return self.check(value)
 
 

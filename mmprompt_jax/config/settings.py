@@ -20,6 +20,16 @@ Amount = Annotated[float, Range(0)]
 Share = Annotated[float, Range(0, 1)]
 
 
+def _layers(section: str, first: int, last: int | None, depth: int, highest: int) -> range:
+    last = max(depth // 2 - 1, 0) if last is None else last
+    if not first <= last <= highest:
+        raise UserError(
+            f"{section}.first_layer={first} to {section}.last_layer={last} is not a range "
+            f"of this backbone's usable layers, which run from 0 to {highest}."
+        )
+    return range(first, last + 1)
+
+
 @dataclasses.dataclass(frozen=True)
 class BackboneSettings:
     name: str = "dandelin/vilt-b32-mlm"  # A joint model: a hub id, a folder or a .ckpt file.
@@ -48,15 +58,24 @@ class PromptSettings:
     first_layer: Natural = 0  # Layers count from 0, and both ends are included.
     last_layer: Natural | None = None  # By default the end of the first half.
     start: Literal["paper", "normal"] = "paper"  # Zeros with a row of ones, or normal(0, 0.02).
+    # A prompt for each case, as in the paper; for each modality, summed; or a pool to choose from.
+    sharing: Literal["case", "modality", "pool"] = "case"
+    orthogonality: Amount = 1.0  # The weight of the loss that keeps modalities' prompts apart.
+    pool_size: Annotated[int, Range(1, 1024)] = 12
+    pool_picks: Count = 4  # Entries that an example takes. Together they have `length` rows.
+
+    def __post_init__(self) -> None:
+        if self.sharing != "pool" or self.kind == "none":
+            return
+        unit = self.pool_picks * (2 if self.kind == "attention" else 1)
+        if self.pool_picks > self.pool_size or self.length % unit:
+            raise UserError(
+                f"With prompt.pool_picks={self.pool_picks}, prompt.pool_size must be at least "
+                f"that, and prompt.length a multiple of {unit}."
+            )
 
     def layers(self, depth: int) -> range:
-        last = max(depth // 2 - 1, 0) if self.last_layer is None else self.last_layer
-        if not self.first_layer <= last < depth:
-            raise UserError(
-                f"prompt.first_layer={self.first_layer} to prompt.last_layer={last} is not a range "
-                f"of this backbone's layers, which run from 0 to {depth - 1}."
-            )
-        return range(self.first_layer, last + 1)
+        return _layers("prompt", self.first_layer, self.last_layer, depth, highest=depth - 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,13 +93,22 @@ class QuerySettings:
     standardize: Literal["auto", "always", "never"] = "auto"  # auto: where the scale needs it.
 
     def layers(self, depth: int) -> range:
-        last = depth // 2 - 1 if self.last_layer is None else self.last_layer
-        if not self.first_layer <= last < depth - 1:
-            raise UserError(
-                f"query.first_layer={self.first_layer} to query.last_layer={last} is not a range "
-                f"within 0 to {depth - 2}: the text needs a later layer to read the result in."
-            )
-        return range(self.first_layer, last + 1)
+        """The last layer is ruled out, since the text reads a resampler's result in the next."""
+        return _layers("query", self.first_layer, self.last_layer, depth, highest=depth - 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class LoraSettings:
+    rank: Annotated[int, Range(0, 1024)] = 0  # 0 for no LoRA. It trains with `optimizer.adapters`.
+    alpha: Amount = 8.0  # The addition is scaled by alpha / rank.
+
+
+@dataclasses.dataclass(frozen=True)
+class CalibrationSettings:
+    """Fitted on validation once training has ended."""
+
+    thresholds: bool = False  # For each class, where an example can have several.
+    temperatures: bool = False  # For each case.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,7 +182,9 @@ class Settings:
     backbone: BackboneSettings = BackboneSettings()
     prompt: PromptSettings = PromptSettings()
     query: QuerySettings = QuerySettings()
+    lora: LoraSettings = LoraSettings()
     head: HeadSettings = HeadSettings()
+    calibration: CalibrationSettings = CalibrationSettings()
     missing: MissingSettings = MissingSettings()
     train: TrainSettings = TrainSettings()
     optimizer: OptimizerSettings = OptimizerSettings()

@@ -44,6 +44,10 @@ def mix(weights: Float[Array, "B K"], table: Float[Array, "K layers L D"]) -> Ar
     return jnp.einsum("bk,knld->bnld", weights, table, precision="highest")
 
 
+def unit(x: Float[Array, "... D"]) -> Float[Array, "... D"]:
+    return x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-12)
+
+
 def attach(
     settings: PromptSettings, prompts: Float[Array, "B layers L D"], tunings: Sequence[Tuning]
 ) -> list[Tuning]:

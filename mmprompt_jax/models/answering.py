@@ -56,6 +56,7 @@ class Answerer(nn.Module):
     fusion: nn.Module | None = None  # Frames by modality -> a prefix, and a tuning for each layer.
     prompts: nn.Module | None = None
     adapters: nn.Module | None = None
+    lora: nn.Module | None = None
 
     def __call__(self, batch: dict[str, Array], mode: Mode) -> Output:
         logits, penalty = self.each_text(batch, mode)
@@ -93,14 +94,15 @@ class Answerer(nn.Module):
         penalties = [jnp.zeros(rows * texts)]
 
         def tune(encoder: str, tokens: Tokens) -> Sequence[Tuning]:
-            if self.prompts is None:
-                return tunings
-            prompted, penalty = self.prompts(encoder, tokens, for_each_text(batch["case"]), tunings)
-            penalties.append(penalty)
-            return prompted
+            tuned = tunings
+            for method in filter(None, (self.prompts, self.lora)):
+                tuned, penalty = method(encoder, tokens, for_each_text(batch["case"]), tuned)
+                penalties.append(penalty)
+            return tuned
 
         text = Text(
             *(jax.lax.collapse(batch[x], 0, 2) for x in ("tokens", "text_length", "read_at"))
         )
         logits = self.head(*self.backbone(prefix, text, tune, mode))
-        return logits.reshape(rows, texts, -1), penalties[-1].reshape(rows, texts).mean(1)
+        penalty = jnp.stack(penalties).sum(0).reshape(rows, texts).mean(1)
+        return logits.reshape(rows, texts, -1), penalty

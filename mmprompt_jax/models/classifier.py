@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float
 
+from data_pipelines.collate import MISSING_IMAGE, MISSING_TEXT
 from mmprompt_jax.models.embeddings import normal
 from mmprompt_jax.models.encoder import Tokens, Tuning, gelu, layer_norm
 from mmprompt_jax.models.mode import Mode
@@ -43,7 +44,7 @@ class Classifier(nn.Module):
     backbone: nn.Module
     head: Head
     prompts: nn.Module | None = None
-    adapters: nn.Module | None = None
+    lora: nn.Module | None = None
 
     def __call__(self, batch: dict[str, Array], mode: Mode) -> Output:
         if "pooled" in batch:  # Computed beforehand, where nothing below the head can change.
@@ -59,10 +60,12 @@ class Classifier(nn.Module):
 
         def tune(encoder: str, tokens: Tokens) -> Sequence[Tuning]:
             tunings: Sequence[Tuning] = [Tuning()] * self.backbone.encoders[encoder].depth
-            for method in (self.prompts, self.adapters):
+            for method in (self.prompts, self.lora):
                 if method is not None:
                     tunings, penalty = method(encoder, tokens, batch["case"], tunings)
-                    penalties.append(penalty)
+                    # A tower adds nothing for an example that it would normally skip.
+                    absent = {"text": MISSING_TEXT, "image": MISSING_IMAGE}.get(encoder, -1)
+                    penalties.append(jnp.where(batch["case"] == absent, 0, penalty))
             return tunings
 
         features = self.backbone(batch, tune, mode)

@@ -60,18 +60,23 @@ class DebertaLayer(nn.Module):
         def heads(y: Array) -> Array:
             return y.reshape(*y.shape[:2], spec.heads, -1)
 
-        def by_offset(project: nn.Dense) -> Float[Array, "#B offsets H E"]:
+        def project(dense: nn.Dense, y: Array) -> Array:
+            return tuning.adapt(str(dense.name), y, dense(y))
+
+        def by_offset(dense: nn.Dense) -> Float[Array, "#B offsets H E"]:
             # Only the rows within reach are projected, and only once for the whole micro-batch.
             # That is why dropout, which belongs to each example, comes after the projection.
-            y = project(table[None, rows.min() : rows.max() + 1])[:, rows - rows.min()]
+            y = project(dense, table[None, rows.min() : rows.max() + 1])[:, rows - rows.min()]
             if mode.dropout_keys is not None:
                 y = jnp.broadcast_to(y, (len(x), *y.shape[1:]))
-            return heads(mode.dropout(y, f"{site}/{project.name}", jnp.asarray(rows)[None]))
+            return heads(mode.dropout(y, f"{site}/{dense.name}", jnp.asarray(rows)[None]))
 
         x, places = mesh.keep_rows(x), take(tokens.places, wanted)
-        keys = prepend(tuning.keys, Tokens(to_key(tokens.states), tokens.mask))
-        values = prepend(tuning.values, Tokens(to_value(tokens.states), tokens.mask)).states
-        q, k = heads(to_query(x)), heads(keys.states)
+        keys = prepend(tuning.keys, Tokens(project(to_key, tokens.states), tokens.mask))
+        values = prepend(
+            tuning.values, Tokens(project(to_value, tokens.states), tokens.mask)
+        ).states
+        q, k = heads(project(to_query, x)), heads(keys.states)
         prompts = k.shape[1] - tokens.mask.shape[1]  # These keys have no position.
         relative = _relative(q, k[:, prompts:], by_offset(to_query), by_offset(to_key), wanted)
         scores = _products(q, k) + jnp.pad(relative, [(0, 0), (0, 0), (0, 0), (prompts, 0)])

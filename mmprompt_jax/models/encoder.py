@@ -56,6 +56,9 @@ class Tuning(struct.PyTreeNode):
     after_attention: Partial | None = None  # states -> states, between the two halves of a layer.
     after_mlp: Partial | None = None  # (branch, places) -> branch, before the residual sum.
 
+    def adapt(self, projection: str, x: Array, y: Array) -> Array:
+        return y + self.deltas[projection](x) if projection in self.deltas else y
+
 
 # Called by a backbone with the name of an encoder and the embedded tokens that will enter it.
 Tune = Callable[[str, Tokens], Sequence[Tuning]]
@@ -88,8 +91,7 @@ class Layer(nn.Module):
         mlp_norm = layer_norm(spec.epsilon, mode.dtype, "mlp_norm")
 
         def project(name: str, x: Array, width: int = spec.width) -> Array:
-            y = nn.Dense(width, dtype=mode.dtype, name=name)(x)
-            return y + tuning.deltas[name](x) if name in tuning.deltas else y
+            return tuning.adapt(name, x, nn.Dense(width, dtype=mode.dtype, name=name)(x))
 
         x = mesh.keep_rows(tokens.states)
         source = attention_norm(x) if spec.pre_norm else x
