@@ -117,3 +117,5 @@ class Dataset:
     fingerprint: str  # Of the examples and labels, whatever folder they came from.
     sources: Mapping[str, str]  # For each split, the file or share that it was taken from.
     features: tuple[FeatureSpec, ...] = dataclasses.field(default=(), kw_only=True)
+    # The splits that the data lacked, and that were drawn from its training rows.
+    drawn: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)

@@ -132,6 +132,7 @@ def _build(
         sources={name: split.description for name, split in plan.splits.items()},
         cut_texts={split: tally.cut_texts for split, tally in tallies.items()},
         notes=plan.notes,
+        drawn=[name for name, split in plan.splits.items() if split.drawn],
         overlaps=summary.find_overlaps({split: tally.entries for split, tally in tallies.items()}),
         bad_rows=list(bad_rows.messages),
         features=tallies["train"].feature_specs(feature_names),

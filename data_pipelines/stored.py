@@ -40,6 +40,7 @@ class Manifest:
     overlaps: Sequence[str]  # Images and ids that are in more than one split.
     bad_rows: Sequence[str]  # Those that a lenient policy let pass.
     features: tuple[FeatureSpec, ...] = ()
+    drawn: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +122,7 @@ def open_dataset(folder: epath.Path) -> StoredDataset:
         folder,
         manifest,
         features=manifest.features,
+        drawn=tuple(manifest.drawn),
     )
 
 

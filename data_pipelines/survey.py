@@ -35,6 +35,7 @@ class PlannedSplit:
     description: str
     part: Part
     entries: list[Entry]
+    drawn: bool = False  # A share of the training rows, which an edit of them would redraw.
 
     def rows(self) -> Iterator[Row]:
         """Reads the chosen rows again."""
@@ -204,7 +205,7 @@ def _fill_absent_splits(
         description = f"{100 * share:g}% of {origin}, stratified, with seed {settings.split_seed}"
         taken = list(itertools.compress(train.entries, held_out))
         rest = list(itertools.compress(train.entries, np.logical_not(held_out)))
-        splits[name] = PlannedSplit(description, train.part, taken)
+        splits[name] = PlannedSplit(description, train.part, taken, drawn=True)
         splits["train"] = PlannedSplit(f"the rest of {origin}", train.part, rest)
         notes.append(f"There is no {name} split, so it is {description} (data.{name}_share).")
     return notes

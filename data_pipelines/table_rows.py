@@ -180,15 +180,19 @@ def _image(cell: Any, folder: str) -> str | bytes | None:
 def _labels(cell: Any, separator: str) -> tuple[str, ...] | None:
     if tables.is_blank(cell):
         return None
-    if isinstance(cell, str) and cell.strip().startswith(("['", '["', "[]")):
+    if isinstance(cell, str) and re.match(r"""\s*\[(['"\]]|[\d\s,.]+\]\s*$)""", cell):
         cell = _parse_list(cell)
     parts = cell if isinstance(cell, list) else text_in(cell, "label").split(separator)
-    names = (" ".join(unicodedata.normalize("NFC", name_in(x, "label")).split()) for x in parts)
+    names = [" ".join(unicodedata.normalize("NFC", name_in(x, "label")).split()) for x in parts]
+    if len(set(names)) < len(names) and set(names) <= {"0", "1", "0.0", "1.0"}:
+        raise BadCell("its labels are a 0 or 1 for each class; give the names of those that apply")
     return tuple(dict.fromkeys(filter(None, names)))
 
 
 def _parse_list(cell: str) -> list[Any]:
     """Reads a list as pandas writes it into a CSV file."""
+    if not re.search("['\"]", cell):  # Numbers, which NumPy separates by spaces alone.
+        return re.findall(r"[\d.]+", cell)
     try:
         # Python would join NumPy's ['a' 'b'] into one string.
         return list(ast.literal_eval(cell.strip().replace("' '", "', '").replace("'\n '", "', '")))

@@ -38,6 +38,12 @@ def run(arguments: Sequence[str]) -> int:
         return FAILED
     except KeyboardInterrupt:
         return INTERRUPTED
+    except RuntimeError as error:
+        if not str(error).startswith("RESOURCE_EXHAUSTED"):
+            raise
+        advice = "Lower runtime.token_budget, or share the backbone with runtime.fsdp."
+        print(f"error: A device ran out of memory. {advice}\n{error}", file=sys.stderr)
+        return FAILED
 
 
 def main() -> NoReturn:

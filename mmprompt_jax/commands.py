@@ -44,6 +44,7 @@ def add_all(commands: Any) -> None:
     parser.add_argument("--missing-type", help="a modality or both; by default the run's own")
     parser.add_argument("--missing-rate", help="from 0 to 1; by default the run's own")
     parser.add_argument("--mask-seed", type=int, help="by default the run's seed")
+    parser.add_argument("--curve", action="store_true", help="also every type at rates 0 to 1")
     parser.add_argument("--output", help="a JSON file for the results")
 
     parser = add(predict, "predict", _LOCATIONS)
@@ -51,6 +52,8 @@ def add_all(commands: Any) -> None:
     parser.add_argument("--input", help="a table with the columns image and text, and maybe id")
     parser.add_argument("--image", help="or the image of one example")
     parser.add_argument("--text", help="and/or its text")
+    parser.add_argument("--features", help="audio=PATH,visual=PATH; by default beside the table")
+    parser.add_argument("--choice", action="append", help="one of an example's candidate answers")
     parser.add_argument("--output", help="the CSV file to write")
     parser.add_argument("--split", help="only the rows whose split column says this")
 
@@ -70,6 +73,8 @@ def add_all(commands: Any) -> None:
     parser.add_argument("--dry-run", action="store_true", help="only list and check the cells")
     parser.add_argument("--shard", metavar="I/N", help="take every Nth run; I counts from 0")
     parser.add_argument("--gpus", help="as in 0,1,2,3: one worker on each of these GPUs")
+
+    add_workdir(add(report, "report", _LOCATIONS))
 
     cluster_commands.add_arguments(add(cluster, "cluster"))
 
@@ -110,23 +115,31 @@ def evaluate(args: Args) -> None:
         if text is not None:
             args.overrides["config"][f"missing.{args.split}.{key}"] = text
     overrides = parse_overrides(args)
-    from etils import epath
-
     from mmprompt_jax.evaluation import evaluate as evaluation
-    from mmprompt_jax.runs.folder import RunFolder
+    from mmprompt_jax.evaluation import robustness
+    from mmprompt_jax.runs.folder import OWN_FILES, RunFolder
     from mmprompt_jax.runtime import processes
 
-    results = evaluation.evaluate(args.workdir, args.split, overrides, args.mask_seed)
+    output = RunFolder(args.output or "").path
+    if args.output and output.parent == RunFolder(args.workdir).path and output.name in OWN_FILES:
+        raise UserError(f"--output would overwrite the run's own {output.name}.")
+    results = evaluation.evaluate(
+        args.workdir, args.split, overrides, args.mask_seed, curve=args.curve
+    )
     _print_scores(results, args.split)
+    if args.curve and processes.is_leader():
+        print(f"\n{robustness.table(results['curves'][args.split], results['metric'])}")
     if args.output and processes.is_leader():
-        output = epath.Path(args.output)
         RunFolder(output.parent).write_json(output.name, results)
 
 
 def predict(args: Args) -> None:
     """Classify the rows of a table, or one example."""
-    if bool(args.input) == (args.image is not None or args.text is not None):
-        raise UserError("Give either --input=TABLE, or --image=FILE and/or --text=TEXT.")
+    has_example = args.image is not None or args.text is not None or args.choice
+    if has_example if args.input else not (has_example or args.features):
+        raise UserError(
+            "Give either --input=TABLE, or --image=FILE (or --features) and/or --text=TEXT."
+        )
     if args.input and not args.output:
         raise UserError("Say where the predictions go, with --output=CSV.")
     overrides = parse_overrides(args)
@@ -134,9 +147,13 @@ def predict(args: Args) -> None:
 
     model = predictor.load(args.workdir, overrides)
     if args.input:
-        prediction_table.predict_table(model, args.input, args.output, args.split)
+        prediction_table.predict_table(model, args.input, args.output, args.split, args.features)
     else:
-        print(prediction_table.predict_one(model, args.image, args.text, args.output))
+        print(
+            prediction_table.predict_one(
+                model, args.image, args.text, args.output, args.features, args.choice
+            )
+        )
 
 
 def prepare(args: Args) -> None:
@@ -169,6 +186,14 @@ def sweep(args: Args) -> int:
     from mmprompt_jax.experiments import command
 
     return command.run(args, parse_overrides(args))
+
+
+def report(args: Args) -> None:
+    """Write report.html, results.csv, figures and tables for a run or a sweep."""
+    overrides = parse_overrides(args)
+    from mmprompt_jax.reporting import report as reporting
+
+    print(f"Wrote {reporting.report(args.workdir, overrides)}")
 
 
 def cluster(args: Args) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,14 +13,16 @@ from data_pipelines import missing, prepare
 from data_pipelines.dataset import UNKNOWN_ANSWER, Dataset, Index, Task
 from data_pipelines.errors import UserError
 from mmprompt_jax import masks
-from mmprompt_jax.evaluation import robustness, summary
+from mmprompt_jax.evaluation import calibration, robustness, summary
 from mmprompt_jax.evaluation.case_logits import CaseLogits
 from mmprompt_jax.evaluation.forward import Scorer
 from mmprompt_jax.runs import trained
-from mmprompt_jax.runs.folder import RESULTS, CannotWrite, RunFolder
+from mmprompt_jax.runs.folder import RESULTS, CannotWrite, Manifest, RunFolder
 from mmprompt_jax.runs.trained import TrainedRun
 from mmprompt_jax.runtime import processes
 from mmprompt_jax.workbench import Workbench
+
+logger = logging.getLogger(__name__)
 
 SPLITS = ("train", "val", "test")
 Keep = Callable[[CaseLogits, RunFolder, str], None]
@@ -50,6 +53,14 @@ def evaluate(
         raise UserError(f"The data has the features {given}, and the run takes {known}.")
     if dataset.splits[split].index.labels is None:
         raise UserError(prepare.unlabelled_help(settings.data, split))
+    if manifest.data_fingerprint not in (None, dataset.fingerprint):
+        if split in dataset.drawn:
+            raise UserError(
+                f"This is not the data that the run was trained on, and it has no {split} split of "
+                "its own. One drawn from it now could hold rows that training saw. Put the rows "
+                f"to score in a {split} table beside the training table."
+            )
+        logger.info("This is not the data that the run was trained on.")
     seed = settings.seed if mask_seed is None else mask_seed
 
     def keep(logits: CaseLogits, folder: RunFolder, split: str) -> None:
@@ -72,10 +83,24 @@ def score(
     logits = case_logits(run, dataset, split, keep)
     cases = masks.cases_of(manifest.settings, logits.index, manifest.modalities, split, seed)
     found = logits.summarize(manifest.task, manifest.modalities, cases)
+    if run.calibration:
+        margins, labels = run.calibration.margins(logits.select(cases), cases), logits.index.labels
+        assert labels is not None
+        fitted = summary.summarize(manifest.task, manifest.modalities, margins, labels, cases)
+        found["calibrated"] = fitted["scores"]
     if curve:
         found["curves"] = robustness.summarize(manifest.task, manifest.modalities, logits, split)
     rule = dataclasses.asdict(masks.rule_of(manifest.settings, split))
     return {**found, "missing": {**rule, "seed": seed}}
+
+
+def calibrate(run: TrainedRun, dataset: Dataset) -> TrainedRun:
+    """Fits what `calibration.*` asks for on validation, and stores it with the run."""
+    settings, logits = run.manifest.settings, case_logits(run, dataset, "val")
+    cases = masks.cases_of(settings, logits.index, dataset.modalities, "val", settings.seed)
+    fitted = calibration.fit(settings.calibration, dataset.task, logits, cases)
+    processes.on_leader(lambda: fitted.save(run.folder))
+    return dataclasses.replace(run, calibration=fitted)
 
 
 def case_logits(
@@ -83,10 +108,12 @@ def case_logits(
 ) -> CaseLogits:
     """Scores each example once in each case, unless the run has that stored already."""
     origin = f"step {run.step}, {np.dtype(run.engine.dtype)}, data {dataset.fingerprint}"
+    origin += f", {run.manifest.settings.backbone.absent_image} for an absent image"
     stored = CaseLogits.load(run.folder, split)
     if stored is not None and stored.origin == origin:
         return stored
-    index = _with_labels_of(run.manifest.task, dataset.task, dataset.splits[split].index)
+    task = _with_class_names(run.manifest, dataset.task)
+    index = _with_labels_of(task, dataset.task, dataset.splits[split].index)
     # With the shapes that validation has compiled.
     shared = [dataset.splits[name] for name in sorted({"val", "test", split})]
     scorer = Scorer.for_splits(run.engine, shared)
@@ -109,6 +136,19 @@ def results(
         "best_step": run.step,
         "sources": dict(dataset.sources),
     }
+
+
+def _with_class_names(manifest: Manifest, data_task: Task) -> Task:
+    """An imported run with numbers for classes takes the names of data in the authors' order."""
+    task, names = manifest.task, data_task.classes
+    numbered = manifest.data_fingerprint is None and task.classes == tuple(
+        map(str, range(len(names)))
+    )
+    # Without the authors' files, Food-101's classes are alphabetical, which theirs are not.
+    same_order = {"hateful_memes": True, "food101": list(names) != sorted(names)}
+    if numbered and same_order.get(manifest.settings.data.name):
+        return dataclasses.replace(task, classes=names)
+    return task
 
 
 def _with_labels_of(task: Task, data_task: Task, index: Index) -> Index:

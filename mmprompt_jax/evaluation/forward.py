@@ -78,7 +78,7 @@ class Scorer:
         wanted: np.ndarray | None = None,
         method: str = "__call__",
     ) -> Float[np.ndarray, "N K C"]:
-        """Scores each example once in each `wanted` [N, K] case, by default all that it can take."""
+        """Scores each example once in each `wanted` [N, K] case, by default all it can take."""
         if wanted is None:
             wanted = missing.possible_cases(split.index, self.engine.model.modalities)
         positions, cases = np.nonzero(wanted)

@@ -105,8 +105,11 @@ class Predictor:
                 "Training never saw the case %s, so expect poor predictions there.", case
             )
         self._unwarned.difference_update(cases)
-        joined = np.concatenate(logits)
-        labels = tasks.name_decisions(manifest.task, tasks.decide(manifest.task, joined))
+        joined = margins = np.concatenate(logits)
+        if fitted := self.run.calibration:
+            numbers = np.array([names.index(case) for case in cases], int)
+            joined, margins = fitted.temper(joined, numbers), fitted.margins(joined, numbers)
+        labels = tasks.name_decisions(manifest.task, tasks.decide(manifest.task, margins))
         return Predictions(self.classes, cases, labels, tasks.probabilities(manifest.task, joined))
 
     def _encode(self, number: int, row: dict[str, Any]) -> Example:

@@ -48,12 +48,15 @@ def table(results: dict[str, Any], split: str) -> str:
     metric, found, forced = results["metric"], results["metrics"][split], {}
     shown = [metric, *(name for name in found["all"] if name not in (metric, "loss"))][:3]
     rows = [[split, "examples", *shown]]
+    calibrated = results.get("calibrated", {}).get(split, {})
+    rows[0] += ["calibrated"] * bool(calibrated)
     if split in results.get("every_case", {}):
         forced = results["every_case"][split]
         rows[0].append("if all were")
     for case, count in results["counts"][split].items():
         row = [case + "*" * (case in results["untrained_cases"]), str(count)]
         row += [_number((found[case] or {}).get(name)) for name in shown]
+        row += [_number(calibrated.get(case))] * bool(calibrated)
         rows.append(row + [_number(forced.get(case))] * bool(forced))
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]

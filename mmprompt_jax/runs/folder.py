@@ -22,9 +22,10 @@ RESULTS = "results.json"
 HISTORY = "history.json"
 TOKENIZER = "tokenizer.json"
 CHECKPOINTS = "checkpoints"
+CALIBRATION = "calibration.json"
 BACKBONE = "backbone"  # Only in imported runs.
+OWN_FILES = (MANIFEST, RESULTS, HISTORY, TOKENIZER, CHECKPOINTS, CALIBRATION, BACKBONE)
 
-# What these hold is checked by fingerprint, so where it is kept may change.
 PATH_KEYS = (
     "data.path",
     "backbone.name",
@@ -59,6 +60,8 @@ class Manifest:
 
 def may_change(key: str) -> bool:
     """Whether a setting can differ between launches of one run."""
+    if key == "missing.tables":  # No fingerprint would notice other masks.
+        return False
     return key.startswith("runtime.") or key in (*HOST_KEYS, "train.test")
 
 
@@ -155,7 +158,7 @@ class RunFolder:
         if self.is_local and self.path.is_file():
             raise UserError(f"The workdir {self.path} is a file.")
         if not self.has(MANIFEST):
-            for name in filter(self.has, (RESULTS, HISTORY, TOKENIZER, CHECKPOINTS, BACKBONE)):
+            for name in filter(self.has, OWN_FILES):
                 raise UserError(
                     f"{self.path} is not a run, yet holds {name}. Choose another workdir."
                 )

@@ -12,6 +12,7 @@ from data_pipelines.errors import UserError
 from data_pipelines.preprocess import Preprocessor
 from mmprompt_jax import assembly
 from mmprompt_jax.config import schema
+from mmprompt_jax.evaluation.calibration import Calibration
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runs.checkpoints import Checkpoints
 from mmprompt_jax.runs.folder import BACKBONE, TOKENIZER, Manifest, RunFolder, may_change
@@ -36,6 +37,7 @@ class TrainedRun:
     params: Params  # Frozen and trained, on the devices.
     step: int
     preprocessor: Preprocessor
+    calibration: Calibration | None = None
 
 
 def read_manifest(folder: RunFolder, overrides: Mapping[str, Any]) -> Manifest:
@@ -45,7 +47,9 @@ def read_manifest(folder: RunFolder, overrides: Mapping[str, Any]) -> Manifest:
     for key, value in overrides.items():
         schema.key_named(key).check(value)
         of_data = key.startswith(("data.", "missing.")) and key not in _MODEL_DATA_KEYS
-        if not (may_change(key) or of_data or value == values[key]):
+        # The authors' rule for it suits their scores, and ours suits `predict`.
+        of_import = key == "backbone.absent_image" and manifest.data_fingerprint is None
+        if not (may_change(key) or of_data or of_import or value == values[key]):
             raise UserError(f"{key} is part of the trained model, and cannot be changed now.")
     # How the run was trained on its devices says nothing about the ones here.
     values = {key: value for key, value in values.items() if not key.startswith("runtime.")}
@@ -65,10 +69,7 @@ def open_run(
         raise UserError(f"{folder.path} has no checkpoint yet.")
     pretrained = workbench.pretrained(settings)
     check_backbone(manifest, pretrained, folder)
-    try:
-        tokenizer = tokenizers.Tokenizer.from_buffer((folder.path / TOKENIZER).read_bytes())
-    except ValueError as error:
-        raise UserError(f"{folder.path / TOKENIZER} is damaged: {error}") from None
+    tokenizer = read_tokenizer(folder)
     task, modalities = manifest.task, manifest.modalities
     model = assembly.assemble(
         settings, pretrained.backbone, tokenizer, task, modalities, manifest.features
@@ -79,7 +80,15 @@ def open_run(
     with contextlib.closing(Checkpoints(folder, writable=False)) as checkpoints:
         step, trained = checkpoints.best(mesh.placed_shapes(shapes, engine.mesh))
     params = assembly.merge(workbench.frozen(engine, pretrained), trained)
-    return TrainedRun(folder, manifest, engine, params, step, pretrained.preprocessor(tokenizer))
+    preprocessor, calibration = pretrained.preprocessor(tokenizer), Calibration.load(folder)
+    return TrainedRun(folder, manifest, engine, params, step, preprocessor, calibration)
+
+
+def read_tokenizer(folder: RunFolder) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_buffer((folder.path / TOKENIZER).read_bytes())
+    except ValueError as error:
+        raise UserError(f"{folder.path / TOKENIZER} is damaged: {error}") from None
 
 
 def check_backbone(manifest: Manifest, pretrained: Pretrained, folder: RunFolder) -> None:

@@ -19,7 +19,7 @@ from data_pipelines.errors import UserError
 from mmprompt_jax import assembly, masks
 from mmprompt_jax.config import Settings, schema, to_settings
 from mmprompt_jax.cost import multiply_accumulates
-from mmprompt_jax.evaluation import evaluate, summary
+from mmprompt_jax.evaluation import calibration, evaluate, summary
 from mmprompt_jax.evaluation.forward import Scorer
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runs import lock
@@ -32,7 +32,7 @@ from mmprompt_jax.runs.folder import (
     RunFolder,
     with_absolute_paths,
 )
-from mmprompt_jax.runs.trained import TrainedRun, check_backbone
+from mmprompt_jax.runs.trained import TrainedRun, check_backbone, read_tokenizer
 from mmprompt_jax.runtime import mesh, processes
 from mmprompt_jax.runtime.engine import Engine, make_engine
 from mmprompt_jax.training import features
@@ -128,6 +128,7 @@ class _Job:
         return masks.cases_of(self.settings, index, self.dataset.modalities, split, seed)
 
     def run(self) -> dict[str, Any]:
+        calibration.check(self.settings.calibration, self.dataset.task)
         manifest = self._claim_folder()
         tests = self.settings.train.test and self.dataset.splits["test"].index.labels is not None
         results = processes.from_leader(self._stored_results)
@@ -144,6 +145,9 @@ class _Job:
 
         validation = next(v for v in progress.validations if v["step"] == progress.best_step)
         summaries = {"val": {kind: x for kind, x in validation.items() if kind != "step"}}
+        if self.settings.calibration.thresholds or self.settings.calibration.temperatures:
+            run = evaluate.calibrate(run, self.dataset)
+            summaries["val"] = evaluate.score(run, self.dataset, "val", self.settings.seed)
         if tests:
             summaries["test"] = evaluate.score(run, self.dataset, "test", self.settings.seed)
         elif self.settings.train.test:
@@ -168,6 +172,8 @@ class _Job:
         earlier, backbone = self.folder.check_usable(self.settings), self.pretrained.fingerprint
         if earlier:
             check_backbone(earlier, self.pretrained, self.folder)
+            if read_tokenizer(self.folder).to_str() != self.pretrained.tokenizer.to_str():
+                raise UserError(f"The run in {self.folder.path} began with another tokenizer.")
             if earlier.data_fingerprint != self.dataset.fingerprint:
                 raise UserError(
                     f"The data has changed since the run in {self.folder.path} began. "

@@ -129,7 +129,9 @@ class Stepper:
 
     def add(self, shape: Shape, batch: dict[str, Array]) -> None:
         remat = self.engine.needs_remat(shape)
-        self.total = accumulate(self.total, self.state.params, self.frozen, batch, self.engine, remat)
+        self.total = accumulate(
+            self.total, self.state.params, self.frozen, batch, self.engine, remat
+        )
 
     def finish(self) -> Report:
         self.state, self.total, report = update(

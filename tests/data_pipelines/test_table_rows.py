@@ -89,6 +89,17 @@ def test_ways_to_write_several_labels(tmp_path, cell):
     assert read(write(tmp_path / "a.csv", f"text,label\nx,{cell}\n"))[0][3] == ("a", "b")
 
 
+@pytest.mark.parametrize("cell", ['"[1, 3]"', "[1 3]", "1|3"])
+def test_lists_of_class_numbers(tmp_path, cell):
+    assert read(write(tmp_path / "a.csv", f"text,label\nx,{cell}\n"))[0][3] == ("1", "3")
+
+
+@pytest.mark.parametrize("cell", ['"[0, 1, 0]"', "1|0|0"])
+def test_a_flag_for_each_class_is_not_taken_for_two_classes(tmp_path, cell):
+    (row,) = rows_of(write(tmp_path / "a.csv", f"text,label\nx,{cell}\n"))
+    assert "a 0 or 1 for each class" in str(row.problem)
+
+
 def test_quotes_are_plain_text_in_a_tsv_file_that_does_not_quote(tmp_path):
     path = write(tmp_path / "a.tsv", 'text\tlabel\n"Hi" she said\ta\n"open\tb\nlast\tc\n')
     assert [row[2] for row in read(path)] == ['"Hi" she said', '"open', "last"]

@@ -1,0 +1,66 @@
+import csv
+import dataclasses
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import special
+from sklearn.metrics import f1_score, precision_recall_curve
+
+import mmprompt_jax
+from data_pipelines.dataset import IMAGE_TEXT, Example, Task
+from data_pipelines.memory import MemorySplit
+from mmprompt_jax.config.settings import CalibrationSettings
+from mmprompt_jax.evaluation import calibration
+from mmprompt_jax.evaluation.case_logits import CaseLogits
+from tests import tiny
+
+
+@settings(max_examples=30)
+@given(st.lists(st.tuples(st.integers(-5, 5), st.booleans()), max_size=30))
+def test_the_threshold_reaches_the_best_f1_on_scikit_learns_curve(pairs):
+    logits, truth = np.array([*pairs, (0, True)], float).T
+    precision, recall, _ = precision_recall_curve(truth, logits)
+    best = np.max(2 * precision * recall / np.maximum(precision + recall, 1e-9))
+    threshold = calibration.best_threshold(logits, truth > 0)
+    assert f1_score(truth, logits >= threshold) == pytest.approx(best)
+
+
+def test_temperatures_undo_each_cases_overconfidence_without_seeing_hidden_modalities():
+    rng = np.random.default_rng(0)
+    true = 2 * rng.normal(size=(3000, 3))
+    labels, cases = (true + rng.gumbel(size=true.shape)).argmax(-1), np.arange(3000) % 3
+    logits = true[:, None] * np.array([1, 3, 0.5])[:, None]
+    logits[cases == 1, 0] = logits[cases == 1, 2] = logits[cases == 2, :2] = np.nan
+    index = MemorySplit.of([Example()] * 3000, IMAGE_TEXT, labels).index
+    val = CaseLogits(dataclasses.replace(index, cases=np.zeros(3000, int)), logits, "")
+    task = Task("single_label", ("a", "b", "c"), "accuracy")
+    fitted = calibration.fit(CalibrationSettings(temperatures=True), task, val, cases)
+    assert fitted.temperatures == pytest.approx([1, 3, 0.5], rel=0.12)
+
+
+def test_a_calibrated_run_predicts_what_it_reports_and_keeps_the_fixed_score(table, tmp_path):
+    data = shutil.copytree(table, tmp_path / "data")
+    for path in data.glob("*.csv"):
+        path.write_text(path.read_text().replace(",farm\n", ",farm|rain\n"))
+    switches = {"calibration__thresholds": True, "calibration__temperatures": True}
+    config = tiny.config(data, missing__test__rate=0.0, prompt__sharing="modality", **switches)
+    results = mmprompt_jax.train(config, tmp_path / "run")
+    assert results["calibrated"]["val"]["all"] > results["val"]["all"]
+
+    with open(data / "test.csv") as file:
+        rows = list(csv.DictReader(file))
+    model = mmprompt_jax.load(tmp_path / "run")
+    found = model.predict([data / row["image"] for row in rows], [row["text"] for row in rows])
+    truth = [[name in row["label"] for name in model.classes] for row in rows]
+    said = [[name in labels for name in model.classes] for labels in found.labels]
+    logits = np.load(tmp_path / "run/logits/test.npz")["logits"][:, 0]
+    for decisions, reported in (
+        (said, results["calibrated"]["test"]),
+        (logits >= 0, results["test"]),
+    ):
+        assert f1_score(truth, decisions, average="macro") == pytest.approx(reported["all"])
+    expected = special.expit(logits / model.run.calibration.temperatures[0])
+    np.testing.assert_allclose(found.probabilities, expected, atol=1e-5)

@@ -1,0 +1,99 @@
+import jax
+import numpy as np
+import pytest
+
+from data_pipelines.shaping import Shape
+from mmprompt_jax import assembly
+from mmprompt_jax.config.settings import GroupSettings, OptimizerSettings
+from mmprompt_jax.training import step
+from mmprompt_jax.training.optimizer import make_optimizer, schedule
+from tests import harness, tiny
+
+
+def test_the_schedule_rises_for_a_tenth_and_falls_to_zero():
+    rates = [float(schedule(1.0, 0.1, 20)(n)) for n in (0, 1, 2, 11, 19, 20)]
+    assert rates == pytest.approx([0, 0.5, 1, 0.5, 1 / 18, 0], abs=1e-6)
+    assert schedule(1.0, 0.1, 5)(0) == 1  # Too few steps for any warm-up.
+
+
+def test_updates_match_adamw_written_out(table):
+    engine, _ = harness.build(tiny.overrides(table))
+    settings = OptimizerSettings(head=GroupSettings(1e-3, 0.5), warmup=0)
+    optimizer = make_optimizer(engine.model, settings, steps=4)
+    # By path: the rate and the decay.
+    expected_of = {
+        ("backbone", "encoder", "kernel"): (0, 0),
+        ("prompts", "joint"): (1e-2, 0.02),
+        ("head", "norm", "scale"): (1e-3, 0.5),
+        ("head", "norm", "bias"): (1e-3, 0),
+    }
+    one = np.ones((), np.float32)
+    params = {
+        "backbone": {"encoder": {"kernel": one}},
+        "prompts": {"joint": one},
+        "head": {"norm": {"scale": one, "bias": one}},
+    }
+    state, gradients = optimizer.init(params), [0.3, -2.0, 0.7]
+    for g in gradients:
+        updates, state = optimizer.update(
+            jax.tree.map(lambda x, g=g: g * one, params), state, params
+        )
+        params = jax.tree.map(np.add, params, updates)
+
+    for path, found in jax.tree.leaves_with_path(params):
+        (rate, decay), x, m, v = expected_of[tuple(key.key for key in path)], 1.0, 0.0, 0.0
+        for t, g in enumerate(gradients, 1):
+            m, v = 0.9 * m + 0.1 * g, 0.98 * v + 0.02 * g * g
+            direction = m / (1 - 0.9**t) / ((v / (1 - 0.98**t)) ** 0.5 + 1e-8)
+            x -= rate * (1 - (t - 1) / 4) * (direction + decay * x)
+        assert found == pytest.approx(x, abs=1e-6)
+
+
+def compiled_work(table, **changes):
+    """Returns how many products give an MLP matrix's gradient, how many are MLP-wide, and FLOPs."""
+    shape, values = Shape(0, 2, 20), {"backbone__name": str(tiny.BACKBONE), "prompt__length": 4}
+    engine, pretrained = harness.build(tiny.overrides(table, **values, **changes))
+    params, frozen = harness.random_parameters(engine, pretrained)
+    batch = harness.arrays(engine, harness.random_split(pretrained), shape, np.array([0, 1]))
+    lowered = step.accumulate.lower(
+        step.Total(np.float32(0), params), params, frozen, batch, engine
+    )
+    # Each layer has one product with an MLP-wide result forward, one backward, and one more for
+    # each of its two MLP matrices that gets a gradient.
+    results = [
+        line.split(" = ")[1].split()[0]
+        for line in lowered.compile().as_text().splitlines()
+        if " dot(" in line
+    ]
+    weights = sum(result.startswith(("f32[24,96]", "f32[96,24]")) for result in results)
+    return weights, sum(",96]" in result for result in results), lowered.cost_analysis()["flops"]
+
+
+def test_no_work_is_done_for_frozen_weights_or_below_the_first_prompt(table):
+    tuned = compiled_work(table, backbone__trainable=True, prompt__kind="attention")
+    frozen = compiled_work(table, prompt__kind="attention")
+    late = compiled_work(
+        table, prompt__kind="attention", prompt__first_layer=2, prompt__last_layer=3
+    )
+    assert (tuned[0], frozen[0]) == (8, 0)
+    assert (frozen[1], late[1]) == (4 + 4, 4 + 2)
+    assert late[2] < frozen[2] < 0.75 * tuned[2]
+
+
+def test_the_backbone_is_untouched_and_has_no_optimiser_state(table):
+    engine, pretrained = harness.build(tiny.overrides(table))
+    params, weights = harness.random_parameters(engine, pretrained)
+    frozen = engine.place_frozen(jax.tree.map(np.copy, weights))
+    stepper = step.Stepper.create(engine, OptimizerSettings(warmup=0), 3, params, frozen)
+    shape = Shape(0, 6, 20)
+    batch = harness.arrays(engine, harness.random_split(pretrained), shape, np.arange(6))
+    losses = []
+    for _ in range(3):
+        stepper.add(shape, batch)
+        losses.append(float(stepper.finish().loss))
+
+    assert losses[2] < losses[1] < losses[0]
+    jax.tree.map(np.testing.assert_array_equal, jax.device_get(stepper.frozen), weights)
+    moments = [x for x in jax.tree.leaves(stepper.state.optimizer) if x.ndim]
+    assert stepper.state.params.keys() == {"prompts", "head"}
+    assert assembly.count(moments) == 2 * assembly.count(params)
