@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 # A further shape has to be compiled, so it must save at least this share of the work.
-MIN_GAIN = 0.015
+MIN_GAIN = 0.005
 CANDIDATE_LENGTHS = 24
 
 

@@ -23,11 +23,12 @@ from mmprompt_jax.runtime import mesh as meshes
 from mmprompt_jax.runtime import processes
 
 # For a model of ViLT's size: the tokens beyond which a micro-batch is no faster, and the cost of
-# launching one, in tokens. Measured on a CPU and an H100; TPUs are given the GPU's.
+# launching one, in tokens. They are estimates, which affect only the speed.
 CPU_TOKENS, CPU_OVERHEAD = 2048, 48
-ACCELERATOR_TOKENS, ACCELERATOR_OVERHEAD = 32768, 1024
+ACCELERATOR_TOKENS, ACCELERATOR_OVERHEAD = 32768, 128
 # What the backward pass keeps for each token and layer, in multiples of the width.
 STORED_WIDTHS = 40
+SMALL_MEMORY = 12 * 10**9  # Assumed of a device that does not tell its own.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Engine:
         kind = self.mesh.abstract_mesh.abstract_device.device_kind
         return (
             f"Running on {self.mesh.size} x {kind} in {jnp.dtype(self.dtype)} with "
-            f"{self.attention} attention, in micro-batches of up to {self.tokens:,} tokens a device."
+            f"{self.attention} attention, micro-batches of up to {self.tokens:,} tokens a device."
         )
 
     @property
@@ -83,7 +84,9 @@ class Engine:
         nobody = np.zeros(0, int)
         micro = batches.MicroBatch(shape, nobody, nobody, weight=1.0)
         rows = meshes.local_rows(self.mesh, shape.rows)
-        return meshes.place_rows(batches.collate(micro, rows, [], index, self.model.layout), self.mesh)
+        return meshes.place_rows(
+            batches.collate(micro, rows, [], index, self.model.layout), self.mesh
+        )
 
     def load(
         self, split: Split, micro_batches: Callable[[], Iterable[batches.MicroBatch]]
@@ -145,5 +148,5 @@ def _token_budget(device: Any, dtype: Any, specs: list[EncoderSpec]) -> int:
     if device.platform == "cpu":
         return min(CPU_TOKENS, CPU_TOKENS * 12 * 768 // size)
     bytes_per_token = STORED_WIDTHS * size * jnp.dtype(dtype).itemsize
-    fit = device.memory_stats()["bytes_limit"] // 2 // bytes_per_token
+    fit = (device.memory_stats() or {}).get("bytes_limit", SMALL_MEMORY) // 2 // bytes_per_token
     return min(ACCELERATOR_TOKENS, 2 ** (max(fit, 1).bit_length() - 1))

@@ -1,0 +1,98 @@
+import pytest
+
+from mmprompt_jax import UserError, default_config, load_config
+from mmprompt_jax.config import Settings, files, schema, to_settings
+from tests.tiny import ROOT
+
+
+@pytest.mark.parametrize("path", sorted(files.SHIPPED.rglob("*.py")), ids=lambda path: path.stem)
+def test_every_shipped_config_is_valid_and_survives_storing(path):
+    settings = to_settings(load_config(str(path)))
+    assert to_settings(schema.values_of(settings)) == settings
+
+
+@pytest.mark.parametrize(
+    ("name", "text_length", "validations"),
+    [("mmimdb", 1024, 5), ("food101", 512, 5), ("hateful_memes", 128, 9)],
+)
+def test_the_benchmark_configs_are_the_papers(name, text_length, validations):
+    values = schema.values_of(to_settings(load_config(name)))
+    paper = {
+        "backbone.name": "dandelin/vilt-b32-mlm",
+        "backbone.dropout": 0.1,
+        "data.max_text_length": text_length,
+        "prompt.kind": "input",
+        "prompt.length": 16,
+        "missing.test.type": "both",
+        "missing.test.rate": 0.7,
+        "missing.resample": False,
+        "optimizer.prompts.learning_rate": 1e-2,
+        "optimizer.head.learning_rate": 1e-2,
+        "train.batch_size": 256,
+        "train.epochs": 20,
+        "train.validations_per_epoch": validations,
+    }
+    assert {key: values[key] for key in paper} == paper
+
+
+def test_the_table_config_hides_nothing_and_resamples():
+    missing = load_config("table").missing
+    assert (missing.val.rate, missing.test.rate, missing.resample) == (0, 0, True)
+
+
+def test_the_default_config_round_trips():
+    assert to_settings(default_config()) == Settings()
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "message"),
+    [
+        ("prompt.lenght", "4", "Did you mean 'prompt.length'"),
+        ("epochs", "4", "Did you mean 'train.epochs'"),
+        ("prompt.kind", "atention", "Did you mean 'attention'"),
+        ("train.epochs", "2.5", "must be a whole number"),
+        ("train.batch_size", "0", "must be at least 1"),
+        ("missing.test.rate", "70", "must be from 0 to 1"),
+        ("optimizer.head.learning_rate", "nan", "must be at least 0"),
+        ("missing.resample", "maybe", "must be true or false"),
+    ],
+)
+def test_bad_overrides_are_explained(key, text, message):
+    with pytest.raises(UserError, match=message):
+        schema.key_named(key).parse(text)
+
+
+def test_overrides_are_parsed_by_type():
+    typed = {"prompt.last_layer": "3", "missing.val.rate": "1", "backbone.trainable": "True"}
+    config = load_config("demo", {key: schema.key_named(key).parse(x) for key, x in typed.items()})
+    found = config.prompt.last_layer, config.missing.val.rate, config.backbone.trainable
+    assert found == (3, 1.0, True)
+    assert config.missing.test.rate == 0.7
+
+
+def test_one_switch_changes_between_towers_and_vilt():
+    vilt = to_settings(load_config("demo", {"backbone.name": "some/vilt"}))
+    assert (vilt.backbone.text, vilt.backbone.image, vilt.data.image_size) == ("", "", 0)
+    towers = to_settings(load_config("table", {"backbone.text": "a", "backbone.image": "b"}))
+    assert towers.backbone.name == ""
+    with pytest.raises(UserError, match=r"both backbone\.text and backbone\.image"):
+        to_settings(load_config("table", {"backbone.text": "a"}))
+
+
+def test_a_misspelt_key_in_a_config_file_is_explained(tmp_path):
+    source = (ROOT / "configs/demo.py").read_text().replace("train.epochs", "train.epoch")
+    (tmp_path / "mine.py").write_text(source)
+    with pytest.raises(UserError, match=r'(?s)mine.py.*Did you mean "epochs"'):
+        load_config(str(tmp_path / "mine.py"))
+    with pytest.raises(UserError, match="Did you mean 'mmimdb'"):
+        load_config("mmimbd")
+
+
+def test_the_manual_lists_every_key():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    # The manual writes the keys of repeated sections once.
+    sections = {"missing": "missing.SPLIT.", "optimizer": "optimizer.GROUP."}
+    for key in schema.keys():  # noqa: SIM118
+        first, *rest = key.split(".")
+        short = sections[first] + rest[1] if len(rest) == 2 and first in sections else key
+        assert short in manual, key

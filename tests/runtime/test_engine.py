@@ -1,0 +1,65 @@
+import types
+
+import jax.numpy as jnp
+import pytest
+
+from data_pipelines.shaping import Shape
+from mmprompt_jax import UserError
+from mmprompt_jax.config.settings import RuntimeSettings
+from mmprompt_jax.runtime.engine import make_engine
+
+
+@pytest.fixture(scope="module")
+def engine_on():
+    from benchmarks.random_vilt import RandomVilt
+    from benchmarks.workload import VILT, WORKLOADS
+
+    model = RandomVilt(WORKLOADS["mmimdb"], VILT).model
+
+    def make(platform, capability="", gigabytes=80, **runtime):
+        memory = {"bytes_limit": gigabytes * 10**9}
+        device = types.SimpleNamespace(
+            platform=platform, compute_capability=capability, memory_stats=lambda: memory
+        )
+        mesh = types.SimpleNamespace(local_devices=[device], size=1)
+        return make_engine(model, RuntimeSettings(**runtime), mesh)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "dtype"),
+    [
+        ("cpu", "", jnp.float32),
+        ("gpu", "7.5", jnp.float32),
+        ("gpu", "8.0", jnp.bfloat16),
+        ("tpu", "", jnp.bfloat16),
+    ],
+)
+def test_defaults_on_hardware_where_no_kernel_has_been_checked(
+    engine_on, platform, capability, dtype
+):
+    engine = engine_on(platform, capability)
+    assert (engine.dtype, engine.attention) == (dtype, "plain")
+
+
+def test_kernels_are_given_where_they_can_run_and_refused_elsewhere(engine_on):
+    assert engine_on("gpu", "8.0", attention="cudnn").attention == "cudnn"
+    assert engine_on("tpu", attention="splash").attention == "splash"
+    with pytest.raises(UserError, match="bfloat16"):
+        engine_on("gpu", "9.0", attention="cudnn", precision="float32")
+    with pytest.raises(UserError, match="needs a TPU"):
+        engine_on("cpu", attention="splash")
+
+
+def test_the_token_budget_follows_the_memory(engine_on):
+    assert (
+        engine_on("gpu", "9.0", gigabytes=12).tokens * 4
+        == engine_on("gpu", "9.0", gigabytes=48).tokens
+    )
+
+
+def test_only_an_example_over_the_budget_is_rematerialised(engine_on):
+    longest = Shape(0, 1, 1253)
+    assert not engine_on("cpu").needs_remat(longest)
+    assert engine_on("cpu", token_budget=1024).needs_remat(longest)
