@@ -1,0 +1,110 @@
+"""Times the PyTorch baselines. Their batches are collated and on the device beforehand."""
+
+import time
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from benchmarks import workload as workloads
+from benchmarks.torch_models import Padded, Prompted, Tuned
+from benchmarks.workload import BATCH_SIZE, CLS, SEP, Workload
+from data_pipelines.memory import MemorySplit
+
+Batch = dict[str, Tensor]
+
+GROUP = 32  # The tuned baseline pads to the longest of this many examples.
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+
+
+def measure(workload: Workload, config: dict, tuned: bool) -> dict:
+    torch.manual_seed(0)
+    model = (Tuned if tuned else Padded)(workload, config).to(DEVICE).train()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 1e-4, (0.9, 0.98), weight_decay=0.02, fused=ON_GPU)
+    split = workload.split()
+    positions = np.arange(4 * BATCH_SIZE if tuned else BATCH_SIZE)
+    if not ON_GPU:
+        positions = workloads.stratified(split, GROUP if tuned else 4)
+
+    def micro_batches(rows: int) -> list[Batch]:
+        found = []
+        for group in np.split(positions, max(1, len(positions) // max(rows, GROUP))):
+            longest = workloads.real_tokens(split)[0][group].max()
+            length = longest if tuned else workload.max_text_length
+            found += [_collate(split, part, length) for part in np.split(group, len(group) // rows)]
+        return found
+
+    def rate(batches: list[Batch]) -> float:
+        _train(model, optimizer, batches if ON_GPU else [])  # Compiles and warms up.
+        return _train(model, optimizer, batches)
+
+    if ON_GPU:
+        rates = {}
+        for rows in (32, 64, 128, 256) if tuned else (8, 16, 32, 64, 128):
+            try:
+                rates[rows] = rate(micro_batches(rows))
+            except torch.OutOfMemoryError:
+                break
+    else:
+        # All micro-batches of a size cost the same here, so one of each is enough to choose by.
+        _train(model, optimizer, micro_batches(1)[:1])
+        probes = {n: rate(micro_batches(n)[:1]) for n in ((1, 2, 4, 8) if tuned else (1, 2))}
+        rows = max(probes, key=probes.__getitem__)
+        rates = {rows: rate(micro_batches(rows))}
+    best = max(rates, key=rates.__getitem__)
+    return {
+        "rate": rates[best],
+        "micro_batch": best,
+        "platform": "gpu" if ON_GPU else "cpu",
+        "setup": f"torch {torch.__version__}",
+    }
+
+
+def _train(model: Prompted, optimizer: torch.optim.Optimizer, batches: list[Batch]) -> float:
+    """Returns examples a second, with an optimiser step after each full batch and at the end."""
+    done, started = 0, _now()
+    for number, batch in enumerate(batches, 1):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=ON_GPU):
+            logits = model(batch).float()
+        if batch["label"].ndim == 2:
+            F.binary_cross_entropy_with_logits(logits, batch["label"].float()).backward()
+        else:
+            F.cross_entropy(logits, batch["label"]).backward()
+        done += len(logits)
+        if done % BATCH_SIZE == 0 or number == len(batches):
+            optimizer.step()
+            optimizer.zero_grad()
+    return done / (_now() - started)
+
+
+def _now() -> float:
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _collate(split: MemorySplit, positions: np.ndarray, length: int) -> Batch:
+    cases, labels = workloads.draw_cases(split)[positions], split.index.labels
+    assert labels is not None
+    tokens = np.zeros((len(positions), length), np.int64)
+    pixels = np.full((len(positions), *split.index.image_sizes[0], 3), 255, np.uint8)
+    pixel_mask = np.zeros(pixels.shape[:3], np.uint8)
+    for row, example in enumerate(split.read(zip(positions, cases, strict=True))):
+        text = [CLS, SEP] if example.tokens is None else example.tokens
+        tokens[row, : len(text)] = text
+        if example.image is None:
+            pixel_mask[row, :384, :384] = 1
+        else:
+            pixels[row], pixel_mask[row] = example.image, 1
+    arrays = {
+        "tokens": tokens,
+        "text_mask": (tokens > 0).astype(np.int64),
+        "pixels": pixels.transpose(0, 3, 1, 2),
+        "pixel_mask": pixel_mask,
+        "case": cases.astype(np.int64),
+        "label": labels[positions],
+    }
+    return {name: torch.from_numpy(array).to(DEVICE) for name, array in arrays.items()}

@@ -1,0 +1,115 @@
+"""The examples that every contender trains on: random content, with real text lengths."""
+
+import dataclasses
+import json
+import pathlib
+
+import numpy as np
+from jaxtyping import Int
+
+from data_pipelines import missing
+from data_pipelines.dataset import IMAGE_TEXT, Example, Task
+from data_pipelines.memory import MemorySplit
+
+BATCH_SIZE = 256
+EXAMPLES = 32 * BATCH_SIZE
+SEED = 1  # Shapes are chosen on the batches of seed 0, and must not be measured on those.
+PROMPT_LENGTH = 16
+CLS, SEP = 101, 102
+
+VILT = {
+    "model_type": "vilt",
+    "hidden_size": 768,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "intermediate_size": 3072,
+    "vocab_size": 30522,
+    "max_position_embeddings": 40,
+    "image_size": 384,
+    "patch_size": 32,
+}
+# For checking the benchmark itself.
+TINY_VILT = {
+    **VILT,
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 32,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    name: str
+    max_text_length: int
+    classes: int
+    image_size: tuple[int, int]  # Assumed: an upright poster, or a 4:3 photograph.
+
+    @property
+    def task(self) -> Task:
+        names = tuple(map(str, range(self.classes)))
+        if self.name == "mmimdb":
+            return Task("multi_label", names, "macro_f1")
+        return Task("single_label", names, "accuracy")
+
+    def split(self, count: int = EXAMPLES, seed: int = 0) -> MemorySplit:
+        """The first text is as long as the longest real one. Both modalities hold the label."""
+        rng = np.random.default_rng(seed)
+        counts = json.loads(pathlib.Path(__file__).with_name("token_counts.json").read_text())
+        real = np.repeat(list(map(int, counts[self.name])), list(counts[self.name].values()))
+        lengths = np.minimum([real.max(), *rng.choice(real, count - 1)], self.max_text_length)
+        labels = rng.integers(self.classes, size=count)
+        colours = np.random.default_rng(0).integers(0, 192, (self.classes, 1, 1, 3), np.uint8)
+        images = colours + rng.integers(0, 64, (*self.image_size, 3), np.uint8)
+        examples = []
+        for length, label in zip(lengths, labels, strict=True):
+            words = 1000 + 10 * label + rng.integers(10, size=length - 2)
+            examples.append(Example(np.array([CLS, *words, SEP], np.int32), images[label]))
+        flags = np.eye(self.classes, dtype=np.uint8)[labels]
+        return MemorySplit.of(examples, IMAGE_TEXT, flags if self.name == "mmimdb" else labels)
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in [
+        Workload("mmimdb", 1024, 23, (544, 384)),
+        Workload("food101", 512, 101, (384, 512)),
+        Workload("hateful_memes", 128, 2, (384, 512)),
+    ]
+}
+
+
+def draw_cases(split: MemorySplit, seed: int = SEED) -> Int[np.ndarray, "N"]:
+    return missing.draw_cases(
+        split.index, IMAGE_TEXT, missing_type="both", rate=0.7, seed=seed, split="train"
+    )
+
+
+def real_tokens(split: MemorySplit) -> tuple[Int[np.ndarray, "N"], Int[np.ndarray, "N"]]:
+    """Returns each example's text tokens and image patches, stand-ins for absent ones included."""
+    cases, index = draw_cases(split), split.index
+    patches = (index.image_sizes // 32).prod(-1)
+    return np.where(cases == 1, 2, index.text_lengths), np.where(cases == 2, 144, patches)
+
+
+def stratified(split: MemorySplit, count: int) -> Int[np.ndarray, "n"]:
+    """Returns the middle example of each of `count` equal bands of length."""
+    order = np.argsort(np.add(*real_tokens(split)), kind="stable")
+    return order[((np.arange(count) + 0.5) * len(order) / count).astype(int)]
+
+
+def useful_flops(split: MemorySplit, config: dict) -> float:
+    """Returns the mean FLOPs of the matrix products that one example's gradient needs.
+
+    That leaves out padding, weight gradients, and all of the last layer that [CLS] does not read.
+    """
+    d, m, depth = config["hidden_size"], config["intermediate_size"], config["num_hidden_layers"]
+    text, patches = real_tokens(split)
+    flops = 2.0 * patches * 3 * config["patch_size"] ** 2 * d
+    for layer in range(depth):
+        keys = text + 1 + patches + PROMPT_LENGTH * min(layer + 1, depth // 2)
+        queries = 1 if layer == depth - 1 else keys
+        dense = 2 * (keys * 2 * d * d + queries * (2 * d * d + 2 * d * m))
+        attention = 4 * queries * keys * d
+        flops += 2 * dense + 3 * attention  # Backward, a product has one or two inputs to reach.
+    return float(flops.mean())
