@@ -1,0 +1,43 @@
+PYTHON ?= python3
+OUT ?= bench.json
+# JAX's extra for this machine's accelerator: cuda13, cuda12 or tpu.
+JAX ?= cpu
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint bench check-accelerator
+
+demo: .venv/runtime-$(JAX)
+	$(BIN)/python launch.py train --config=configs/demo.py --workdir=runs/demo
+
+test: lint
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+bench: .venv/bench
+	$(BIN)/python -m benchmarks.step --out "$(OUT)"
+
+check-accelerator: .venv/runtime-$(JAX)
+	$(BIN)/python -m benchmarks.accelerator_check
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+# Each of these empty files records that a set of packages is installed.
+.venv/runtime-$(JAX): requirements.txt | $(BIN)/python
+	$(INSTALL) -r requirements.txt "jax[$(JAX)]"
+	touch $@
+
+.venv/dev: requirements-dev.txt .venv/runtime-$(JAX)
+	$(INSTALL) -c requirements.txt -r requirements-dev.txt
+	touch $@
+
+.venv/bench: .venv/runtime-$(JAX)
+	$(INSTALL) torch==2.13.0
+	touch $@
