@@ -94,7 +94,8 @@ def failures(errors: dict[str, dict[str, float]], run: dict[str, float]) -> list
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--attention", default="auto", help="a value of runtime.attention")
+    kernel = {"gpu": "cudnn", "tpu": "splash"}.get(jax.default_backend(), "plain")
+    parser.add_argument("--attention", default=kernel, help="by default this platform's kernel")
     parser.add_argument("--tiny", action="store_true", help="a model small enough for a CPU")
     args = parser.parse_args()
     if jax.default_backend() == "cpu" and not args.tiny:

@@ -18,7 +18,7 @@ from data_pipelines.curriculum import Curriculum
 from data_pipelines.dataset import IMAGE_TEXT
 from data_pipelines.memory import MemorySplit
 from mmprompt_jax import assembly
-from mmprompt_jax.training.step import Stepper
+from mmprompt_jax.training.step import Report, Stepper
 
 WARM_UP_STEPS, TIMED_STEPS = 4, 32
 
@@ -35,8 +35,8 @@ def make_stepper(bench: RandomVilt) -> Stepper:
     return Stepper.create(engine, bench.settings.optimizer, 1000, params, frozen)
 
 
-def measure(workload: Workload, config: dict) -> dict:
-    bench, split = RandomVilt(workload, config), workload.split()
+def measure(workload: Workload, config: dict, attention: str) -> dict:
+    bench, split = RandomVilt(workload, config, {"runtime.attention": attention}), workload.split()
     stepper, curriculum = make_stepper(bench), curriculum_of(split)
     layout, budget = bench.model.layout, stepper.engine.budget
     shapes = curriculum.choose_shapes(layout, budget, bench.settings.runtime.max_shapes)
@@ -65,8 +65,9 @@ def measure(workload: Workload, config: dict) -> dict:
 def _time_whole_steps(stepper: Stepper, split: MemorySplit, micro_batches: Callable) -> float:
     """Includes planning, collating and the copy to the device."""
     loaded = stepper.engine.load(split, lambda: micro_batches(WARM_UP_STEPS + TIMED_STEPS))
+    report: Report | None = None
     for steps in (WARM_UP_STEPS, TIMED_STEPS):
-        started, report = time.perf_counter(), None
+        started = time.perf_counter()
         for _ in range(steps):
             earlier, report = report, stepper.step(loaded)
             jax.block_until_ready(earlier)  # As in the training loop.

@@ -13,13 +13,13 @@ from benchmarks.workload import TINY_VILT, VILT, WORKLOADS, useful_flops
 CONTENDERS = ("ours", "torch_padded", "torch_tuned")
 
 
-def measure(contender: str, names: list[str], config: dict) -> dict[str, dict]:
+def measure(contender: str, names: list[str], config: dict, attention: str) -> dict[str, dict]:
     found = {}
     for name in names:
         if contender == "ours":
             from benchmarks import ours
 
-            found[name] = ours.measure(WORKLOADS[name], config)
+            found[name] = ours.measure(WORKLOADS[name], config, attention)
         else:
             from benchmarks import torch_steps
 
@@ -30,13 +30,16 @@ def measure(contender: str, names: list[str], config: dict) -> dict[str, dict]:
     return found
 
 
-def compare(names: list[str], contenders: list[str], config: dict) -> dict[str, dict]:
+def compare(
+    names: list[str], contenders: list[str], config: dict, attention: str
+) -> dict[str, dict]:
     results: dict[str, dict] = {name: {} for name in names}
     platforms = set()
     for contender in contenders:
         # A process of its own, so that it has all the memory and its peak is its own.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            for name, found in pool.submit(measure, contender, names, config).result().items():
+            measured = pool.submit(measure, contender, names, config, attention).result()
+            for name, found in measured.items():
                 results[name] |= _entries(contender, found, name, config)
                 platforms.add(found["platform"])
         if len(platforms) > 1:
@@ -66,10 +69,13 @@ def main() -> None:
     parser.add_argument("--out", type=pathlib.Path, default="bench.json")
     parser.add_argument("--datasets", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--attention", default="auto", help="our runtime.attention")
     parser.add_argument("--tiny", action="store_true", help="only check that the benchmark runs")
     args = parser.parse_args()
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    results = compare(args.datasets, args.contenders, TINY_VILT if args.tiny else VILT)
+    results = compare(
+        args.datasets, args.contenders, TINY_VILT if args.tiny else VILT, args.attention
+    )
     args.out.write_text(json.dumps(results, indent=2) + "\n")
     for name, found in results.items():
         rivals = [rival for rival in CONTENDERS[1:] if {"ours", rival} <= found.keys()]

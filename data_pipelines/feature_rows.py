@@ -77,7 +77,8 @@ class Extras:
 
     def with_features(self, row: Row, places: Mapping[str, Sequence[Place]]) -> Row:
         """A modality without a place, or whose array is empty, is missing."""
-        found, flaws, paths = {}, [], []
+        found: dict[str, Any] = {}
+        flaws, paths = [], []
         for file in self.feature_files:
             if own := places[file.name]:
                 paths += [file.file_of(place.key) for place in own]

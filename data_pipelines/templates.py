@@ -26,7 +26,7 @@ class Template:
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self._ends = self._tokenizer.encode("").ids
-        masks = {self._tokenizer.token_to_id(name) for name in (MASK, "<mask>")} - {None}
+        masks = [x for x in map(self._tokenizer.token_to_id, (MASK, "<mask>")) if x is not None]
         self.mask_token: int | None = max(masks, default=None) if MASK in pattern else None
         if len(self._ends) != 2 or (MASK in pattern and not masks):
             raise UserError("The tokenizer lacks the [CLS], [SEP] or [MASK] of a masked model.")
@@ -88,12 +88,11 @@ class Template:
     @functools.cached_property
     def _spelled_out(self) -> dict[int, list[int]]:
         """A SentencePiece vocabulary can match a special token's letters even as plain text."""
-        special = {*self._ends, self.mask_token} - {None}
-        names = {token: self._tokenizer.id_to_token(token) for token in special}
+        special = [token for token in (*self._ends, self.mask_token) if token is not None]
+        names = {token: str(self._tokenizer.id_to_token(token)) for token in special}
         return {
             token: self._tokenizer.encode(f"{name[0]} {name[1:]}", add_special_tokens=False).ids
             for token, name in names.items()
-            if token is not None
         }
 
 

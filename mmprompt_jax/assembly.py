@@ -23,6 +23,7 @@ from mmprompt_jax.methods.modality_prompts import ModalityPrompts
 from mmprompt_jax.methods.prompt_pool import PromptPool
 from mmprompt_jax.models.answering import Answerer
 from mmprompt_jax.models.classifier import Classifier, Head
+from mmprompt_jax.models.language import LanguageModel
 from mmprompt_jax.models.mode import Mode
 from mmprompt_jax.models.vilt import Vilt
 from mmprompt_jax.pretrained.parts import Backbone, Params
@@ -100,7 +101,7 @@ def assemble(
     method = _prompts(settings.prompt, modalities)
     module: nn.Module
     layout: Layout
-    if backbone.template:
+    if isinstance(backbone.module, LanguageModel):
         module, layout = language_assembly.assemble(
             settings, backbone.module, tokenizer, task, features, method
         )

@@ -1,6 +1,7 @@
 """Counts a model's multiply-accumulates from its shapes alone."""
 
 import math
+from typing import Any
 
 import jax
 from jax.extend import core
@@ -24,9 +25,10 @@ def _count(jaxpr: core.Jaxpr) -> int:
     for equation in jaxpr.eqns:
         if equation.primitive is jax.lax.dot_general_p:
             (summed, _), _ = equation.params["dimension_numbers"]
-            left, result = equation.invars[0].aval, equation.outvars[0].aval
+            left: Any = equation.invars[0].aval
+            result: Any = equation.outvars[0].aval
             total += math.prod(result.shape) * math.prod(left.shape[axis] for axis in summed)
         for inner in equation.params.values():
             if isinstance(inner, core.Jaxpr | core.ClosedJaxpr):
-                total += _count(getattr(inner, "jaxpr", inner))
+                total += _count(inner.jaxpr if isinstance(inner, core.ClosedJaxpr) else inner)
     return total

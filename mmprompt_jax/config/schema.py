@@ -71,12 +71,16 @@ def _describe(name: str, hint: Any) -> Key:
 
 
 @functools.cache  # A sweep asks thousands of times.
-def keys(section: Any = Settings, prefix: str = "") -> dict[str, Key]:
+def keys() -> dict[str, Key]:
     """Returns every key by its dotted name."""
+    return _keys_of(Settings, "")
+
+
+def _keys_of(section: type, prefix: str) -> dict[str, Key]:
     found = {}
     for name, hint in typing.get_type_hints(section, include_extras=True).items():
-        if dataclasses.is_dataclass(hint):
-            found.update(keys(hint, f"{prefix}{name}."))
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+            found.update(_keys_of(hint, f"{prefix}{name}."))
         else:
             found[prefix + name] = _describe(prefix + name, hint)
     return found

@@ -67,7 +67,7 @@ def summarize(
 def table(summary: Mapping[str, Any], metric: str) -> str:
     """Lays out what `summarize` returns for the console."""
 
-    def cell(point: Mapping[str, float | None]) -> str:
+    def cell(point: Mapping[str, Any]) -> str:
         undefined = point["mean"] is None
         return "-" if undefined else "{mean:.4f} ({low:.4f} to {high:.4f})".format(**point)
 

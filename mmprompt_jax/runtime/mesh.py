@@ -59,7 +59,7 @@ def state_shardings(tree: PyTree, mesh: AnyMesh) -> PyTree:
     return jax.tree.map_with_path(sharding, tree)
 
 
-def place_state(tree: PyTree, mesh: Mesh) -> PyTree:
+def place_state(tree: PyTree, mesh: AnyMesh) -> PyTree:
     """Puts values that every host has in full on the mesh."""
 
     def place(leaf: Any, sharding: NamedSharding) -> Array:
@@ -90,7 +90,7 @@ def local_rows(mesh: Mesh, rows: int) -> Int[np.ndarray, "B"]:
     return np.sort(np.concatenate([np.arange(rows)[part] for part in parts]))
 
 
-def place_rows(local: PyTree, mesh: Mesh) -> PyTree:
+def place_rows(local: PyTree, mesh: AnyMesh) -> PyTree:
     return jax.make_array_from_process_local_data(NamedSharding(mesh, ROWS), local)
 
 

@@ -62,6 +62,7 @@ class Loop:
         layout, budget = engine.model.layout, engine.budget
         shapes = self.curriculum.choose_shapes(layout, budget, runtime.max_shapes)
         self.stepper.compile(shapes, self.split.index)
+        self.monitor.start_clock()
         steps = range(self.progress.step, self.stepper.steps)
         loaded = engine.load(
             self.split, lambda: self.curriculum.micro_batches(steps, layout, shapes, budget)

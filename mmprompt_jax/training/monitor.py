@@ -43,6 +43,11 @@ class Monitor:
             leave=False,
         )
 
+    def start_clock(self) -> None:
+        """After compiling, which says nothing about the time left."""
+        self._flushed = self._stepped = time.monotonic()
+        self._bar.unpause()
+
     def step(self, step: int, loss: float, examples: int) -> None:
         now = time.monotonic()
         seconds, self._stepped = now - self._stepped, now

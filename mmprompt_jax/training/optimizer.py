@@ -1,6 +1,7 @@
 """The paper's optimiser, with its own rate and decay for each group of parameters."""
 
-import functools
+from collections.abc import Mapping
+from typing import Any
 
 import optax
 from flax import traverse_util
@@ -23,8 +24,12 @@ def schedule(peak: float, warmup: float, steps: int) -> optax.Schedule:
 def make_optimizer(
     model: Model, settings: OptimizerSettings, steps: int
 ) -> optax.GradientTransformation:
-    def is_decayed(params: Params) -> Params:
+    def is_decayed(params: Params) -> Mapping[str, Any]:
         return traverse_util.path_aware_map(lambda path, _: path[-1] != "bias", params)
+
+    def labels(params: Params) -> Params:
+        paths = traverse_util.flatten_dict(params)
+        return traverse_util.unflatten_dict({path: model.group_of(path) for path in paths})
 
     def adamw(group: GroupSettings) -> optax.GradientTransformation:
         return optax.adamw(
@@ -43,6 +48,5 @@ def make_optimizer(
         "adapters": adamw(settings.adapters),
         "head": adamw(settings.head),
     }
-    labels = functools.partial(traverse_util.path_aware_map, lambda path, _: model.group_of(path))
     clip = optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity()
     return optax.chain(clip, optax.multi_transform(transforms, labels))
