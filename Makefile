@@ -2,6 +2,7 @@ PYTHON ?= python3
 OUT ?= bench.json
 # JAX's extra for this machine's accelerator: cuda13, cuda12 or tpu.
 JAX ?= cpu
+ATTENTION ?= auto
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
@@ -20,7 +21,7 @@ lint: .venv/dev
 	$(BIN)/mypy
 
 bench: .venv/bench
-	$(BIN)/python -m benchmarks.step --out "$(OUT)"
+	$(BIN)/python -m benchmarks.step --out "$(OUT)" --attention $(ATTENTION)
 
 check-accelerator: .venv/runtime-$(JAX)
 	$(BIN)/python -m benchmarks.accelerator_check

@@ -127,12 +127,12 @@ def _cuda_generation(device: Any) -> int:
 
 
 def _attention_kernel(wanted: str, device: Any, half: bool, specs: list[EncoderSpec]) -> str:
+    # A kernel is the default only on hardware where benchmarks/accelerator_check.py has passed.
+    if wanted == "auto":
+        return "plain"
     head_widths = [spec.width // spec.heads for spec in specs]
     heads_fit = all(width % 8 == 0 and width <= 128 for width in head_widths)
-    cudnn_fits = half and heads_fit and _cuda_generation(device) >= 8
-    if wanted == "auto":  # A kernel is the default only on hardware where it has been checked.
-        return "cudnn" if cudnn_fits and _cuda_generation(device) == 9 else "plain"
-    if wanted == "cudnn" and not cudnn_fits:
+    if wanted == "cudnn" and not (half and heads_fit and _cuda_generation(device) >= 8):
         raise UserError(
             "runtime.attention=cudnn needs an NVIDIA GPU (Ampere or later), bfloat16, and heads "
             "whose width is a multiple of 8, up to 128."

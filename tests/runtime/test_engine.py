@@ -32,7 +32,7 @@ def engine_on():
     [
         ("cpu", "", jnp.float32),
         ("gpu", "7.5", jnp.float32),
-        ("gpu", "8.0", jnp.bfloat16),
+        ("gpu", "9.0", jnp.bfloat16),
         ("tpu", "", jnp.bfloat16),
     ],
 )
