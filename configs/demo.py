@@ -18,7 +18,9 @@ def get_config() -> ConfigDict:
     config.backbone.dropout = 0.0
 
     config.prompt.kind = "attention"
-    config.optimizer.head.learning_rate = 1e-3
+    # These two gave a lower validation loss than the paper's start values at a rate of 1e-3.
+    config.prompt.start = "normal"
+    config.optimizer.head.learning_rate = 4e-4
     config.train.epochs = 3
     config.train.batch_size = 32
     config.train.validations_per_epoch = 1
