@@ -16,7 +16,7 @@ from data_pipelines import files
 from data_pipelines.dataset import Dataset, Example, FeatureSpec, Index, Task
 from data_pipelines.errors import UserError
 
-FORMAT_VERSION = 3  # Raise it when the same files and settings would be stored differently.
+FORMAT_VERSION = 1  # Raise it when the same files and settings would be stored differently.
 MANIFEST = "manifest.json"
 
 
