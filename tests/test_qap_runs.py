@@ -9,9 +9,12 @@ import pytest
 
 import mmprompt_jax
 from data_pipelines import missing
+from data_pipelines.dataset import Dataset, Example, FeatureSpec, Task
+from data_pipelines.memory import MemorySplit
 from mmprompt_jax import UserError, cli
 from mmprompt_jax.evaluation.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RunFolder
+from mmprompt_jax.workbench import Workbench
 from tests import tiny_language
 from tests.tiny_language import COLOURS, THINGS, write_csv
 
@@ -23,22 +26,44 @@ def bert(tmp_path_factory):
     return tiny_language.write_bert(tmp_path_factory.mktemp("bert") / "model")
 
 
+class ColourQuestions(Workbench):
+    """Ten frames each show a thing and its colour, in any order, and the question names one."""
+
+    def dataset(self, settings, preprocessor):
+        rng, modalities, splits = np.random.default_rng(0), ("text", "visual"), {}
+        questions = [preprocessor.tokenize(thing)[0] for thing in THINGS]
+        bare = preprocessor.bare_tokens()
+        for split, count in ("train", 2000), ("val", 100), ("test", 200):
+            examples, labels = [], []
+            for _ in range(count):
+                things, colours = rng.permutation(10), rng.integers(0, len(COLOURS), 10)
+                frames = np.hstack([np.eye(10)[things], np.eye(len(COLOURS))[colours]])
+                features = {"visual": 9 * frames + rng.normal(0, 0.3, frames.shape)}
+                asked = rng.integers(10)
+                examples.append(Example(questions[things[asked]], None, features, bare))
+                labels.append(colours[asked])
+            splits[split] = MemorySplit.of(examples, modalities, np.array(labels, np.int32))
+        task = Task("single_label", tuple(COLOURS), "accuracy")
+        spec = FeatureSpec("visual", 10, (1.2,) * 15, (3.0,) * 15)
+        return Dataset(task, modalities, splits, "colours", {}, features=(spec,))
+
+
 def test_querying_finds_the_one_frame_that_the_question_names(bert, tmp_path):
-    data = tiny_language.write_colour_questions(tmp_path / "data")
+    data = write_csv(tmp_path / "unread.csv", [])
     settings = {
         "data.template": "{text} [MASK]",
         "prompt.kind": "none",
         "missing.train.rate": 0.0,
         "backbone.dropout": 0.0,
         "query.gate_start": 1.0,
-        "query.adapter_factor": 2,
-        "optimizer.prompts.learning_rate": 2e-2,
-        "optimizer.adapters.learning_rate": 2e-2,
+        "query.adapter_factor": 0,
+        "optimizer.prompts.learning_rate": 1e-2,
+        "optimizer.adapters.learning_rate": 1e-2,
         "train.batch_size": 40,
         "train.epochs": 10,
     }
     results = mmprompt_jax.train(
-        tiny_language.config("table", data, bert, **settings), tmp_path / "run"
+        tiny_language.config("table", data, bert, **settings), tmp_path / "run", ColourQuestions()
     )
     assert results["test"]["all"] >= 0.9
     # Chance is 0.2, and the commonest colour among the ten frames is right in 0.38.
@@ -131,24 +156,23 @@ def test_the_command_finds_features_beside_the_table_or_takes_those_given(scored
 def test_multiple_choice_learns_and_predicts_in_the_order_given(bert, tmp_path):
     """The right candidate is the one colour among things."""
     rng, rows = np.random.default_rng(0), [["text", "a0", "a1", "a2", "label", "type"]]
-    for n in range(120):
+    for n in range(360):
         choices = list(rng.choice(THINGS, 3))
         choices[n % 3] = rng.choice(COLOURS)
         rows.append(["what", *choices, n % 3, f"Colour/{'Odd' if n % 2 else 'Even'}"])
     settings = {
         "data.template": "{question} {choice} [MASK]",
-        "data.test_share": 0.25,
         "prompt.kind": "none",
         "backbone.dropout": 0.0,
         "optimizer.adapters.learning_rate": 2e-2,
         "train.batch_size": 6,
-        "train.epochs": 3,
+        "train.epochs": 1,
     }
     config = tiny_language.config("table", write_csv(tmp_path / "q.csv", rows), bert, **settings)
     results = mmprompt_jax.train(config, tmp_path / "run")
     by_type = results["by_type"]["test"]
     assert results["test"]["all"] == by_type["Colour"]["score"] == 1
-    assert by_type["Colour/Odd"]["count"] + by_type["Colour/Even"]["count"] == 30
+    assert by_type["Colour/Odd"]["count"] + by_type["Colour/Even"]["count"] == 36
     choices = [["red", "cat", "dog"], ["hat", "cup", "blue"]]
     found = mmprompt_jax.load(tmp_path / "run").predict(texts=["what"] * 2, choices=choices)
     assert found.labels == ["a0", "a2"]

@@ -94,22 +94,6 @@ def write_csv(path, rows):
     return path
 
 
-def write_colour_questions(folder, counts=(("train", 2000), ("val", 100), ("test", 200))):
-    """Ten frames each show a thing and its colour, in any order, and the question names one."""
-    rng, videos = np.random.default_rng(0), {}
-    for split, count in counts:
-        rows = [["id", "text", "label"]]
-        for name in (f"{split}{number}" for number in range(count)):
-            things, colours = rng.permutation(10), rng.integers(0, len(COLOURS), 10)
-            frames = np.hstack([np.eye(10)[things], np.eye(len(COLOURS))[colours]])
-            videos[name] = (3 * frames + rng.normal(0, 0.1, frames.shape)).astype(np.float32)
-            asked = rng.integers(10)
-            rows.append([name, THINGS[things[asked]], COLOURS[colours[asked]]])
-        write_csv(folder / f"{split}.csv", rows)
-    safetensors.numpy.save_file(videos, folder / "visual.safetensors")
-    return folder
-
-
 def config(name, data, backbone, **changes):
     """Write a key's dots as double underscores."""
     values = {

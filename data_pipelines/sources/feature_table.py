@@ -54,8 +54,9 @@ def open_mosei(path: epath.Path, extras: Extras, labelled: bool = True) -> RowTa
     settings = dataclasses.replace(extras.settings, columns=Columns(id="clip_id", split="mode"))
     opened = open_plain(path, settings, labelled)
     extras.check(opened.table)
-    if not {"videoid", "clipid"}.issubset(opened.table.columns):
-        raise UserError(f"{path} is not CMU-MOSEI's label.csv: it lacks video_id or clip_id.")
+    for column in ("video_id", "clip_id", *["text"] * labelled):
+        if tables.column_key(column) not in opened.table.columns:
+            raise UserError(f"{path} is not CMU-MOSEI's label.csv: it has no column {column}.")
 
     def extend(row: Row, cells: Cells) -> Row:
         video, clip = (name_in(cells.get(key), key) for key in ("videoid", "clipid"))

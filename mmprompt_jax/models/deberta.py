@@ -76,17 +76,21 @@ class DebertaLayer(nn.Module):
         values = prepend(
             tuning.values, Tokens(project(to_value, tokens.states), tokens.mask)
         ).states
-        q, k = heads(project(to_query, x)), heads(keys.states)
-        prompts = k.shape[1] - tokens.mask.shape[1]  # These keys have no position.
-        relative = _relative(q, k[:, prompts:], by_offset(to_query), by_offset(to_key), wanted)
-        scores = _products(q, k) + jnp.pad(relative, [(0, 0), (0, 0), (0, 0), (prompts, 0)])
-        scores *= (3 * q.shape[-1]) ** -0.5
-        weights = jax.nn.softmax(jnp.where(keys.mask[:, None, None], scores, -1e30))
-        head, query_place = jnp.arange(spec.heads)[:, None, None], places[:, None, :, None]
-        key_place = keys.places[:, None, None]
-        weights = mode.dropout_at(weights, f"{site}/weights", head, query_place, key_place)
-        attended = jnp.einsum("bhqs,bshe->bqhe", weights.astype(mode.dtype), heads(values))
 
+        @jax.checkpoint  # Its several arrays of scores would outweigh all else that a layer stores.
+        def attend(q: Array, k: Array, v: Array, offset_q: Array, offset_k: Array) -> Array:
+            prompts = k.shape[1] - tokens.mask.shape[1]  # These keys have no position.
+            relative = _relative(q, k[:, prompts:], offset_q, offset_k, wanted)
+            scores = _products(q, k) + jnp.pad(relative, [(0, 0), (0, 0), (0, 0), (prompts, 0)])
+            scores *= (3 * q.shape[-1]) ** -0.5
+            weights = jax.nn.softmax(jnp.where(keys.mask[:, None, None], scores, -1e30))
+            head, query_place = jnp.arange(spec.heads)[:, None, None], places[:, None, :, None]
+            key_place = keys.places[:, None, None]
+            weights = mode.dropout_at(weights, f"{site}/weights", head, query_place, key_place)
+            return jnp.einsum("bhqs,bshe->bqhe", weights.astype(mode.dtype), v)
+
+        projected = map(heads, (project(to_query, x), keys.states, values))
+        attended = attend(*projected, by_offset(to_query), by_offset(to_key))
         x += mode.dropout(to_output(attended.reshape(x.shape)), f"{site}/attention", places)
         x = layer_norm(spec.epsilon, mode.dtype, "attention_norm")(x)
         if tuning.after_attention:
