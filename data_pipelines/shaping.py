@@ -137,6 +137,13 @@ class _GroupSearch:
                 self.candidates.append(Shape(group, int(rows) * budget.devices, length))
 
     def extend(self, shapes: list[Shape]) -> _Choice:
+        """Returns the best set that it finds with one shape more."""
+        # A shape that holds a whole batch leaves a newcomer nothing to do, so also try with halves.
+        devices = self.budget.devices
+        halved = [s._replace(rows=max(1, s.rows // devices // 2) * devices) for s in shapes]
+        return min(map(self._grow, (shapes, halved)), key=lambda choice: choice.cost)
+
+    def _grow(self, shapes: list[Shape]) -> _Choice:
         """Adds the best further shape, then reconsiders each earlier one in its light."""
         choice = self._add_best(shapes)
         for _ in shapes:
