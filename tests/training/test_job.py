@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -129,3 +130,17 @@ def test_a_run_keeps_its_tokenizer_and_its_masks(finished_run, table, tmp_path):
     with pytest.raises(UserError, match=r"missing\.tables"):
         mmprompt_jax.train(tiny.config(table, missing__tables=str(tmp_path)), finished_run)
     assert (finished_run / "tokenizer.json").read_text() == before
+
+
+def test_a_second_launch_compiles_nothing(finished_run, table, tmp_path):
+    for launch in ("first", "second"):
+        jax.clear_caches()  # All that a new process would not have.
+        events = []
+
+        def listen(event, events=events, **_):
+            events.append(event.rpartition("/")[2])
+
+        jax.monitoring.register_event_listener(listen)
+        mmprompt_jax.train(tiny.config(table), tmp_path / launch)
+        jax.monitoring.unregister_event_listener(listen)
+    assert events.count("cache_hits") == events.count("compile_requests_use_cache") > 0
