@@ -13,7 +13,6 @@ from tests import tiny
 
 # Cells and runs, on a backbone of two layers.
 SIZES = {
-    "demo_prompts": (3, 3),
     "table1": (9, 9),
     "figure4": (63, 57),
     "figure5a": (21, 3),
