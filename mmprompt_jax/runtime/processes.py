@@ -30,6 +30,8 @@ _SMALLEST_MESSAGE = 4096
 def start(runtime: RuntimeSettings) -> None:
     """Joins the other hosts, if there are any. Call it before anything touches a device."""
     use_compilation_cache(runtime)
+    # A CPU's buffers then come from the main thread's heap, which `allocator` can keep.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     coordinator = os.environ.get("MMPROMPT_COORDINATOR") or ("auto" if in_cluster() else "")
     if not coordinator or jax.distributed.is_initialized():
         return
