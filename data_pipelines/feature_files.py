@@ -18,7 +18,7 @@ from data_pipelines.errors import UserError
 from data_pipelines.settings import feature_locations
 
 SUFFIXES = (".npz", ".safetensors", ".pt", ".pth")
-_FORMS = "a .npz, .safetensors, .pt or .pth file, or a folder of .npy files"
+FORMS = "a .npz, .safetensors, .pt or .pth file, or a folder of .npy files"
 _SAMPLED_FOR_WIDTH = 25
 _NUMPY_ERRORS = (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error)
 
@@ -43,7 +43,7 @@ def find(listed: str, folder: epath.Path) -> dict[str, epath.Path]:
                 raise UserError(f"The {name} features should be {found[name]}, which is not there.")
         elif not (beside := present_in(folder, [name])):
             raise UserError(
-                f"{folder} has no {name} features: {_FORMS}, called {name}. "
+                f"{folder} has no {name} features: {FORMS}, called {name}. "
                 f"If they are elsewhere, say {name}=PATH in data.features."
             )
         else:
@@ -149,7 +149,7 @@ class FeatureFile:
                     str(x): functools.partial(_lazily, arrays.__getitem__, x) for x in arrays
                 }
         if not readers:
-            raise UserError(f"{self.path} holds no arrays. The {self.name} features are {_FORMS}.")
+            raise UserError(f"{self.path} holds no arrays. The {self.name} features are {FORMS}.")
         return dict(readers)
 
 
@@ -163,7 +163,7 @@ def _lazily(read: Callable[[Any], Any], key: Any) -> Any:
 def _load(path: epath.Path) -> Mapping[Any, Any]:
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
-        raise UserError(f"{path} cannot hold features by id. Give {_FORMS}.")
+        raise UserError(f"{path} cannot hold features by id. Give {FORMS}.")
     if suffix == ".safetensors":
         return safetensors_file.load(path)
     try:

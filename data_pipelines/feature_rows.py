@@ -18,6 +18,8 @@ from data_pipelines.rows import Row
 from data_pipelines.settings import DataSettings
 from data_pipelines.table_rows import BadCell, name_in, text_in
 
+logger = logging.getLogger(__name__)
+
 Cells = Mapping[str, Any]
 
 SUBTITLES = "subtitles.pkl"
@@ -46,6 +48,7 @@ class Extras:
     folder: epath.Path
     feature_files: Sequence[FeatureFile]
     choices: int  # 0 unless the task is multiple choice.
+    _without_subtitles: set[str] = dataclasses.field(default_factory=set)
 
     def check(self, table: tables.Table) -> None:
         if self.choices and (found := count_choices(table)) != self.choices:
@@ -97,6 +100,11 @@ class Extras:
             return row
         place = next((place for place in places if place.key in self._subtitles), None)
         if place is None:
+            if self._subtitles and not self._without_subtitles:
+                logger.warning(
+                    "%s has nothing for %r. Such rows get no subtitles.", SUBTITLES, places[0].key
+                )
+            self._without_subtitles.add(places[0].key)
             return row
         whole = math.isnan(place.start)
         try:
@@ -119,7 +127,7 @@ class Extras:
     def _subtitles(self) -> Mapping[str, Any]:
         path = self.folder / SUBTITLES
         if not path.exists():
-            logging.getLogger(__name__).warning("There is no %s, so no subtitles are used.", path)
+            logger.warning("There is no %s, so no subtitles are used.", path)
             return {}
         subtitles = torch_file.load_plain_pickle(path)
         if not isinstance(subtitles, dict):

@@ -1,10 +1,11 @@
 """Takes a seeded, stratified share of the training rows for validation or test."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 from jaxtyping import Bool
+from scipy.cluster.hierarchy import DisjointSet
 
 from data_pipelines import seeding
 
@@ -14,22 +15,28 @@ def choose(
     labels: Sequence[tuple[str, ...]],
     twins: Sequence[bytes],
     *,
+    recordings: Sequence[tuple[str, ...]],
     share: float,
     seed: int,
     split: str,
 ) -> Bool[np.ndarray, "N"]:
     """Returns which rows to hold out: `share` of each class, but never a class's last rows.
 
-    Rows with equal `twins` values, such as those of one picture, stay together, or the model
-    would be scored on what it was trained on. A row with several labels counts under its rarest.
+    Rows stay together if they have equal `twins` values, such as those of one picture, or share a
+    recording, as the model would otherwise be scored on what it was trained on. A row with several
+    labels counts under its rarest.
     """
     lots = seeding.draw(seeding.keys_of(ids), "holdout", seed, split)
-    sizes = collections.Counter(twins)
-    groups = collections.defaultdict(list)
+    sizes, linked = collections.Counter(twins), _linked(recordings)
+    groups: dict[Hashable, list[int]] = collections.defaultdict(list)
     for row in np.argsort(lots).tolist():
+        if recordings[row]:
+            groups[linked[recordings[row][0]]].append(row)
         # A picture shared by more rows than are wanted in all is a placeholder, not a twin.
-        is_placeholder = sizes[twins[row]] > max(share * len(ids), 2)
-        groups[row if is_placeholder else twins[row]].append(row)
+        elif sizes[twins[row]] > max(share * len(ids), 2):
+            groups[row].append(row)
+        else:
+            groups[twins[row]].append(row)
 
     kept_classes: set[str] = set()
     kept_groups = set()
@@ -40,13 +47,11 @@ def choose(
 
     counts = collections.Counter(label for row_labels in labels for label in row_labels)
 
-    def stratum(key: bytes | int) -> tuple[int, str]:
+    def stratum(key: Hashable) -> tuple[int, str]:
         return min(((counts[label], label) for label in labels[groups[key][0]]), default=(0, ""))
 
     held_out = np.zeros(len(ids), bool)
-    owed = (
-        0.0  # Carried from class to class, so the total is right even when all classes are small.
-    )
+    owed = 0.0  # Carried from class to class, so that the total is right even if all are small.
     for key in sorted(groups, key=stratum):
         owed += share * len(groups[key])
         if owed >= len(groups[key]) / 2 and key not in kept_groups:
@@ -56,3 +61,12 @@ def choose(
     if spare and not held_out.any():
         held_out[spare[0]] = True
     return held_out
+
+
+def _linked(recordings: Sequence[tuple[str, ...]]) -> DisjointSet:
+    """Joins the recordings that any row has together."""
+    linked = DisjointSet(name for names in recordings for name in names)
+    for names in recordings:
+        for name in names[1:]:
+            linked.merge(names[0], name)
+    return linked

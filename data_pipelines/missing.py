@@ -53,13 +53,16 @@ def hide(example: Example, case: int, modalities: Sequence[str]) -> Example:
 
 
 def cases_of_type(missing_type: str, modalities: Sequence[str]) -> list[int]:
-    """Returns the cases that share a missing rate: one modality's, or with "both" all of them."""
+    """Returns the cases that share a missing rate: one modality's, or with "both" all of them.
+
+    There are none where the data has a single modality, which cannot be hidden.
+    """
     if missing_type == "both":
         return list(range(1, case_count(modalities)))
     if missing_type not in modalities:
         hint = suggest(missing_type, [*modalities, "both"])
         raise UserError(f"{missing_type!r} is not a missing type for this data. {hint}")
-    return [1 << modalities.index(missing_type)]
+    return [1 << modalities.index(missing_type)] if len(modalities) > 1 else []
 
 
 def draw_cases(

@@ -7,7 +7,7 @@ import logging
 
 from etils import epath
 
-from data_pipelines import cache, files, stored, summary, survey
+from data_pipelines import cache, feature_files, files, stored, summary, survey
 from data_pipelines.errors import UserError
 from data_pipelines.preprocess import Preprocessor
 from data_pipelines.rows import BadRows, Source
@@ -19,6 +19,9 @@ from data_pipelines.tally import Tally
 __all__ = ["check", "prepare", "summarize", "unlabelled_help"]
 
 logger = logging.getLogger(__name__)
+
+# Raise it when the same files give other rows or splits, so that they are read again.
+_READING_RULES = 2
 
 
 def check(settings: DataSettings) -> tuple[str, ...]:
@@ -34,6 +37,7 @@ def prepare(settings: DataSettings, preprocessor: Preprocessor) -> stored.Stored
     descriptions = [part.description for part in source.parts.values()]
     request = cache.key_of(
         stored.FORMAT_VERSION,
+        _READING_RULES,
         essential,
         preprocessor.fingerprint,
         descriptions,
@@ -51,6 +55,12 @@ def prepare(settings: DataSettings, preprocessor: Preprocessor) -> stored.Stored
     dataset = stored.open_dataset(folder)
     for note in [*dataset.manifest.notes, *summary.warnings(dataset, named=3)]:
         logger.info("%s", note)
+    if settings.template and settings.features == "auto" and not dataset.features:
+        logger.warning(
+            "There are no features beside the tables, so the model gets only the text. Each "
+            "modality's are %s. If that is intended, set data.features to nothing.",
+            feature_files.FORMS,
+        )
     return dataset
 
 

@@ -16,7 +16,7 @@ _WIDEST_NAME = 40
 
 
 def find_overlaps(splits: Mapping[str, Sequence[Entry]]) -> list[str]:
-    """Returns a line for each id, and each image file's content, that two splits share."""
+    """Returns a line for each id, recording and image file's content that two splits share."""
     found = []
     for (first, earlier), (second, later) in itertools.combinations(splits.items(), 2):
         ids = {entry.id for entry in earlier}
@@ -25,6 +25,9 @@ def find_overlaps(splits: Mapping[str, Sequence[Entry]]) -> list[str]:
             if entry.image_hash in owners:
                 owner = owners[entry.image_hash]
                 found.append(f"the image of {first} {owner!r} is that of {second} {entry.id!r}")
+        known = {name for entry in earlier for name in entry.recordings}
+        shared = dict.fromkeys(name for x in later for name in x.recordings if name in known)
+        found += [f"the {name} is in {first} and in {second}" for name in shared]
         found += [f"the id {x.id!r} is in {first} and in {second}" for x in later if x.id in ids]
     return found
 

@@ -28,6 +28,7 @@ class Entry:
     image_hash: bytes  # Empty without an image that can be read.
     content_hash: bytes  # Of the text, image and features.
     item: str = ""
+    recordings: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +139,8 @@ class _Scanner:
             content.update(repr(extras).encode())
         for name, values in sorted(row.features.items()):
             content.update(repr((name, values.shape)).encode() + values.tobytes())
-        return Entry(ordinal, row.where, row.id, row.labels, image_hash, content.digest(), row.item)
+        hashes = image_hash, content.digest()
+        return Entry(ordinal, row.where, row.id, row.labels, *hashes, row.item, row.recordings)
 
 
 def _with_usable_labels(
@@ -194,13 +196,15 @@ def _fill_absent_splits(
             [entry.id for entry in train.entries],
             [() if task.kind == "regression" else entry.labels or () for entry in train.entries],
             [x.image_hash or x.item.encode() or x.content_hash for x in train.entries],
+            recordings=[entry.recordings for entry in train.entries],
             share=share * total / max(len(train.entries), 1),
             seed=settings.split_seed,
             split=name,
         )
         if not held_out.any():
+            few = "separate recordings" if any(x.recordings for x in train.entries) else "rows"
             raise UserError(
-                f"There is no {name} split, and {origin} has too few rows to spare any."
+                f"There is no {name} split, and {origin} has too few {few} to spare any."
             )
         description = f"{100 * share:g}% of {origin}, stratified, with seed {settings.split_seed}"
         taken = list(itertools.compress(train.entries, held_out))

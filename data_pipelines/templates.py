@@ -1,6 +1,7 @@
 """Puts an example's words into `data.template`, and tokenizes the result."""
 
 import functools
+import re
 import string
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -17,6 +18,16 @@ ANSWER_TOKENS = 5
 _CUT_FIRST = ("subtitles", "text", "question", "choice")
 
 Token = tuple[int, str]  # An id, and the slot that it came from or "".
+
+
+def check_special_tokens(pattern: str) -> None:
+    """They would be spelled out as text, and a misspelt mask would choose another head."""
+    special = r"\[(?:mask|sep|cls)\]|<(?:mask|/?s)>"
+    if found := re.search(special, pattern.replace(MASK, " "), re.IGNORECASE):
+        raise UserError(
+            f"data.template cannot have {found[0]}. Write the mask as {MASK} for any model, and "
+            "leave out other special tokens, which are added where they belong."
+        )
 
 
 class Template:

@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -131,7 +132,12 @@ def test_predict_matches_evaluate_on_every_subset_of_the_modalities(scored, tmp_
         assert set(found.cases) == {name}
         np.testing.assert_allclose(found.labels, expected[:, case], atol=0.05)
 
+    one = predictor.predict(features={"audio": jnp.asarray(columns["audio"][0])})
+    assert one.labels == pytest.approx([expected[0, 0b101]], abs=0.05)
+
     for features, cause in [
+        (np.ones((2, 3)), "as a dict by modality"),
+        ({"audio": float("nan")}, "neither features nor a text"),
         ({"audio": np.ones((2, 4))}, "the audio features are 4 wide, not 3"),
         ({"audio": np.array([1, np.nan, 1])}, r"hold nan at \[0, 1\]"),
         ({"audio": [None]}, "neither features nor a text"),

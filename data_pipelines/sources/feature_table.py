@@ -1,6 +1,7 @@
 """Tables whose rows have features by id: a user's own, and CMU-MOSEI's label.csv."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from etils import epath
 
@@ -19,6 +20,18 @@ MOSEI_TASK = Task("regression", ("value",), "mae")
 def open_plain(path: epath.Path, settings: DataSettings, labelled: bool = True) -> RowTable:
     columns = dataclasses.replace(settings.columns, image="")
     return table_rows.open_rows(path, dataclasses.replace(settings, columns=columns), labelled)
+
+
+def check_key_columns(paths: Sequence[epath.Path], extras: Extras) -> None:
+    """A table that fell back on its ids could find the features of other recordings under them."""
+    columns = {path: open_plain(path, extras.settings).table.columns for path in paths}
+    for file in extras.feature_files:
+        keyed = [path for path in paths if tables.column_key(file.name) in columns[path]]
+        if keyed and (others := [path for path in paths if path not in keyed]):
+            raise UserError(
+                f"{keyed[0]} has the keys of its {file.name} features in a column {file.name!r}, "
+                f"and {others[0]} has no such column. Add it, or rename the one that has them."
+            )
 
 
 def open_rows(path: epath.Path, extras: Extras, labelled: bool = True) -> RowTable:
@@ -42,8 +55,9 @@ def open_rows(path: epath.Path, extras: Extras, labelled: bool = True) -> RowTab
             raise BadCell("it has no id to find its features by")
         keys = {name: name_in(cells.get(column), name) for name, column in own_columns.items()}
         places = {name: [Place(key)] if key else [] for name, key in keys.items()}
-        # Rows about one recording stay together when a split is held out.
-        row = dataclasses.replace(row, item=next(filter(None, keys.values()), ""))
+        recordings = tuple(f"{name} key {key!r}" for name, key in keys.items() if key)
+        item = next(filter(None, keys.values()), "")
+        row = dataclasses.replace(row, item=item, recordings=recordings)
         row = extras.with_cells(row, cells)
         return extras.with_features(row, places | {name: [Place(row.id)] for name in by_id})
 
@@ -61,7 +75,7 @@ def open_mosei(path: epath.Path, extras: Extras, labelled: bool = True) -> RowTa
     def extend(row: Row, cells: Cells) -> Row:
         video, clip = (name_in(cells.get(key), key) for key in ("videoid", "clipid"))
         places = [Place(f"{video}_{clip}"), Place(f"{video}$_${clip}")]  # The second is MMSA's.
-        row = dataclasses.replace(row, id=places[0].key)
+        row = dataclasses.replace(row, id=places[0].key, recordings=(f"video {video!r}",))
         return extras.with_features(row, {file.name: places for file in extras.feature_files})
 
     return dataclasses.replace(opened, extend=extend)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import os
 from collections.abc import Mapping, Sequence
 
 from etils import epath
@@ -21,9 +22,9 @@ _VOCABULARIES = ("vocab.json", "vocab1000.json")
 
 def source(settings: DataSettings) -> Source:
     path = files.resolve(settings.path)
-    folder = path if path.is_dir() else path.parent
     is_video_qa = settings.name in video_qa.CHOICES
     found = video_qa.find_tables(path, settings.name) if is_video_qa else table.find_tables(path)
+    folder = found["train"][0].parent
     paths = feature_files.find(settings.features, folder)
     others = [folder / feature_rows.SUBTITLES, *paths.values()]
 
@@ -41,6 +42,8 @@ def source(settings: DataSettings) -> Source:
             task = Task("single_label", class_names.read_class_names(vocabulary), "accuracy")
 
     extras = Extras(settings, folder, [FeatureFile(*item) for item in paths.items()], choices)
+    if settings.name == "table" and paths:
+        feature_table.check_key_columns([x for shards in found.values() for x in shards], extras)
     tables = table.source_of(found, settings, functools.partial(_open_rows, extras=extras))
     return dataclasses.replace(
         tables,
@@ -83,7 +86,9 @@ def _beside(
     paths = {}
     for name in widths:
         named = feature_files.locate(listed[name], path.parent) if listed.get(name) else None
-        if named and named.is_relative_to(path.parent) and named.exists():
+        # An absolute path names the features of the training data, unless it is beside this table.
+        is_own = named and (named.parent == path.parent or not _is_absolute(listed[name]))
+        if named and is_own and named.is_relative_to(path.parent) and named.exists():
             paths[name] = named
         elif beside := feature_files.present_in(path.parent, [name]):
             paths |= beside
@@ -99,6 +104,10 @@ def _beside(
                 *(name, path.name, name),
             )
     return paths
+
+
+def _is_absolute(location: str) -> bool:
+    return os.path.isabs(os.path.expanduser(location)) or not files.is_local(location)
 
 
 def _open_rows(path: epath.Path, extras: Extras, labelled: bool = True) -> table_rows.RowTable:

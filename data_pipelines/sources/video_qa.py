@@ -62,6 +62,9 @@ def open_rows(path: epath.Path, extras: Extras, labelled: bool = True) -> RowTab
     columns = {
         role: key for role, keys in _COLUMNS.items() for key in keys[::-1] if key in table.columns
     }
+    numbered = [key for key in ("answerid", "answeridx") if key in table.columns]
+    if extras.choices and numbered:  # Beside a candidate's number, "answer" holds its words.
+        columns["label"] = numbered[0]
     if "text" not in columns or not set(_VIDEO_COLUMNS) & set(table.columns):
         raise UserError(f"{path} needs the columns video_id and question.")
     extras.check(table)
@@ -75,7 +78,9 @@ def open_rows(path: epath.Path, extras: Extras, labelled: bool = True) -> RowTab
         if settings.name == "how2qa":
             places = _clip_and_video(places[0])
             row = _shuffled(row, settings.split_seed)
-        row = extras.with_subtitles(dataclasses.replace(row, item=places[-1].key), places)
+        whole = places[-1].key
+        row = dataclasses.replace(row, item=whole, recordings=(f"video {whole!r}",))
+        row = extras.with_subtitles(row, places)
         return extras.with_features(row, {file.name: places for file in extras.feature_files})
 
     return RowTable(table, columns, label_separator="\0", extend=extend)

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -60,7 +60,7 @@ class Predictor:
         self,
         images: Sequence[ImageSource | None] | ImageSource | None = None,
         texts: Sequence[str | None] | str | None = None,
-        features: Mapping[str, Sequence[ArrayLike | None] | np.ndarray | None] | None = None,
+        features: Mapping[str, Sequence[ArrayLike | None] | ArrayLike | None] | None = None,
         choices: Sequence[Sequence[str]] | Sequence[str] | None = None,
         subtitles: Sequence[str | None] | str | None = None,
     ) -> Predictions:
@@ -77,14 +77,13 @@ class Predictor:
                 [choices] if all(isinstance(x, str) for x in choices) else list(choices)
             )
         known = [spec.name for spec in self.run.manifest.features]
+        if not isinstance(features, Mapping | None):
+            raise UserError(f"Give features as a dict by modality. This run has {known or 'none'}.")
         for name, values in (features or {}).items():
             if name not in known:
                 raise UserError(f"This run has no {name!r} features, only {known or 'none'}.")
             if values is not None:
-                is_one = (
-                    isinstance(values, np.ndarray) and values.ndim < 3 and values.dtype != object
-                )
-                columns[f"{name} features"] = [values] if is_one else _as_list(list(values))
+                columns[f"{name} features"] = _as_feature_list(values)
         counts = {name: len(column) for name, column in columns.items()}
         if len(set(counts.values())) != 1:
             other = "features" if known else "images"
@@ -168,6 +167,15 @@ def _standard_shapes(sizes: Sizes, budget: Budget) -> list[Shape]:
         for group, length in set(zip(sizes.groups.tolist(), lengths.tolist(), strict=True))
         for rows in (1, max(1, budget.tokens // budget.row_tokens(group, length)))
     ]
+
+
+def _as_feature_list(values: Any) -> list[Any]:
+    """An array of frames, of any library, is one example. A list has one in each entry."""
+    if hasattr(values, "__array__"):
+        values = np.asarray(values)
+        if values.ndim < 3 and values.dtype != object:
+            return [values]
+    return _as_list(list(values) if isinstance(values, Iterable) else [values])
 
 
 def _as_list(values: Any) -> list[Any]:

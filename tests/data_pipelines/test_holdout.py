@@ -5,10 +5,13 @@ from hypothesis import strategies as st
 from data_pipelines import holdout
 
 
-def choose(labels, twins=None, share=0.2, seed=0):
+def choose(labels, twins=None, share=0.2, seed=0, recordings=None):
     ids = [str(number) for number in range(len(labels))]
     twins = [str(twin).encode() for twin in twins or ids]
-    return holdout.choose(ids, labels, twins, share=share, seed=seed, split="val")
+    recordings = recordings or [()] * len(ids)
+    return holdout.choose(
+        ids, labels, twins, recordings=recordings, share=share, seed=seed, split="val"
+    )
 
 
 @given(
@@ -37,6 +40,17 @@ def test_rows_with_one_picture_stay_together():
 
 def test_a_placeholder_picture_does_not_bind_its_rows():
     assert choose([("a",), ("b",)] * 50, ["placeholder"] * 100).sum() == 20
+
+
+@given(st.lists(st.tuples(st.integers(0, 60), st.integers(0, 8)), min_size=10), st.integers(0, 9))
+def test_no_recording_is_on_both_sides_however_large_and_whichever_its_column(keys, seed):
+    recordings = [(f"audio {audio}", f"visual {visual}") for audio, visual in keys]
+    held_out = choose([("a",)] * len(keys), share=0.1, seed=seed, recordings=recordings)
+    sides = [
+        {x for row in np.flatnonzero(side) for x in recordings[row]}
+        for side in (held_out, ~held_out)
+    ]
+    assert sides[1] and not sides[0] & sides[1]
 
 
 def test_the_seed_decides():

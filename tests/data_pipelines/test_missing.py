@@ -98,3 +98,9 @@ def test_any_number_of_modalities_share_the_rate_equally(count, size, percent):
 def test_an_unknown_type_names_the_nearest():
     with pytest.raises(UserError, match="Did you mean 'image'"):
         draw(index_of(range(3)), missing_type="images")
+
+
+def test_a_lone_modality_is_never_hidden():
+    assert (
+        missing.cases_of_type("text", ("text",)) == missing.cases_of_type("both", ("text",)) == []
+    )

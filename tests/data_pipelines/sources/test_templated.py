@@ -5,9 +5,12 @@ import json
 import pickle
 
 import numpy as np
+import pytest
+from etils import epath
 
-from data_pipelines import prepare
-from data_pipelines.dataset import UNKNOWN_ANSWER
+from data_pipelines import prepare, templates
+from data_pipelines.dataset import UNKNOWN_ANSWER, FeatureSpec, Task
+from data_pipelines.errors import UserError
 from data_pipelines.preprocess import Preprocessor
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import templated
@@ -109,3 +112,62 @@ def test_a_column_named_after_a_modality_holds_its_keys(tmp_path):
     with_video, without = read(tmp_path, "table", "{text}")
     assert len(times(with_video)) == 10
     assert (without.features, without.flaw) == ({}, "")
+
+
+def prepared(folder):
+    settings = DataSettings(path=str(folder), template="{text}")
+    return prepare.prepare(settings, Preprocessor(tiny_language.tokenizer(), 16, None, "{text}"))
+
+
+def test_drawn_splits_keep_each_video_whole_and_given_ones_report_those_shared(tmp_path):
+    header = ["id", "text", "audio", "visual", "label"]
+    rows = [[n, "cat", n, n // 10, "ab"[n % 2]] for n in range(80)]
+    write_csv(tmp_path / "data/train.csv", [header, *rows])
+    for name in ("audio", "visual"):
+        np.savez(tmp_path / f"data/{name}.npz", **{str(n): [n] for n in range(80)})
+    dataset = prepared(tmp_path)
+    videos = [{int(x) // 10 for x in split.index.ids} for split in dataset.splits.values()]
+    assert dataset.modalities == ("text", "audio", "visual")
+    assert (list(map(len, videos)), dataset.manifest.overlaps) == ([6, 1, 1], [])
+
+    write_csv(tmp_path / "data/train.csv", [header, *rows[:35]])
+    write_csv(tmp_path / "data/val.csv", [header, *rows[35:50]])
+    write_csv(tmp_path / "data/test.csv", [header, *rows[50:]])
+    assert prepared(tmp_path).manifest.overlaps == ["the visual key '3' is in train and in val"]
+
+
+def test_a_table_without_the_others_key_column_is_refused(tmp_path):
+    write_csv(tmp_path / "train.csv", [["id", "visual", "label"], [0, 1, "a"]])
+    write_csv(tmp_path / "test.csv", [["id", "visual_id", "label"], [1, 0, "a"]])
+    with pytest.raises(UserError, match=r"test\.csv has no such column"):
+        read(tmp_path, "table", "{text}", keys=["0", "1"])
+
+
+def test_predict_takes_the_features_beside_its_input_over_those_of_training(tmp_path):
+    (tmp_path / "old").mkdir()
+    np.savez(tmp_path / "old/v.npz", a=[1.0])
+    np.savez(tmp_path / "visual.npz", a=[2.0])
+    table = epath.Path(write_csv(tmp_path / "new.csv", [["id", "text"], ["a", "cat"]]))
+    task, specs = (
+        Task("single_label", ("x", "y"), "accuracy"),
+        [FeatureSpec("visual", 1, (0,), (1,))],
+    )
+    for listed, expected in (tmp_path / "old/v.npz", 2), ("old/v.npz", 1):
+        settings = DataSettings(template="{text}", features=f"visual={listed}")
+        (row,) = templated.open_inputs(table, settings, task, specs, None).rows()
+        assert times(row) == [expected]
+
+
+def test_a_candidates_number_wins_over_its_words_and_absent_subtitles_are_named(tmp_path, caplog):
+    header = ["qid", "video_id", "question", *(f"a{n}" for n in range(5)), "answer", "answer_id"]
+    write_csv(tmp_path / "train.csv", [header, *([n, VIDEO, "?", *"12345", 1, 0] for n in (0, 1))])
+    (tmp_path / "subtitles.pkl").write_bytes(pickle.dumps({"other": []}))
+    assert [row.labels for row in read(tmp_path, "tvqa", CHOICE)] == [("a0",)] * 2
+    assert caplog.text.count(f"has nothing for {VIDEO!r}") == 1
+
+
+@pytest.mark.parametrize("token", ["<mask>", "[mask]", "[SEP]", "</s>"])
+def test_a_special_token_that_would_become_text_is_refused(token):
+    templates.check_special_tokens("{text} [MASK] [-3, 3]")
+    with pytest.raises(UserError, match="Write the mask as"):
+        templates.check_special_tokens(f"{{text}} {token}")
