@@ -39,6 +39,7 @@ class Model:
     modalities: tuple[str, ...]
     dropout: float
     trains_backbone: bool
+    class_weights: tuple[float, ...] = ()  # In the training loss; empty if all are 1.
 
     def group_of(self, path: tuple[str, ...]) -> str:
         """Returns "frozen", or the name of a parameter's group under `optimizer.*`."""

@@ -12,10 +12,17 @@ from data_pipelines.dataset import Task
 
 
 def loss(
-    task: Task, logits: Float[Array, "B C"], labels: Shaped[Array, "B ..."]
+    task: Task,
+    logits: Float[Array, "B C"],
+    labels: Shaped[Array, "B ..."],
+    class_weights: tuple[float, ...] = (),
 ) -> Float[Array, "B"]:
+    """A class's weight multiplies the loss of the examples that have it."""
     if task.kind == "multi_label":
-        return optax.sigmoid_binary_cross_entropy(logits, labels.astype(logits.dtype)).mean(-1)
+        losses = optax.sigmoid_binary_cross_entropy(logits, labels.astype(logits.dtype))
+        if class_weights:
+            losses *= jnp.where(labels, jnp.array(class_weights), 1)
+        return losses.mean(-1)
     if task.kind == "regression":
         return jnp.abs(logits[:, 0] - (labels - task.centre) / task.spread)
     if task.kind == "multiple_choice":
@@ -23,7 +30,8 @@ def loss(
         is_right = jax.nn.one_hot(labels, logits.shape[-1])
         weights = (is_right + (1 - is_right) / (logits.shape[-1] - 1)) / 2
         return (weights * optax.sigmoid_binary_cross_entropy(logits, is_right)).sum(-1)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    return losses * jnp.array(class_weights)[labels] if class_weights else losses
 
 
 def log_probabilities(task: Task, logits: Float[np.ndarray, "N C"]) -> Float[np.ndarray, "N C"]:

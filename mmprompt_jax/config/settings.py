@@ -104,6 +104,11 @@ class LoraSettings:
 
 
 @dataclasses.dataclass(frozen=True)
+class LossSettings:
+    balance: Share = 0.0  # The power of a class's rarity that weights it. At 1 all weigh the same.
+
+
+@dataclasses.dataclass(frozen=True)
 class CalibrationSettings:
     """Fitted on validation once training has ended."""
 
@@ -184,6 +189,7 @@ class Settings:
     query: QuerySettings = QuerySettings()
     lora: LoraSettings = LoraSettings()
     head: HeadSettings = HeadSettings()
+    loss: LossSettings = LossSettings()
     calibration: CalibrationSettings = CalibrationSettings()
     missing: MissingSettings = MissingSettings()
     train: TrainSettings = TrainSettings()

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from data_pipelines import missing, prepare
+from data_pipelines import missing, prepare, templates
 from data_pipelines.curriculum import Curriculum
 from data_pipelines.dataset import Dataset, Split
 from data_pipelines.errors import UserError
@@ -21,6 +22,7 @@ from mmprompt_jax.config import Settings, schema, to_settings
 from mmprompt_jax.cost import multiply_accumulates
 from mmprompt_jax.evaluation import calibration, evaluate, summary
 from mmprompt_jax.evaluation.forward import Scorer
+from mmprompt_jax.methods.balance import class_weights
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runs import lock
 from mmprompt_jax.runs.checkpoints import Checkpoints, Progress
@@ -46,6 +48,7 @@ logger = logging.getLogger(__name__)
 
 def validate(settings: Settings, workbench: Workbench) -> None:
     """Refuses impossible settings, having read no weights and no examples."""
+    templates.check_special_tokens(settings.data.template)
     modalities = prepare.check(settings.data)
     for split in ("train", "val", "test"):
         missing.cases_of_type(masks.rule_of(settings, split).type, modalities)
@@ -96,6 +99,10 @@ class _Job:
         model = assembly.assemble(
             self.settings, backbone, tokenizer, task, modalities, self.dataset.features
         )
+        labels = self.dataset.splits["train"].index.labels
+        assert labels is not None
+        weights = class_weights(task, labels, self.settings.loss.balance)
+        model = dataclasses.replace(model, class_weights=weights)
         return make_engine(model, self.settings.runtime, self.devices)
 
     @functools.cached_property
@@ -244,7 +251,9 @@ class _Job:
         if features.are_constant(engine, params):
             logger.info("Nothing below the head changes, so the backbone runs only once.")
             once = Scorer.for_splits(engine, self.dataset.splits.values())
+            started = time.monotonic()
             train = features.compute(once, frozen, train, self.curriculum.seen(self.steps))
+            progress.seconds += time.monotonic() - started
             val_wanted = np.eye(missing.case_count(self.dataset.modalities), dtype=bool)[val_cases]
             val = features.compute(once, frozen, val, val_wanted)
             stepper.engine = features.head_engine(engine)
@@ -252,7 +261,7 @@ class _Job:
 
         validate = functools.partial(_validate, scorer, frozen, val, val_cases)
         monitor = Monitor(self.folder, progress, self.steps, processes.is_leader(), self.check_lock)
-        with contextlib.closing(monitor):
+        with contextlib.closing(monitor), stepper.reusing_memory():
             Loop(
                 settings=settings,
                 stepper=stepper,

@@ -1,8 +1,9 @@
 """One training step: `accumulate` for each micro-batch, then `update`."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from mmprompt_jax import tasks
 from mmprompt_jax.assembly import merge
 from mmprompt_jax.config.settings import OptimizerSettings
 from mmprompt_jax.pretrained.parts import Params
-from mmprompt_jax.runtime import mesh
+from mmprompt_jax.runtime import allocator, mesh
 from mmprompt_jax.runtime.engine import Engine
 from mmprompt_jax.training.optimizer import make_optimizer
 
@@ -46,9 +47,8 @@ def weighted_loss(
     params: Params, frozen: Params, batch: dict[str, Array], engine: Engine, remat: bool = False
 ) -> Float[Array, ""]:
     logits, penalty = engine.apply(merge(frozen, params), batch, remat)
-    return (
-        (tasks.loss(engine.model.task, logits, batch["label"]) + penalty) * batch["weight"]
-    ).sum()
+    losses = tasks.loss(engine.model.task, logits, batch["label"], engine.model.class_weights)
+    return ((losses + penalty) * batch["weight"]).sum()
 
 
 @jax.jit(static_argnames=("engine", "remat"), donate_argnames="total")
@@ -99,6 +99,7 @@ class Stepper:
     frozen: Params
     state: State
     total: Total
+    _limit_memory: Callable[[], None] = lambda: None
 
     @classmethod
     def create(
@@ -119,6 +120,11 @@ class Stepper:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(compile_one, shapes))
 
+    @contextlib.contextmanager
+    def reusing_memory(self) -> Iterator[None]:
+        with allocator.keeping_freed_memory(jax.default_backend()) as self._limit_memory:
+            yield
+
     def step(self, loaded: Iterator[tuple[MicroBatch, dict[str, Array]]]) -> Report:
         """Consumes the micro-batches of one step."""
         for micro, batch in loaded:
@@ -132,6 +138,7 @@ class Stepper:
         self.total = accumulate(
             self.total, self.state.params, self.frozen, batch, self.engine, remat
         )
+        self._limit_memory()
 
     def finish(self) -> Report:
         self.state, self.total, report = update(

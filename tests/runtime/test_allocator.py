@@ -1,0 +1,43 @@
+import json
+import platform
+import subprocess
+import sys
+
+import pytest
+
+from tests import tiny
+
+# In a process of its own, since JAX reads the way to dispatch when it starts.
+PROBE = """
+import json, jax, jax.numpy as jnp
+from mmprompt_jax.config.settings import RuntimeSettings
+from mmprompt_jax.runtime import allocator, processes
+
+processes.start(RuntimeSettings(compilation_cache=False))
+large, sizes = jax.jit(lambda x: x + jnp.arange(2**25, dtype=x.dtype)), {}
+
+def use():
+    large(jnp.ones(())).block_until_ready().delete()
+
+def note(moment):
+    sizes[moment] = round((allocator.resident_bytes() - usual) / 2**27)
+
+use()
+usual = allocator.resident_bytes()
+with allocator.keeping_freed_memory("gpu"):
+    use(), note("on a gpu")
+with allocator.keeping_freed_memory("cpu") as limit:
+    use(), limit(), note("under the limit")
+    allocator.MOST_KEPT_BYTES = 2**26
+    limit(), note("over the limit")
+    use()
+note("at the end"), use(), note("later")
+print(json.dumps(sizes))
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc's allocator is set.")
+def test_a_freed_buffer_is_kept_for_the_next_call_and_given_back_at_the_end():
+    output = subprocess.check_output([sys.executable, "-c", PROBE], cwd=tiny.ROOT)
+    freed = ("on a gpu", "over the limit", "at the end", "later")
+    assert json.loads(output) == {"under the limit": 1, **dict.fromkeys(freed, 0)}
