@@ -9,7 +9,7 @@ from data_pipelines import missing
 from data_pipelines.dataset import Task
 from data_pipelines.errors import UserError
 from mmprompt_jax.config.settings import CalibrationSettings
-from mmprompt_jax.evaluation import metrics
+from mmprompt_jax.evaluation import metrics, summary
 from mmprompt_jax.evaluation.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import CALIBRATION, RunFolder
 
@@ -33,6 +33,18 @@ class Calibration:
     ) -> Float[np.ndarray, "N C"]:
         """Returns the logits that give decisions."""
         return self.temper(logits, cases) - self.thresholds
+
+    def scores(
+        self,
+        task: Task,
+        modalities: tuple[str, ...],
+        stored: CaseLogits,
+        cases: Int[np.ndarray, "N"],
+    ) -> dict[str, float | None]:
+        """Returns the main score of the fitted decisions, for all examples and for each case."""
+        margins, labels = self.margins(stored.select(cases), cases), stored.index.labels
+        assert labels is not None
+        return summary.summarize(task, modalities, margins, labels, cases)["scores"]
 
     def save(self, folder: RunFolder) -> None:
         folder.write_json(CALIBRATION, dataclasses.asdict(self))

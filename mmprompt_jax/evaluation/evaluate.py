@@ -84,10 +84,9 @@ def score(
     cases = masks.cases_of(manifest.settings, logits.index, manifest.modalities, split, seed)
     found = logits.summarize(manifest.task, manifest.modalities, cases)
     if run.calibration:
-        margins, labels = run.calibration.margins(logits.select(cases), cases), logits.index.labels
-        assert labels is not None
-        fitted = summary.summarize(manifest.task, manifest.modalities, margins, labels, cases)
-        found["calibrated"] = fitted["scores"]
+        found["calibrated"] = run.calibration.scores(
+            manifest.task, manifest.modalities, logits, cases
+        )
     if curve:
         found["curves"] = robustness.summarize(manifest.task, manifest.modalities, logits, split)
     rule = dataclasses.asdict(masks.rule_of(manifest.settings, split))

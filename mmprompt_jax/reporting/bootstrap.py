@@ -52,17 +52,23 @@ def paired_difference(
 
 
 def against_baselines(groups: Sequence[Group]) -> list[tuple[Group, Difference]]:
-    """Compares each group with the one that has no prompts and is otherwise the same."""
-    axes = [x for x in groups[0].place if x != wording.METHOD and not x.startswith("prompt.")]
+    """Compares each group with the one that has no prompts and is otherwise the same.
+
+    Where the grid varies LoRA or class weighting, that baseline has the least of them.
+    """
+    own = wording.METHOD, "prompt.", "lora.", "loss."
+    axes = [axis for axis in groups[0].place if not axis.startswith(own)]
     tested = [group for group in groups if group.results and group.tested]
+    plain = [group for group in tested if wording.is_plain(group.settings)]
+    least = min(map(_additions, plain), default=None)
+    plain = [group for group in plain if _additions(group) == least]
     found = []
     for group in tested:
-        candidates = [x for x in tested if x is not group and wording.is_plain(x.settings)]
-        shared = axes
-        if wording.is_plain(group.settings):  # All that it can still have is query prompts.
+        candidates, shared = plain, axes
+        if any(group is x for x in plain):  # All that it can still have is query prompts.
             shared = [axis for axis in axes if not axis.startswith("query.")]
             has_queries = group.settings.query.kind != "none"
-            candidates = [x for x in candidates if has_queries and x.settings.query.kind == "none"]
+            candidates = [x for x in plain if has_queries and x.settings.query.kind == "none"]
         baselines = {
             result.cell.settings.seed: result
             for candidate in candidates
@@ -80,6 +86,11 @@ def against_baselines(groups: Sequence[Group]) -> list[tuple[Group, Difference]]
             scorings = [(_scoring(ours), _scoring(theirs)) for ours, theirs in pairs]
             found.append((group, paired_difference(scorings, items)))
     return found
+
+
+def _additions(group: Group) -> tuple[float, ...]:
+    lora = group.settings.lora
+    return lora.rank, group.settings.loss.balance, lora.alpha if lora.rank else 0
 
 
 def _scoring(result: Result) -> weighted.Scoring:

@@ -24,11 +24,12 @@ def score(settings: Settings, plotted: bool = False) -> float | None:
     """Returns a fraction. `plotted` prefers the plots, which differ a bit from the table."""
     rule, prompt = settings.missing.train, settings.prompt
     shape = prompt.length, prompt.first_layer, prompt.last_layer
-    default_prompts = shape in ((16, 0, None), (16, 0, 5))
+    default_prompts = shape in ((16, 0, None), (16, 0, 5)) and prompt.sharing == "case"
     if not (
         pathlib.PurePath(settings.backbone.name).name in _BACKBONES
         and rule == settings.missing.test
         and not (settings.missing.resample or settings.head.enlarged)
+        and not (settings.lora.rank or settings.loss.balance)
         and (prompt.kind == "none" or (default_prompts and not settings.backbone.trainable))
     ):
         return None

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 from data_pipelines.errors import UserError
 from mmprompt_jax import masks
 from mmprompt_jax.config import Settings, schema
+from mmprompt_jax.evaluation.calibration import Calibration
 from mmprompt_jax.evaluation.case_logits import CaseLogits
 from mmprompt_jax.experiments import plan
 from mmprompt_jax.experiments.grid import Cell, keys_of
@@ -30,6 +31,10 @@ class Result:
     stored: dict[str, Any]  # results.json
     split: str  # "test", or "val" for a run that was not tested.
     summary: dict[str, Any]  # Of that split, and on test at the cell's own missing rule.
+
+    @property
+    def calibrated_score(self) -> float | None:
+        return self.summary.get("calibrated", {}).get("all")
 
     @property
     def prompt_share(self) -> float:
@@ -83,6 +88,15 @@ def tested_cases(
     return masks.cases_of(settings, stored.index, manifest.modalities, "test", settings.seed)
 
 
+def summarize(
+    folder: RunFolder, manifest: Manifest, stored: CaseLogits, cases: Int[np.ndarray, "N"]
+) -> dict[str, Any]:
+    summary = stored.summarize(manifest.task, manifest.modalities, cases)
+    if fitted := Calibration.load(folder):
+        summary["calibrated"] = fitted.scores(manifest.task, manifest.modalities, stored, cases)
+    return summary
+
+
 def read(cell: Cell, folder: RunFolder) -> Result | Unfinished:
     state = plan.state_of(folder)
     if state != "finished":
@@ -93,11 +107,11 @@ def read(cell: Cell, folder: RunFolder) -> Result | Unfinished:
     if changed := [key for key in wanted if wanted[key] != found.get(key) and not may_change(key)]:
         return Unfinished(cell, folder, "replaced", f"Its run has another {changed[0]}.")
     if not (cell.settings.train.test and "test" in stored):
-        summary = {kind: stored[kind]["val"] for kind in ("metrics", "counts")}
+        kinds = stored.keys() & {"metrics", "counts", "calibrated"}
+        summary = {kind: stored[kind]["val"] for kind in kinds}
         return Result(cell, folder, manifest, stored, "val", {"scores": stored["val"], **summary})
     logits = stored_logits(folder)
-    cases = tested_cases(cell.settings, manifest, logits)
-    summary = logits.summarize(manifest.task, manifest.modalities, cases)
+    summary = summarize(folder, manifest, logits, tested_cases(cell.settings, manifest, logits))
     return Result(cell, folder, manifest, stored, "test", summary)
 
 

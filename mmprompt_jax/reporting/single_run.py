@@ -22,7 +22,7 @@ def parts(folder: RunFolder, manifest: Manifest) -> Iterator[Table | Figure | mi
     history = folder.read_json(HISTORY) if folder.has(HISTORY) else {}
     if stored is not None:
         cases = results.tested_cases(manifest.settings, manifest, stored)
-        summary = stored.summarize(manifest.task, manifest.modalities, cases)
+        summary = results.summarize(folder, manifest, stored, cases)
         yield _cases(manifest, summary, "test")
     elif history.get("validations"):
         best = next(x for x in history["validations"] if x["step"] == history["best_step"])
@@ -67,17 +67,24 @@ def classes(manifest: Manifest, stored: CaseLogits, cases: Int[np.ndarray, "N"])
 
 
 def _cases(manifest: Manifest, summary: dict[str, Any], split: str) -> Table:
-    unit, forced = wording.Unit(manifest.task), summary.get("every_case")
-    header = ["Case", "Examples", f"{wording.split_title(split)} {unit.name}"]
-    header += ["If all were"] * bool(forced)
+    unit = wording.Unit(manifest.task)
+    kinds = {
+        "scores": f"{wording.split_title(split)} {unit.name}",
+        "calibrated": "Calibrated",
+        "every_case": "If all were",
+    }
+    kinds = {kind: title for kind, title in kinds.items() if summary.get(kind)}
+    header = ["Case", "Examples", *kinds.values()]
     titles, rows = {"all": "All", **wording.case_titles(manifest.modalities)}, []
     for case, count in summary["counts"].items():
         title = titles[case] + " (not trained)" * (case in manifest.untrained_cases)
-        rows.append([title, f"{count:,}", unit.number(summary["scores"][case])])
-        rows[-1] += [unit.number(forced.get(case))] if forced else []
+        rows.append([title, f"{count:,}", *(unit.number(summary[x].get(case)) for x in kinds)])
     rule = getattr(manifest.settings.missing, split)
     caption = f"The best checkpoint, at missing type {rule.type} and rate {100 * rule.rate:g}%."
-    caption += " The last column puts every complete example in that case." * bool(forced)
+    caption += f" {wording.CALIBRATED}" * ("calibrated" in kinds)
+    caption += " The last column puts every complete example in that case." * (
+        "every_case" in kinds
+    )
     return Table("cases", "Scores for each case", caption, header, rows, 1)
 
 

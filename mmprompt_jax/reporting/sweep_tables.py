@@ -55,6 +55,8 @@ def against_baseline(groups: Sequence[Group]) -> Table:
         "items and the seeds; with few seeds it understates how much training varies. Where it "
         "holds 0, these runs do not show a difference."
     )
+    if any(axis.startswith(("lora.", "loss.")) for axis in axes):
+        caption += " The run without prompts is the one with the least LoRA and class balance."
     if "query.kind" in axes:
         caption += " A run with query prompts alone is compared with query.kind=none."
     header = [*map(wording.axis_title, axes), "Seeds", "Difference", "95% interval"]
@@ -64,20 +66,26 @@ def against_baseline(groups: Sequence[Group]) -> Table:
 def cases(groups: Sequence[Group]) -> Table:
     axes, finished = list(groups[0].place), [group for group in groups if group.results]
     known = [wording.case_titles(group.results[0].manifest.modalities) for group in finished]
-    names = {name: title for own in known for name, title in own.items()}
+    names = {"all": "All"} | {name: title for own in known for name, title in own.items()}
+    calibrated = any("calibrated" in x.summary for group in finished for x in group.results)
     rows = []
-    for group, own in zip(finished, known, strict=True):
-        first = group.results[0]
-        validation = np.array([result.stored["val"]["all"] for result in group.results], float)
+    for group in finished:
+        first, runs = group.results[0], group.results
+        validation = np.array([result.stored["val"]["all"] for result in runs], float)
+        fitted = np.array([result.calibrated_score for result in runs], float)
+        minutes = np.median([result.stored["train_seconds"] for result in runs]) / 60
         row = [*_values(group, axes), group.unit.spread(validation)]
-        row += [_marked(group, name) if name in own else "" for name in names]
-        rows.append([*row, f"{first.stored['parameters']['trainable']:,}", share(first)])
+        row += [_marked(group, name) if name in first.summary["scores"] else "" for name in names]
+        row += [group.unit.spread(fitted)] * calibrated
+        row += [f"{first.stored['parameters']['trainable']:,}", share(first), f"{minutes:.1f}"]
+        rows.append(row)
     header = [*map(wording.axis_title, axes), "Validation", *names.values()]
-    header += ["Trained parameters", "Prompts' share"]
+    header += ["Calibrated"] * calibrated + ["Trained parameters", "Prompts' share", "Minutes"]
     caption = (
         f"{_SPREAD} The best validation score, by which to choose among settings, and then the "
-        "test examples of each case. The share is of all the model's parameters."
-    )
+        "test examples of each case. The share is of all the model's parameters, and the minutes "
+        "are a run's median time in training, without start-up and scoring."
+    ) + f" {wording.CALIBRATED}" * calibrated
     return Table("cases", "Cases and parameters", caption, header, rows, len(axes))
 
 
@@ -105,6 +113,7 @@ def record(found: Result | Unfinished) -> dict[str, Any]:
         "score": by_case.pop("all"),
         **by_case,
         **found.summary["metrics"]["all"],
+        **({"calibrated_score": found.calibrated_score} if "calibrated" in found.summary else {}),
         "val_score": found.stored["val"]["all"],
         "paper_score": paper.score(found.cell.settings) if found.split == "test" else None,
         "examples": found.summary["counts"]["all"],

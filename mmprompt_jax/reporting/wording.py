@@ -13,6 +13,7 @@ from mmprompt_jax.evaluation import metrics
 METHOD = "method"  # Stands for these axes together:
 METHOD_AXES = ("prompt.kind", "head.enlarged", "backbone.trainable")
 BASELINE = "No prompts"
+CALIBRATED = "“Calibrated” is with the thresholds and temperatures fitted on validation."
 NOTHING = "\N{EN DASH}"
 
 _KINDS = {"none": BASELINE, "attention": "Attention-level", "input": "Input-level"}
@@ -30,6 +31,9 @@ _AXES = {
     "prompt.length": "Prompt length",
     "prompt.first_layer": "First prompted layer",
     "prompt.last_layer": "Last prompted layer",
+    "prompt.sharing": "Prompt sharing",
+    "lora.rank": "LoRA rank",
+    "loss.balance": "Class balance",
 }
 
 

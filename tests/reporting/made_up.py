@@ -46,7 +46,7 @@ def finish(run, modalities=IMAGE_TEXT, task=None, data="data"):
     stored = case_logits(task, rng, modalities, skill=1.0 if prompts else 0.4)
     stored.save(folder, "test")
     folder.write_manifest(Manifest(settings, task, modalities, "backbone", data, None))
-    results = {"metric": task.metric, "best_step": 1}
+    results = {"metric": task.metric, "best_step": 1, "train_seconds": 90.0}
     results["parameters"] = {"trainable": 2000 + prompts, "prompts": prompts, "frozen": 10**6}
     for split in ("val", "test")[: 1 + settings.train.test]:
         cases = masks.cases_of(settings, stored.index, modalities, split, settings.seed)

@@ -6,11 +6,14 @@ import statistics
 
 import pytest
 from PIL import Image
+from sklearn.metrics import f1_score
 
 import mmprompt_jax
 from data_pipelines.errors import UserError
-from mmprompt_jax import cli
+from mmprompt_jax import cli, masks
 from mmprompt_jax.config import files, load_config, to_settings
+from mmprompt_jax.evaluation.calibration import Calibration
+from mmprompt_jax.evaluation.case_logits import CaseLogits
 from mmprompt_jax.experiments.runner import Sweep
 from mmprompt_jax.reporting import paper, report
 from mmprompt_jax.reporting.figures import Figure
@@ -73,6 +76,9 @@ def test_table_1_has_the_papers_form_and_its_numbers(tmp_path):
         ({"data.name": "table"}, None),
         ({"missing.test.type": "text"}, None),
         ({"prompt.length": 8}, None),
+        ({"prompt.sharing": "pool"}, None),
+        ({"prompt.kind": "none", "lora.rank": 4}, None),
+        ({"loss.balance": 0.5}, None),
         ({"prompt.kind": "none", "head.enlarged": True}, None),
     ],
 )
@@ -100,6 +106,35 @@ def test_the_files_agree_with_the_runs(tmp_path):
     assert titles == ["Missing text", "Missing image", "Missing text or image"]
     for panel in figures["robustness"].panels:
         assert [x.label for x in panel.series] == ["No prompts", "Attention-level", "Input-level"]
+
+
+def test_lora_is_compared_with_the_run_that_has_neither_it_nor_prompts(tmp_path):
+    axes = {"prompt.kind": ["none", "attention"], "lora.rank": [0, 4]}
+    sweep = made_up.sweep("demo", tmp_path, axes=axes)
+    plain, *others = (run.folder.read_json("results.json")["test"]["all"] for run in sweep.runs)
+    rows = parts_of(sweep)[0]["against_baseline"].rows
+    assert [row[3] for row in rows] == [f"{100 * (x - plain):+z.2f}" for x in others]
+
+
+def test_calibrated_scores_stand_beside_the_fixed_ones(tmp_path, unpainted):
+    sweep = made_up.sweep("mmimdb", tmp_path, axes={"prompt.kind": ["none", "input"]})
+    run, thresholds = sweep.runs[1], [0.8, -0.9, 0.3]
+    Calibration([1.0] * 3, thresholds).save(run.folder)
+    stored = CaseLogits.load(run.folder, "test")
+    cases = masks.cases_of(run.settings, stored.index, ("text", "image"), "test", seed=0)
+    fixed, fitted = (
+        f1_score(stored.index.labels, stored.select(cases) >= cut, average="macro")
+        for cut in (0, thresholds)
+    )
+    table = parts_of(sweep)[0]["cases"]
+    plain, calibrated = (dict(zip(table.header, row, strict=True)) for row in table.rows)
+    assert [plain["Calibrated"], calibrated["Minutes"]] == ["\N{EN DASH}", "1.5"]
+    assert calibrated["All"] == f"{100 * fixed:.2f}" != f"{100 * fitted:.2f}"
+    assert calibrated["Calibrated"] == f"{100 * fitted:.2f}"
+    mmprompt_jax.report(tmp_path)
+    assert float(rows_of(tmp_path)[1]["calibrated_score"]) == pytest.approx(fitted)
+    alone = report.of_run(run.folder, {}).parts[0]
+    assert alone.rows[0][2:4] == [f"{100 * fixed:.2f}", f"{100 * fitted:.2f}"]
 
 
 def test_figure_7_has_its_baselines_and_the_parameter_shares(tmp_path):
