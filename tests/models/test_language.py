@@ -94,6 +94,27 @@ def test_the_fast_path_and_its_dropout_ignore_padding(family, kind, prompt, tmp_
     harness.assert_close(run(11, remat=True), run(16, padded=True))
 
 
+def test_lora_equals_its_merged_weights_where_positions_share_the_query_matrix(tmp_path):
+    backbone = tiny_language.write_deberta(tmp_path / "model", depth=2)
+    model, pretrained = build(backbone, {}, query__adapter_factor=0, lora__rank=2, lora__alpha=3.0)
+    rng, weights = np.random.default_rng(0), pretrained.weights
+    shapes = shapes_of(model)[0]["lora"]
+    lora = jax.tree.map(lambda x: rng.normal(0, 0.3, x.shape).astype(x.dtype), shapes)
+    merged = jax.tree.map(np.copy, weights)
+    for layer, additions in enumerate(1.5 * lora["text_down"] @ lora["text_up"]):
+        for name, addition in zip(("query", "value"), additions, strict=True):
+            merged["backbone"]["encoder"][f"layer_{layer}"][name]["kernel"] += addition
+    tokens, _ = pretrained.preprocessor(pretrained.tokenizer).tokenize("what is the cat")
+    batch = model.layout.collate([Example(tokens)], None, Shape(0, 1, 16)) | {"case": np.zeros(1)}
+    apply, off = jax.jit(model.module.apply), jax.tree.map(np.zeros_like, lora)
+
+    def logits(weights, lora):
+        return np.asarray(apply({"params": {**weights, "lora": lora}}, batch, Mode()).logits)
+
+    harness.assert_close(logits(weights, lora), logits(merged, off))
+    assert np.abs(logits(weights, lora) - logits(weights, off)).max() > 0.01
+
+
 @pytest.mark.parametrize("family", ["bert", "roberta"])
 def test_masked_token_logits_match_transformers(family, tmp_path):
     backbone = tiny_language.write_bert(tmp_path / "model", family)
