@@ -1,9 +1,11 @@
 """Times the step and the batch shaping that `train` uses."""
 
 import collections
+import dataclasses
 import functools
+import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ import numpy as np
 
 from benchmarks import workload as workloads
 from benchmarks.random_vilt import RandomVilt
+from benchmarks.turns import Measurement
 from benchmarks.workload import BATCH_SIZE, SEED, Workload
 from data_pipelines import shaping
 from data_pipelines.batches import MicroBatch
@@ -18,6 +21,7 @@ from data_pipelines.curriculum import Curriculum
 from data_pipelines.dataset import IMAGE_TEXT
 from data_pipelines.memory import MemorySplit
 from mmprompt_jax import assembly
+from mmprompt_jax.runtime import processes
 from mmprompt_jax.training.step import Report, Stepper
 
 WARM_UP_STEPS, TIMED_STEPS = 4, 32
@@ -35,8 +39,9 @@ def make_stepper(bench: RandomVilt) -> Stepper:
     return Stepper.create(engine, bench.settings.optimizer, 1000, params, frozen)
 
 
-def measure(workload: Workload, config: dict, attention: str) -> dict:
+def measure(workload: Workload, config: dict, attention: str, whole: bool) -> Measurement:
     bench, split = RandomVilt(workload, config, {"runtime.attention": attention}), workload.split()
+    processes.start(dataclasses.replace(bench.settings.runtime, compilation_cache=False))
     stepper, curriculum = make_stepper(bench), curriculum_of(split)
     layout, budget = bench.model.layout, stepper.engine.budget
     shapes = curriculum.choose_shapes(layout, budget, bench.settings.runtime.max_shapes)
@@ -44,44 +49,61 @@ def measure(workload: Workload, config: dict, attention: str) -> dict:
     stepper.compile(shapes, split.index)
     compile_seconds = time.perf_counter() - started
 
-    def micro_batches(steps: int) -> Iterator[MicroBatch]:
-        return curriculum.micro_batches(range(steps), layout, shapes, budget)
+    def micro_batches(steps: range) -> Iterator[MicroBatch]:
+        return curriculum.micro_batches(steps, layout, shapes, budget)
 
-    on_cpu = jax.default_backend() == "cpu"
-    seconds = (_time_each_shape if on_cpu else _time_whole_steps)(stepper, split, micro_batches)
-    memory = jax.local_devices()[0].memory_stats() or {}
+    platform = jax.default_backend()
+    with stepper.reusing_memory():
+        if platform != "cpu":
+            seconds = _time_steps(stepper, split, micro_batches, range(TIMED_STEPS), WARM_UP_STEPS)
+        elif whole:
+            longest = layout.sizes(split.index, curriculum.cases(epoch=0)).lengths.argmax()
+            step = [longest in batch for batch in curriculum.batches(epoch=0)].index(True)
+            seconds = _time_steps(stepper, split, micro_batches, range(step, step + 1), warm_up=0)
+        else:
+            planned = list(micro_batches(range(TIMED_STEPS)))
+            seconds = yield from _time_each_shape(stepper, split, planned)
+        memory = jax.local_devices()[0].memory_stats() or {}
+        matrix_flops = _matrix_flops(4096 if platform == "cpu" else 8192, stepper.engine.dtype)
     return {
         "rate": BATCH_SIZE / seconds,
         "padding_share": shaping.padding_share(curriculum.sample(layout), shapes, budget),
         "shapes": [[shape.rows, shape.length] for shape in shapes],
         "compile_seconds": compile_seconds,
         "device_bytes": memory.get("peak_bytes_in_use"),
-        "matrix_flops": _matrix_flops(8192 // (2 if on_cpu else 1), stepper.engine.dtype),
-        "platform": jax.default_backend(),
+        "matrix_flops": matrix_flops,
+        "platform": platform,
         "setup": f"jax {jax.__version__}. {stepper.engine}",
     }
 
 
-def _time_whole_steps(stepper: Stepper, split: MemorySplit, micro_batches: Callable) -> float:
+def _time_steps(
+    stepper: Stepper, split: MemorySplit, micro_batches: Callable, steps: range, warm_up: int
+) -> float:
     """Includes planning, collating and the copy to the device."""
-    loaded = stepper.engine.load(split, lambda: micro_batches(WARM_UP_STEPS + TIMED_STEPS))
+    loaded = stepper.engine.load(
+        split, lambda: micro_batches(range(steps.start, steps.stop + warm_up))
+    )
     report: Report | None = None
-    for steps in (WARM_UP_STEPS, TIMED_STEPS):
+    for count in (warm_up, len(steps)):
         started = time.perf_counter()
-        for _ in range(steps):
+        for _ in range(count):
             earlier, report = report, stepper.step(loaded)
             jax.block_until_ready(earlier)  # As in the training loop.
         jax.block_until_ready(report)
-    return (time.perf_counter() - started) / TIMED_STEPS
+    return (time.perf_counter() - started) / len(steps)
 
 
-def _time_each_shape(stepper: Stepper, split: MemorySplit, micro_batches: Callable) -> float:
+def _time_each_shape(
+    stepper: Stepper, split: MemorySplit, planned: list[MicroBatch]
+) -> Generator[float, None, float]:
     """A whole step takes minutes on a CPU, but a micro-batch's cost depends on its shape alone.
 
-    So this times one of each shape, and weights it by how often an average step has that shape.
+    So this times each shape twice, after another shape and after itself (when its memory is in
+    place), and weights each time by how often an average step has it.
     """
-    planned = list(micro_batches(TIMED_STEPS))
     counts = collections.Counter(micro.shape for micro in planned)
+    firsts = collections.Counter(shape for shape, _ in itertools.groupby(x.shape for x in planned))
 
     def timed(work: Callable[[], object]) -> float:
         started = time.perf_counter()
@@ -93,15 +115,15 @@ def _time_each_shape(stepper: Stepper, split: MemorySplit, micro_batches: Callab
         for _, batch in stepper.engine.load(split, lambda: [micro]):
             stepper.add(micro.shape, batch)
 
-    one_of_each = {micro.shape: micro for micro in planned}
-    seconds = 0.0
-    for shape, micro in one_of_each.items():
-        # The rarest shapes are the slowest, and too rare for their first call's cost to matter.
-        if counts[shape] >= TIMED_STEPS:
-            timed(functools.partial(run, micro))
-        seconds += timed(functools.partial(run, micro)) * counts[shape] / TIMED_STEPS
-    timed(stepper.finish)
-    return seconds + timed(stepper.finish)
+    runs = {micro.shape: functools.partial(run, micro) for micro in planned}
+    for warm_up in (*runs.values(), stepper.finish):
+        timed(warm_up)
+    seconds = timed(stepper.finish)
+    for done, shape in enumerate(runs):
+        yield done / len(runs)
+        for count in (firsts[shape], counts[shape] - firsts[shape]):
+            seconds += timed(runs[shape]) * count / TIMED_STEPS if count else 0
+    return seconds
 
 
 def _matrix_flops(size: int, dtype: jnp.dtype) -> float:

@@ -1,50 +1,42 @@
 """Whole training steps of full-size ViLT, side by side: ours and two PyTorch baselines."""
 
 import argparse
+import functools
 import json
-import multiprocessing
 import pathlib
 import resource
 import sys
-from concurrent.futures import ProcessPoolExecutor
 
+from benchmarks.turns import Measurement, take_turns
 from benchmarks.workload import TINY_VILT, VILT, WORKLOADS, useful_flops
 
 CONTENDERS = ("ours", "torch_padded", "torch_tuned")
 
 
-def measure(contender: str, names: list[str], config: dict, attention: str) -> dict[str, dict]:
-    found = {}
-    for name in names:
-        if contender == "ours":
-            from benchmarks import ours
+def measure(contender: str, name: str, config: dict, attention: str, whole: bool) -> Measurement:
+    if contender == "ours":
+        from benchmarks import ours
 
-            found[name] = ours.measure(WORKLOADS[name], config, attention)
-        else:
-            from benchmarks import torch_steps
+        found = yield from ours.measure(WORKLOADS[name], config, attention, whole)
+    else:
+        from benchmarks import torch_steps
 
-            found[name] = torch_steps.measure(WORKLOADS[name], config, contender == "torch_tuned")
-        unit = 1 if sys.platform == "darwin" else 1024
-        found[name]["host_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-        print(f"{name}, {contender}: {found[name]['rate']:.4g} examples/s", flush=True)
-    return found
+        found = yield from torch_steps.measure(WORKLOADS[name], config, contender == "torch_tuned")
+    print(f"{name}, {contender}: {found['rate']:.4g} examples/s", flush=True)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return {**found, "host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}
 
 
-def compare(
-    names: list[str], contenders: list[str], config: dict, attention: str
-) -> dict[str, dict]:
-    results: dict[str, dict] = {name: {} for name in names}
-    platforms = set()
+def compare(name: str, contenders: list[str], config: dict, attention: str, whole: bool) -> dict:
+    measured = take_turns(
+        {x: functools.partial(measure, x, name, config, attention, whole) for x in contenders}
+    )
+    if len(platforms := {found["platform"] for found in measured.values()}) > 1:
+        raise SystemExit(f"The contenders ran on {platforms}. On a GPU: make bench JAX=cuda13")
+    entries = {}
     for contender in contenders:
-        # A process of its own, so that it has all the memory and its peak is its own.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            measured = pool.submit(measure, contender, names, config, attention).result()
-            for name, found in measured.items():
-                results[name] |= _entries(contender, found, name, config)
-                platforms.add(found["platform"])
-        if len(platforms) > 1:
-            raise SystemExit(f"The contenders ran on {platforms}. On a GPU: make bench JAX=cuda13")
-    return results
+        entries |= _entries(contender, measured[contender], name, config)
+    return entries
 
 
 def _entries(contender: str, found: dict, name: str, config: dict) -> dict:
@@ -70,12 +62,15 @@ def main() -> None:
     parser.add_argument("--datasets", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--attention", default="auto", help="our runtime.attention")
+    parser.add_argument("--whole-step", action="store_true", help="on a CPU, do not sample ours")
     parser.add_argument("--tiny", action="store_true", help="only check that the benchmark runs")
     args = parser.parse_args()
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    results = compare(
-        args.datasets, args.contenders, TINY_VILT if args.tiny else VILT, args.attention
-    )
+    config = TINY_VILT if args.tiny else VILT
+    results = {
+        name: compare(name, args.contenders, config, args.attention, args.whole_step)
+        for name in args.datasets
+    }
     args.out.write_text(json.dumps(results, indent=2) + "\n")
     for name, found in results.items():
         rivals = [rival for rival in CONTENDERS[1:] if {"ours", rival} <= found.keys()]

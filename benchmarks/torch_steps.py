@@ -1,6 +1,8 @@
 """Times the PyTorch baselines. Their batches are collated and on the device beforehand."""
 
+import contextlib
 import time
+from collections.abc import Generator, Iterator
 
 import numpy as np
 import torch
@@ -9,8 +11,10 @@ from torch.nn import functional as F
 
 from benchmarks import workload as workloads
 from benchmarks.torch_models import Padded, Prompted, Tuned
+from benchmarks.turns import Measurement
 from benchmarks.workload import BATCH_SIZE, CLS, SEP, Workload
 from data_pipelines.memory import MemorySplit
+from mmprompt_jax.runtime import allocator
 
 Batch = dict[str, Tensor]
 
@@ -19,7 +23,7 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 
 
-def measure(workload: Workload, config: dict, tuned: bool) -> dict:
+def measure(workload: Workload, config: dict, tuned: bool) -> Measurement:
     torch.manual_seed(0)
     model = (Tuned if tuned else Padded)(workload, config).to(DEVICE).train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -38,22 +42,31 @@ def measure(workload: Workload, config: dict, tuned: bool) -> dict:
         return found
 
     def rate(batches: list[Batch]) -> float:
-        _train(model, optimizer, batches if ON_GPU else [])  # Compiles and warms up.
-        return _train(model, optimizer, batches)
+        started = _now()
+        return sum(_train(model, optimizer, batches)) / (_now() - started)
 
     if ON_GPU:
         rates = {}
         for rows in (32, 64, 128, 256) if tuned else (8, 16, 32, 64, 128):
             try:
-                rates[rows] = rate(micro_batches(rows))
+                batches = micro_batches(rows)
+                rate(batches)  # Compiles and warms up.
+                rates[rows] = rate(batches)
             except torch.OutOfMemoryError:
                 break
     else:
+        # The tuned baseline gets the allocator that we use.
+        keeping = allocator.keeping_freed_memory if tuned else contextlib.nullcontext
         # All micro-batches of a size cost the same here, so one of each is enough to choose by.
-        _train(model, optimizer, micro_batches(1)[:1])
-        probes = {n: rate(micro_batches(n)[:1]) for n in ((1, 2, 4, 8) if tuned else (1, 2))}
-        rows = max(probes, key=probes.__getitem__)
-        rates = {rows: rate(micro_batches(rows))}
+        sizes = (8, 4, 2, 1) if tuned else (2, 1)
+        with keeping("cpu"):
+            rate(micro_batches(sizes[0] if tuned else 1)[:1])
+            rows = max(sizes, key=lambda rows: rate(micro_batches(rows)[:1]))
+        with keeping("cpu"):
+            batches = micro_batches(rows)
+            if tuned:  # Its heap has to grow once more.
+                rate(batches[:1])
+            rates = {rows: (yield from _time_in_turns(model, optimizer, batches))}
     best = max(rates, key=rates.__getitem__)
     return {
         "rate": rates[best],
@@ -63,9 +76,24 @@ def measure(workload: Workload, config: dict, tuned: bool) -> dict:
     }
 
 
-def _train(model: Prompted, optimizer: torch.optim.Optimizer, batches: list[Batch]) -> float:
-    """Returns examples a second, with an optimiser step after each full batch and at the end."""
-    done, started = 0, _now()
+def _time_in_turns(
+    model: Prompted, optimizer: torch.optim.Optimizer, batches: list[Batch]
+) -> Generator[float, None, float]:
+    """Returns examples a second, and pauses before each micro-batch."""
+    training, examples, seconds = _train(model, optimizer, batches), 0, 0.0
+    for done in range(len(batches)):
+        yield done / len(batches)
+        started = _now()
+        examples += next(training)
+        seconds += _now() - started
+    return examples / seconds
+
+
+def _train(
+    model: Prompted, optimizer: torch.optim.Optimizer, batches: list[Batch]
+) -> Iterator[int]:
+    """Yields each micro-batch's size. The optimiser steps after each full batch and at the end."""
+    done = 0
     for number, batch in enumerate(batches, 1):
         with torch.autocast(DEVICE, torch.bfloat16, enabled=ON_GPU):
             logits = model(batch).float()
@@ -77,7 +105,7 @@ def _train(model: Prompted, optimizer: torch.optim.Optimizer, batches: list[Batc
         if done % BATCH_SIZE == 0 or number == len(batches):
             optimizer.step()
             optimizer.zero_grad()
-    return done / (_now() - started)
+        yield len(logits)
 
 
 def _now() -> float:

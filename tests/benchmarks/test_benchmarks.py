@@ -1,6 +1,8 @@
+import functools
+
 import pytest
 
-from benchmarks import accelerator_check, workload
+from benchmarks import accelerator_check, turns, workload
 from benchmarks.workload import VILT, WORKLOADS
 
 
@@ -27,3 +29,19 @@ def test_the_accelerator_check_passes_on_a_cpu_and_can_fail():
     assert accelerator_check.failures(errors, run) == []
     errors["bfloat16 plain"]["prompts"] = float("nan")
     assert len(accelerator_check.failures(errors, {**run, "last_loss": run["first_loss"]})) == 2
+
+
+def write_letters(path, letter, count):
+    for done in range(count):
+        yield done / count
+        with open(path, "a") as file:
+            file.write(letter)
+    return {"count": count}
+
+
+def test_the_measurement_that_is_furthest_behind_goes_next(tmp_path, monkeypatch):
+    monkeypatch.setattr(turns, "SETTLE_SECONDS", 0)
+    counts, path = {"a": 2, "b": 6}, tmp_path / "order"
+    starts = {x: functools.partial(write_letters, path, x, n) for x, n in counts.items()}
+    assert turns.take_turns(starts) == {"a": {"count": 2}, "b": {"count": 6}}
+    assert path.read_text() == "abbbabbb"
