@@ -22,7 +22,8 @@ def get_config() -> ConfigDict:
     config.missing.train.rate = 0.3
 
     # A short run from a cold start needs far higher rates than FrozenBiLM's fine-tuning.
-    config.optimizer.prompts.learning_rate = 1e-3
+    # The gates' is the lowest, so that the text is learned before features can be a short cut.
+    config.optimizer.prompts.learning_rate = 3e-4
     config.optimizer.adapters.learning_rate = 5e-4
     config.optimizer.clip_norm = 1.0
     for group in ("prompts", "adapters", "head"):

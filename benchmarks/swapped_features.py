@@ -1,0 +1,59 @@
+"""How far a run of Querying as Prompt leans on each modality's features, by validation alone.
+
+Each example gets the features of another. A model that then scores well below its score without
+them would be misled by features that mean less in use than they did in training.
+"""
+
+import argparse
+import dataclasses
+
+import numpy as np
+
+from data_pipelines import missing
+from data_pipelines.memory import MemorySplit
+from mmprompt_jax.evaluation import metrics
+from mmprompt_jax.evaluation.forward import Scorer
+from mmprompt_jax.runs import trained
+from mmprompt_jax.runs.folder import RunFolder
+from mmprompt_jax.runtime import processes
+from mmprompt_jax.workbench import Workbench
+
+SWAPS = 5
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workdir")
+    parser.add_argument("modality")
+    args = parser.parse_args()
+    folder, workbench, name = RunFolder(args.workdir), Workbench(), args.modality
+    manifest = trained.read_manifest(folder, {})
+    (hidden,) = missing.cases_of_type(name, manifest.modalities)
+    processes.start(manifest.settings.runtime)
+    run = trained.open_run(folder, manifest, workbench)
+    splits = workbench.dataset(manifest.settings.data, run.preprocessor).splits
+    scorer, index = (
+        Scorer.for_splits(run.engine, [splits["val"], splits["test"]]),
+        splits["val"].index,
+    )
+    complete = np.flatnonzero(index.cases == missing.COMPLETE)
+    examples = list(splits["val"].read((row, missing.COMPLETE) for row in complete))
+    assert index.labels is not None
+    labels = index.labels[complete]
+
+    def score(donors: np.ndarray, case: int = missing.COMPLETE) -> float | None:
+        swapped = [
+            dataclasses.replace(x, features={**x.features, name: examples[donor].features[name]})
+            for x, donor in zip(examples, donors, strict=True)
+        ]
+        split = MemorySplit.of(swapped, manifest.modalities, labels)
+        logits = scorer.run(run.params, split, np.full(len(swapped), case))
+        return metrics.scores(manifest.task, logits, labels)[manifest.task.metric]
+
+    own, rng = np.arange(len(examples)), np.random.default_rng(0)
+    swapped = np.array([score(rng.permutation(own)) for _ in range(SWAPS)], float).mean()
+    print(f"own {score(own):.3f}, hidden {score(own, hidden):.3f}, swapped {swapped:.3f}")
+
+
+if __name__ == "__main__":
+    main()
