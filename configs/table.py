@@ -1,4 +1,7 @@
-"""Your own images and texts: --config.data.path=FOLDER. See docs/own-data.md."""
+"""Your own images and texts: --config.data.path=FOLDER. See docs/own-data.md.
+
+These are the paper's prompts on ViLT. recipes/best.py did better than prompts on film posters.
+"""
 
 from ml_collections import ConfigDict
 

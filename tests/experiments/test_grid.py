@@ -127,3 +127,18 @@ def test_a_slurm_array_task_knows_its_shard(array, expected, monkeypatch):
         monkeypatch.setenv(f"SLURM_ARRAY_TASK_{name}", str(value))
     assert workers.shard_of(None) == expected
     assert workers.shard_of("1/2") == (1, 2)
+
+
+@pytest.mark.parametrize(("name", "runs"), [("methods", 6), ("posters", 4)])
+def test_the_compared_recipe_is_the_shipped_one_and_only_the_method_varies(name, runs, tmp_path):
+    *others, recipe = (run.settings for run in sweep_of(f"recipes/{name}", tmp_path).runs)
+    best = to_settings(files.load_config("recipes/best"))
+    assert len(others) + 1 == runs
+    assert (recipe.prompt.kind, recipe.lora, recipe.loss) == (
+        best.prompt.kind,
+        best.lora,
+        best.loss,
+    )
+    assert (recipe.backbone, recipe.optimizer.adapters) == (best.backbone, best.optimizer.adapters)
+    for shared in ("data", "backbone", "missing", "train", "optimizer", "calibration"):
+        assert {getattr(other, shared) for other in others} == {getattr(recipe, shared)}

@@ -144,3 +144,13 @@ def test_a_second_launch_compiles_nothing(finished_run, table, tmp_path):
         mmprompt_jax.train(tiny.config(table), tmp_path / launch)
         jax.monitoring.unregister_event_listener(listen)
     assert events.count("cache_hits") == events.count("compile_requests_use_cache") > 0
+
+
+def test_a_run_of_the_first_release_opens_without_the_later_keys(finished_run, table, tmp_path):
+    workdir = shutil.copytree(finished_run, tmp_path / "run")
+    manifest, results = read(workdir, "config.json"), read(workdir, "results.json")
+    del manifest["config"]["loss"]
+    (workdir / "config.json").write_text(json.dumps(manifest))
+    (workdir / "results.json").unlink()
+    shutil.rmtree(workdir / "logits")
+    assert mmprompt_jax.train(tiny.config(table), workdir)["test"] == results["test"]
