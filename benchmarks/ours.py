@@ -116,8 +116,9 @@ def _time_each_shape(
             stepper.add(micro.shape, batch)
 
     runs = {micro.shape: functools.partial(run, micro) for micro in planned}
-    for warm_up in (*runs.values(), stepper.finish):
+    for warm_up in runs.values():
         timed(warm_up)
+    timed(stepper.finish)
     seconds = timed(stepper.finish)
     for done, shape in enumerate(runs):
         yield done / len(runs)

@@ -33,7 +33,7 @@ def compare(name: str, contenders: list[str], config: dict, attention: str, whol
     )
     if len(platforms := {found["platform"] for found in measured.values()}) > 1:
         raise SystemExit(f"The contenders ran on {platforms}. On a GPU: make bench JAX=cuda13")
-    entries = {}
+    entries: dict = {}
     for contender in contenders:
         entries |= _entries(contender, measured[contender], name, config)
     return entries

@@ -37,7 +37,7 @@ def main() -> None:
         splits["val"].index,
     )
     complete = np.flatnonzero(index.cases == missing.COMPLETE)
-    examples = list(splits["val"].read((row, missing.COMPLETE) for row in complete))
+    examples = list(splits["val"].read((row, missing.COMPLETE) for row in complete.tolist()))
     assert index.labels is not None
     labels = index.labels[complete]
 

@@ -59,7 +59,7 @@ def choose(
             owed -= len(groups[key])
     spare = [rows for key, rows in groups.items() if key not in kept_groups]
     if spare and not held_out.any():
-        held_out[spare[0]] = True
+        held_out[min(spare, key=len)] = True
     return held_out
 
 

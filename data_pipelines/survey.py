@@ -63,6 +63,7 @@ class Plan:
             content.update(repr((name, split.description)).encode())
             for entry in split.entries:
                 content.update(repr((entry.id, entry.labels, entry.content_hash)).encode())
+                content.update("".join(entry.recordings).encode())
         return content.hexdigest()
 
 
@@ -201,7 +202,7 @@ def _fill_absent_splits(
             seed=settings.split_seed,
             split=name,
         )
-        if not held_out.any():
+        if held_out.all() or not held_out.any():
             few = "separate recordings" if any(x.recordings for x in train.entries) else "rows"
             raise UserError(
                 f"There is no {name} split, and {origin} has too few {few} to spare any."

@@ -86,12 +86,14 @@ def _beside(
     paths = {}
     for name in widths:
         named = feature_files.locate(listed[name], path.parent) if listed.get(name) else None
-        # An absolute path names the features of the training data, unless it is beside this table.
-        is_own = named and (named.parent == path.parent or not _is_absolute(listed[name]))
-        if named and is_own and named.is_relative_to(path.parent) and named.exists():
-            paths[name] = named
-        elif beside := feature_files.present_in(path.parent, [name]):
+        within = named and named.is_relative_to(path.parent) and named.exists()
+        # An absolute path into a subfolder names the training data's, so those beside it win.
+        outranked = named and named.parent != path.parent and _is_absolute(listed[name])
+        beside = feature_files.present_in(path.parent, [name]) if outranked or not within else {}
+        if beside:
             paths |= beside
+        elif named and within:
+            paths[name] = named
         elif named and named.exists():  # It may well have other recordings under the same ids.
             raise UserError(
                 f"There are no {name} features beside {path}. List the ones to use, as in "

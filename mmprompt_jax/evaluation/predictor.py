@@ -172,8 +172,9 @@ def _standard_shapes(sizes: Sizes, budget: Budget) -> list[Shape]:
 def _as_feature_list(values: Any) -> list[Any]:
     """An array of frames, of any library, is one example. A list has one in each entry."""
     if hasattr(values, "__array__"):
+        is_empty_column = hasattr(values, "isna") and values.ndim == 1 and values.isna().all()
         values = np.asarray(values)
-        if values.ndim < 3 and values.dtype != object:
+        if values.ndim < 3 and values.dtype != object and not is_empty_column:
             return [values]
     return _as_list(list(values) if isinstance(values, Iterable) else [values])
 

@@ -59,9 +59,8 @@ def against_baselines(groups: Sequence[Group]) -> list[tuple[Group, Difference]]
     own = wording.METHOD, "prompt.", "lora.", "loss."
     axes = [axis for axis in groups[0].place if not axis.startswith(own)]
     tested = [group for group in groups if group.results and group.tested]
-    plain = [group for group in tested if wording.is_plain(group.settings)]
-    least = min(map(_additions, plain), default=None)
-    plain = [group for group in plain if _additions(group) == least]
+    least = min((_additions(x) for x in groups if wording.is_plain(x.settings)), default=None)
+    plain = [x for x in tested if wording.is_plain(x.settings) and _additions(x) == least]
     found = []
     for group in tested:
         candidates, shared = plain, axes

@@ -76,7 +76,7 @@ def cases(groups: Sequence[Group]) -> Table:
         minutes = np.median([result.stored["train_seconds"] for result in runs]) / 60
         row = [*_values(group, axes), group.unit.spread(validation)]
         row += [_marked(group, name) if name in first.summary["scores"] else "" for name in names]
-        row += [group.unit.spread(fitted)] * calibrated
+        row += [group.unit.spread(fitted) + " (validation)" * (not group.tested)] * calibrated
         row += [f"{first.stored['parameters']['trainable']:,}", share(first), f"{minutes:.1f}"]
         rows.append(row)
     header = [*map(wording.axis_title, axes), "Validation", *names.values()]

@@ -115,6 +115,9 @@ def test_lora_is_compared_with_the_run_that_has_neither_it_nor_prompts(tmp_path)
     rows = parts_of(sweep)[0]["against_baseline"].rows
     assert [row[3] for row in rows] == [f"{100 * (x - plain):+z.2f}" for x in others]
 
+    (sweep.runs[0].folder.path / "results.json").unlink()
+    assert "against_baseline" not in parts_of(sweep)[0]
+
 
 def test_calibrated_scores_stand_beside_the_fixed_ones(tmp_path, unpainted):
     sweep = made_up.sweep("mmimdb", tmp_path, axes={"prompt.kind": ["none", "input"]})

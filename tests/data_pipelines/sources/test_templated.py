@@ -157,6 +157,18 @@ def test_predict_takes_the_features_beside_its_input_over_those_of_training(tmp_
         (row,) = templated.open_inputs(table, settings, task, specs, None).rows()
         assert times(row) == [expected]
 
+    (tmp_path / "visual.npz").unlink()
+    settings = DataSettings(template="{text}", features=f"visual={tmp_path / 'old/v.npz'}")
+    assert times(*templated.open_inputs(table, settings, task, specs, None).rows()) == [1]
+
+
+def test_too_few_recordings_to_split_are_named_as_the_cause(tmp_path):
+    rows = [["cat", n % 2, n + 0.5] for n in range(20)]
+    write_csv(tmp_path / "train.csv", [["text", "audio", "label"], *rows])
+    np.savez(tmp_path / "audio.npz", **{"0": [1.0], "1": [2.0]})
+    with pytest.raises(UserError, match="too few separate recordings"):
+        prepared(tmp_path)
+
 
 def test_a_candidates_number_wins_over_its_words_and_absent_subtitles_are_named(tmp_path, caplog):
     header = ["qid", "video_id", "question", *(f"a{n}" for n in range(5)), "answer", "answer_id"]
