@@ -1,6 +1,6 @@
 """Your own images and texts: --config.data.path=FOLDER. See docs/own-data.md.
 
-These are the paper's prompts on ViLT. recipes/best.py did better than prompts on film posters.
+These are the paper's prompts on ViLT. For several labels to an example, see recipes/best.py.
 """
 
 from ml_collections import ConfigDict
