@@ -83,7 +83,7 @@ def _beside(
     path: epath.Path, settings: DataSettings, widths: Mapping[str, int]
 ) -> dict[str, epath.Path]:
     listed = {} if settings.features == "auto" else feature_locations(settings.features)
-    paths = {}
+    paths: dict[str, epath.Path] = {}
     for name in widths:
         named = feature_files.locate(listed[name], path.parent) if listed.get(name) else None
         within = named and named.is_relative_to(path.parent) and named.exists()
