@@ -14,10 +14,11 @@ from mmprompt_jax.config.settings import RuntimeSettings
 from mmprompt_jax.runtime import allocator, processes
 
 processes.start(RuntimeSettings(compilation_cache=False))
-large, sizes = jax.jit(lambda x: x + jnp.arange(2**25, dtype=x.dtype)), {}
+large = jax.jit(lambda x, size: x + jnp.arange(size, dtype=x.dtype), static_argnums=1)
+sizes = {}
 
-def use():
-    large(jnp.ones(())).block_until_ready().delete()
+def use(size=2**25):
+    large(jnp.ones(()), size).block_until_ready().delete()
 
 def note(moment):
     sizes[moment] = round((allocator.resident_bytes() - usual) / 2**27)
@@ -31,7 +32,8 @@ with allocator.keeping_freed_memory("cpu") as limit:
     allocator.MOST_KEPT_BYTES = 2**26
     limit(), note("over the limit")
     use()
-note("at the end"), use(), note("later")
+note("at the end")
+use(3 * 2**25), note("later")  # Too large for any gap in the heap, which malloc would fill.
 print(json.dumps(sizes))
 """
 
