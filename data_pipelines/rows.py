@@ -35,9 +35,7 @@ class Row:
     kind: str = ""  # The type of the question.
     feature_files: tuple[str, ...] = ()
     flaw: str = ""  # Why some of its features cannot be used.
-    recordings: tuple[
-        str, ...
-    ] = ()  # Names for what it may share with other rows, such as a video.
+    recordings: tuple[str, ...] = ()  # What it may share with other rows, such as a video.
 
 
 @dataclasses.dataclass(frozen=True)
