@@ -19,10 +19,10 @@ from benchmarks import workload as workloads
 from benchmarks.ours import make_stepper
 from benchmarks.random_vilt import RandomVilt
 from benchmarks.workload import TINY_VILT, VILT, WORKLOADS, Workload
-from data_pipelines.batches import MicroBatch
-from data_pipelines.shaping import Shape
+from data_pipelines.batching.batches import MicroBatch
+from data_pipelines.batching.shaping import Shape
+from mmprompt_jax.assembly.engine import Engine
 from mmprompt_jax.runs.folder import HISTORY, RunFolder
-from mmprompt_jax.runtime.engine import Engine
 from mmprompt_jax.training import job, step
 
 FULL_SIZE = WORKLOADS["hateful_memes"], VILT

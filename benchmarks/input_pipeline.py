@@ -20,11 +20,13 @@ import tensorflow as tf
 import tokenizers
 from PIL import Image, ImageOps
 
-from data_pipelines import images, missing, parallel, records
+from data_pipelines import missing, parallel
 from data_pipelines.dataset import Split
-from data_pipelines.prepare import prepare
-from data_pipelines.preprocess import Preprocessor
+from data_pipelines.modalities import images
+from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.settings import DataSettings
+from data_pipelines.store import records
+from data_pipelines.store.prepare import prepare
 
 HEIGHT, WIDTH = 384, 512
 FOOD101_IMAGES = 90_688

@@ -10,13 +10,14 @@ import numpy as np
 import torch
 import transformers
 
+from data_pipelines.batching.shaping import Shape
 from data_pipelines.dataset import Example, Task
-from data_pipelines.shaping import Shape
-from mmprompt_jax import assembly, load_config
+from mmprompt_jax import load_config
+from mmprompt_jax.assembly import assemble
+from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.config import to_settings
 from mmprompt_jax.models.answering import AnswerHead
 from mmprompt_jax.models.mode import Mode
-from mmprompt_jax.workbench import Workbench
 
 QUESTIONS = ("Is the ukulele in the video always playing?", "Where is the performance?")
 TASK = Task("single_label", ("yes", "no"), "accuracy")
@@ -26,8 +27,8 @@ def our_logits(name: str) -> tuple[list[list[int]], np.ndarray]:
     """Returns each question's tokens, and its logits with every known word as an answer."""
     overrides = {"backbone.name": name, "query.adapter_factor": 0}
     settings = to_settings(load_config("qap/music_avqa", overrides))
-    pretrained = Workbench().pretrained(settings)
-    model = assembly.assemble(settings, pretrained.backbone, pretrained.tokenizer, TASK, ("text",))
+    pretrained = Resources().pretrained(settings)
+    model = assemble.assemble(settings, pretrained.backbone, pretrained.tokenizer, TASK, ("text",))
     every_word = tuple((word,) for word in range(pretrained.backbone.text_spec.vocabulary))
     module = model.module.clone(head=AnswerHead(every_word))
     preprocessor = pretrained.preprocessor(pretrained.tokenizer)

@@ -15,26 +15,26 @@ from benchmarks import workload as workloads
 from benchmarks.random_vilt import RandomVilt
 from benchmarks.turns import Measurement
 from benchmarks.workload import BATCH_SIZE, SEED, Workload
-from data_pipelines import shaping
-from data_pipelines.batches import MicroBatch
-from data_pipelines.curriculum import Curriculum
+from data_pipelines.batching import shaping
+from data_pipelines.batching.batches import MicroBatch
+from data_pipelines.batching.memory import MemorySplit
+from data_pipelines.batching.sampler import Sampler
 from data_pipelines.dataset import IMAGE_TEXT
-from data_pipelines.memory import MemorySplit
-from mmprompt_jax import assembly
+from mmprompt_jax.assembly import assemble
 from mmprompt_jax.runtime import processes
 from mmprompt_jax.training.step import Report, Stepper
 
 WARM_UP_STEPS, TIMED_STEPS = 4, 32
 
 
-def curriculum_of(split: MemorySplit) -> Curriculum:
+def sampler_of(split: MemorySplit) -> Sampler:
     masks = functools.partial(workloads.draw_cases, split)
-    return Curriculum(split.index, IMAGE_TEXT, masks, False, BATCH_SIZE, SEED)
+    return Sampler(split.index, IMAGE_TEXT, masks, False, BATCH_SIZE, SEED)
 
 
 def make_stepper(bench: RandomVilt) -> Stepper:
     engine = bench.engine()
-    params = assembly.start_values(engine.model, bench.vilt.weights, SEED)
+    params = assemble.start_values(engine.model, bench.vilt.weights, SEED)
     frozen = bench.frozen(engine, bench.vilt)
     return Stepper.create(engine, bench.settings.optimizer, 1000, params, frozen)
 
@@ -42,23 +42,23 @@ def make_stepper(bench: RandomVilt) -> Stepper:
 def measure(workload: Workload, config: dict, attention: str, whole: bool) -> Measurement:
     bench, split = RandomVilt(workload, config, {"runtime.attention": attention}), workload.split()
     processes.start(dataclasses.replace(bench.settings.runtime, compilation_cache=False))
-    stepper, curriculum = make_stepper(bench), curriculum_of(split)
+    stepper, sampler = make_stepper(bench), sampler_of(split)
     layout, budget = bench.model.layout, stepper.engine.budget
-    shapes = curriculum.choose_shapes(layout, budget, bench.settings.runtime.max_shapes)
+    shapes = sampler.choose_shapes(layout, budget, bench.settings.runtime.max_shapes)
     started = time.perf_counter()
     stepper.compile(shapes, split.index)
     compile_seconds = time.perf_counter() - started
 
     def micro_batches(steps: range) -> Iterator[MicroBatch]:
-        return curriculum.micro_batches(steps, layout, shapes, budget)
+        return sampler.micro_batches(steps, layout, shapes, budget)
 
     platform = jax.default_backend()
     with stepper.reusing_memory():
         if platform != "cpu":
             seconds = _time_steps(stepper, split, micro_batches, range(TIMED_STEPS), WARM_UP_STEPS)
         elif whole:
-            longest = layout.sizes(split.index, curriculum.cases(epoch=0)).lengths.argmax()
-            step = [longest in batch for batch in curriculum.batches(epoch=0)].index(True)
+            longest = layout.sizes(split.index, sampler.cases(epoch=0)).lengths.argmax()
+            step = [longest in batch for batch in sampler.batches(epoch=0)].index(True)
             seconds = _time_steps(stepper, split, micro_batches, range(step, step + 1), warm_up=0)
         else:
             planned = list(micro_batches(range(TIMED_STEPS)))
@@ -67,7 +67,7 @@ def measure(workload: Workload, config: dict, attention: str, whole: bool) -> Me
         matrix_flops = _matrix_flops(4096 if platform == "cpu" else 8192, stepper.engine.dtype)
     return {
         "rate": BATCH_SIZE / seconds,
-        "padding_share": shaping.padding_share(curriculum.sample(layout), shapes, budget),
+        "padding_share": shaping.padding_share(sampler.sample(layout), shapes, budget),
         "shapes": [[shape.rows, shape.length] for shape in shapes],
         "compile_seconds": compile_seconds,
         "device_bytes": memory.get("peak_bytes_in_use"),

@@ -1,10 +1,10 @@
 """The share of computed tokens that are padding at batch 256, for several device counts."""
 
-from benchmarks.ours import curriculum_of
+from benchmarks.ours import sampler_of
 from benchmarks.random_vilt import RandomVilt
 from benchmarks.workload import VILT, WORKLOADS, Workload
-from data_pipelines import shaping
-from mmprompt_jax.runtime import engine
+from data_pipelines.batching import shaping
+from mmprompt_jax.assembly import engine
 
 ACCELERATOR = (engine.ACCELERATOR_TOKENS, engine.ACCELERATOR_OVERHEAD)
 MACHINES = {
@@ -16,11 +16,11 @@ MACHINES = {
 
 def padding(workload: Workload, machine: str) -> tuple[float, int]:
     """Returns the share and the number of shapes."""
-    bench, curriculum = RandomVilt(workload, VILT), curriculum_of(workload.split())
+    bench, sampler = RandomVilt(workload, VILT), sampler_of(workload.split())
     layout = bench.model.layout
     budget = shaping.Budget(*MACHINES[machine], layout.row_tokens)
-    shapes = curriculum.choose_shapes(layout, budget, bench.settings.runtime.max_shapes)
-    return shaping.padding_share(curriculum.sample(layout), shapes, budget), len(shapes)
+    shapes = sampler.choose_shapes(layout, budget, bench.settings.runtime.max_shapes)
+    return shaping.padding_share(sampler.sample(layout), shapes, budget), len(shapes)
 
 
 def main() -> None:

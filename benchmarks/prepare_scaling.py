@@ -20,11 +20,11 @@ from concurrent import futures
 
 import tokenizers
 
-from data_pipelines.images import ImageRule
-from data_pipelines.prepare import prepare
-from data_pipelines.preprocess import Preprocessor
+from data_pipelines.modalities.images import ImageRule
+from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import demo
+from data_pipelines.store.prepare import prepare
 
 VOCABULARY = pathlib.Path(__file__).parent.parent / "tests/reference/vilt/backbone/tokenizer.json"
 
@@ -42,7 +42,7 @@ def write_table(folder: pathlib.Path, count: int) -> None:
 
 
 def measure(folder: str) -> dict[str, float]:
-    importlib.import_module("data_pipelines.builder")  # A fixed cost would flatter the ratio.
+    importlib.import_module("data_pipelines.store.builder")  # A fixed cost would flatter the ratio.
     tokenizer = tokenizers.Tokenizer.from_file(str(VOCABULARY))
     preprocessor = Preprocessor(tokenizer, 24, ImageRule("square", 84, 14))
     results = {}

@@ -8,14 +8,14 @@ import tokenizers
 
 from benchmarks.workload import CLS, SEED, SEP, Workload
 from data_pipelines.dataset import IMAGE_TEXT, Dataset
-from mmprompt_jax import assembly
+from mmprompt_jax.assembly import assemble
+from mmprompt_jax.assembly.engine import Engine, make_engine
+from mmprompt_jax.assembly.resources import Pretrained, Resources
 from mmprompt_jax.config import Settings, load_config, to_settings
 from mmprompt_jax.pretrained import vilt
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.pretrained.source import Config, Source
 from mmprompt_jax.runtime import mesh
-from mmprompt_jax.runtime.engine import Engine, make_engine
-from mmprompt_jax.workbench import Pretrained, Workbench
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class ConfigOnly(Source):
         return tokenizer
 
 
-class RandomVilt(Workbench):
+class RandomVilt(Resources):
     """A ViLT of any size with random weights, under the paper's config for a workload."""
 
     def __init__(self, workload: Workload, config: dict, overrides: dict | None = None):
@@ -46,7 +46,7 @@ class RandomVilt(Workbench):
         self.settings = to_settings(load_config(workload.name, {"seed": SEED, **(overrides or {})}))
         described = vilt.describe(ConfigOnly("random", config), workload.max_text_length, 0)
         self.vilt = Pretrained(dataclasses.replace(described, read_weights=self._random_weights))
-        self.model = assembly.assemble(
+        self.model = assemble.assemble(
             self.settings, described, self.vilt.tokenizer, workload.task, IMAGE_TEXT
         )
 

@@ -10,13 +10,13 @@ import dataclasses
 import numpy as np
 
 from data_pipelines import missing
-from data_pipelines.memory import MemorySplit
-from mmprompt_jax.evaluation import metrics
+from data_pipelines.batching.memory import MemorySplit
+from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.evaluation.forward import Scorer
 from mmprompt_jax.runs import trained
 from mmprompt_jax.runs.folder import RunFolder
 from mmprompt_jax.runtime import processes
-from mmprompt_jax.workbench import Workbench
+from mmprompt_jax.tasks import metrics
 
 SWAPS = 5
 
@@ -26,12 +26,12 @@ def main() -> None:
     parser.add_argument("workdir")
     parser.add_argument("modality")
     args = parser.parse_args()
-    folder, workbench, name = RunFolder(args.workdir), Workbench(), args.modality
+    folder, resources, name = RunFolder(args.workdir), Resources(), args.modality
     manifest = trained.read_manifest(folder, {})
     (hidden,) = missing.cases_of_type(name, manifest.modalities)
     processes.start(manifest.settings.runtime)
-    run = trained.open_run(folder, manifest, workbench)
-    splits = workbench.dataset(manifest.settings.data, run.preprocessor).splits
+    run = trained.open_run(folder, manifest, resources)
+    splits = resources.dataset(manifest.settings.data, run.preprocessor).splits
     scorer, index = (
         Scorer.for_splits(run.engine, [splits["val"], splits["test"]]),
         splits["val"].index,

@@ -13,7 +13,7 @@ from benchmarks import workload as workloads
 from benchmarks.torch_models import Padded, Prompted, Tuned
 from benchmarks.turns import Measurement
 from benchmarks.workload import BATCH_SIZE, CLS, SEP, Workload
-from data_pipelines.memory import MemorySplit
+from data_pipelines.batching.memory import MemorySplit
 from mmprompt_jax.runtime import allocator
 
 Batch = dict[str, Tensor]

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 from jaxtyping import Float, UInt8
 
-from data_pipelines.collate import TowerLayout
+from data_pipelines.batching.collate import TowerLayout
+from data_pipelines.batching.shaping import Shape
 from data_pipelines.dataset import Example
-from data_pipelines.shaping import Shape
 from mmprompt_jax.config import to_settings
 from mmprompt_jax.models.encoder import Tuning
 from mmprompt_jax.models.mode import Mode

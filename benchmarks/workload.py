@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Int
 
 from data_pipelines import missing
+from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.dataset import IMAGE_TEXT, Example, Task
-from data_pipelines.memory import MemorySplit
 
 BATCH_SIZE = 256
 EXAMPLES = 32 * BATCH_SIZE

@@ -17,8 +17,8 @@ os.environ.setdefault("EPATH_USE_TF", "false")
 if TYPE_CHECKING:
     from mmprompt_jax.config import default_config, load_config
     from mmprompt_jax.evaluation.evaluate import evaluate
-    from mmprompt_jax.evaluation.predictor import load
     from mmprompt_jax.experiments.runner import sweep
+    from mmprompt_jax.prediction.predictor import load
     from mmprompt_jax.reporting.report import report
     from mmprompt_jax.training.job import train
 
@@ -39,7 +39,7 @@ _HOMES = {
     "default_config": "config",
     "load_config": "config",
     "evaluate": "evaluation.evaluate",
-    "load": "evaluation.predictor",
+    "load": "prediction.predictor",
     "report": "reporting.report",
     "sweep": "experiments.runner",
     "train": "training.job",

@@ -1,3 +1,3 @@
-from mmprompt_jax.cli import main
+from mmprompt_jax.cli.main import main
 
 main()

@@ -20,8 +20,8 @@ _CONTEXT.set_forkserver_preload(
         "google.cloud.storage",
         "google.cloud.storage_control_v2",
         "mmprompt_jax.training.job",
-        "data_pipelines.builder",
-        "data_pipelines.pipeline",
+        "data_pipelines.store.builder",
+        "data_pipelines.store.pipeline",
         "transformers.models.auto.tokenization_auto",
     ]
 )
@@ -93,12 +93,12 @@ def note(name, value=True):
 
 def train(table, workdir, changes, *preparations):
     """A task: the `train` command, after each `(function, *arguments)` of `preparations`."""
-    from mmprompt_jax import cli
+    from mmprompt_jax.cli.main import main
 
     for function, *arguments in preparations:
         function(*arguments)
     sys.argv[1:] = ["train", f"--workdir={workdir}", *tiny.flags(table, **changes)]
-    cli.main()
+    main()
 
 
 def _enter(log, devices, env, task, arguments):

@@ -5,16 +5,17 @@ import dataclasses
 import jax
 import numpy as np
 
-from data_pipelines import batches, shaping
-from data_pipelines.batches import MicroBatch
+from data_pipelines.batching import batches, shaping
+from data_pipelines.batching.batches import MicroBatch
+from data_pipelines.batching.memory import MemorySplit
+from data_pipelines.batching.shaping import Shape
 from data_pipelines.dataset import IMAGE_TEXT, Example, Task
-from data_pipelines.memory import MemorySplit
-from data_pipelines.shaping import Shape
-from mmprompt_jax import assembly, tasks
+from mmprompt_jax.assembly import assemble
+from mmprompt_jax.assembly.engine import make_engine
+from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.config import to_settings
 from mmprompt_jax.runtime import mesh
-from mmprompt_jax.runtime.engine import make_engine
-from mmprompt_jax.workbench import Workbench
+from mmprompt_jax.tasks import objectives
 
 THREE_CLASSES = Task("single_label", ("a", "b", "c"), "accuracy")
 
@@ -22,8 +23,8 @@ THREE_CLASSES = Task("single_label", ("a", "b", "c"), "accuracy")
 def build(values, task=THREE_CLASSES):
     """Returns the engine for some settings, and its backbone."""
     settings = to_settings(values)
-    pretrained = Workbench().pretrained(settings)
-    model = assembly.assemble(settings, pretrained.backbone, pretrained.tokenizer, task, IMAGE_TEXT)
+    pretrained = Resources().pretrained(settings)
+    model = assemble.assemble(settings, pretrained.backbone, pretrained.tokenizer, task, IMAGE_TEXT)
     return make_engine(model, settings.runtime, mesh.make_mesh()), pretrained
 
 
@@ -58,8 +59,8 @@ def arrays(engine, split, shape, positions):
 @jax.jit(static_argnames=("engine", "remat"))
 def _differentiate(params, frozen, batch, engine, remat):
     def loss(params):
-        logits, penalty = engine.apply(assembly.merge(frozen, params), batch, remat)
-        losses = tasks.loss(engine.model.task, logits, batch["label"]) + penalty
+        logits, penalty = engine.apply(assemble.merge(frozen, params), batch, remat)
+        losses = objectives.loss(engine.model.task, logits, batch["label"]) + penalty
         return losses @ batch["weight"], logits
 
     return jax.value_and_grad(loss, has_aux=True)(params)

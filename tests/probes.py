@@ -14,8 +14,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from data_pipelines import builder
-from data_pipelines.stored import StoredSplit
+from data_pipelines.store import builder
+from data_pipelines.store.stored import StoredSplit
 from mmprompt_jax.runs import lock
 from mmprompt_jax.runs.checkpoints import Checkpoints
 from mmprompt_jax.runs.folder import RunFolder

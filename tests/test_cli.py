@@ -3,17 +3,17 @@ import sys
 
 import pytest
 
-from mmprompt_jax import cli
+from mmprompt_jax.cli import main
 from tests import tiny
 
 
 def test_help_imports_nothing_heavy():
     heavy = {"jax", "numpy", "tensorflow", "transformers", "ml_collections", "matplotlib"}
     program = (
-        "import sys, mmprompt_jax.cli as c; c.make_parser().format_help(); print(*sys.modules)"
+        "import sys, mmprompt_jax.cli.main as c; c.make_parser().format_help(); print(*sys.modules)"
     )
     output = subprocess.check_output([sys.executable, "-c", program], cwd=tiny.ROOT, text=True)
-    assert "mmprompt_jax.commands" in output.split() and not heavy & set(output.split())
+    assert "mmprompt_jax.cli.commands" in output.split() and not heavy & set(output.split())
 
 
 def test_a_mistake_gets_one_line_and_no_traceback(tmp_path):
@@ -27,5 +27,5 @@ def test_a_mistake_gets_one_line_and_no_traceback(tmp_path):
 )
 def test_malformed_flags_are_explained(flag, message, capsys):
     with pytest.raises(SystemExit):
-        cli.run(["train", "--config=demo", "--workdir=unused", flag])
+        main.run(["train", "--config=demo", "--workdir=unused", flag])
     assert message in capsys.readouterr().err

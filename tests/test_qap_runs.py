@@ -10,12 +10,13 @@ import pytest
 
 import mmprompt_jax
 from data_pipelines import missing
+from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.dataset import Dataset, Example, FeatureSpec, Task
-from data_pipelines.memory import MemorySplit
-from mmprompt_jax import UserError, cli
-from mmprompt_jax.evaluation.case_logits import CaseLogits
+from mmprompt_jax import UserError
+from mmprompt_jax.assembly.resources import Resources
+from mmprompt_jax.cli import main
+from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RunFolder
-from mmprompt_jax.workbench import Workbench
 from tests import tiny_language
 from tests.tiny_language import COLOURS, THINGS, write_csv
 
@@ -27,7 +28,7 @@ def bert(tmp_path_factory):
     return tiny_language.write_bert(tmp_path_factory.mktemp("bert") / "model")
 
 
-class ColourQuestions(Workbench):
+class ColourQuestions(Resources):
     """Ten frames each show a thing and its colour, in any order, and the question names one."""
 
     def dataset(self, settings, preprocessor):
@@ -152,7 +153,7 @@ def test_the_command_finds_features_beside_the_table_or_takes_those_given(scored
     expected, output = stored_predictions(workdir), tmp_path / "out.csv"
     command = ["predict", f"--workdir={workdir}", f"--input={data / 'all.csv'}", "--split=test"]
     for flags, case in ([], 0), ([f"--features=audio={data / 'audio.npz'}"], 4):
-        assert cli.run([*command, f"--output={output}", *flags]) == 0
+        assert main.run([*command, f"--output={output}", *flags]) == 0
         header, *rows = csv.reader(output.read_text().splitlines())
         assert header == ["id", "case", "prediction"]
         assert {row[1] for row in rows} == {missing.case_names(MODALITIES)[case]}

@@ -5,7 +5,7 @@
 
 from ml_collections import ConfigDict
 
-from data_pipelines import files
+from data_pipelines.formats import files
 from mmprompt_jax import load_config
 from mmprompt_jax.experiments import Add, Layout
 from mmprompt_jax.experiments import paper_grids as paper

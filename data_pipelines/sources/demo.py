@@ -2,9 +2,9 @@
 
 import pathlib
 
-from data_pipelines.rows import Source
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import table
+from data_pipelines.sources.rows import Source
 
 PATH = pathlib.Path(__file__).parent.parent / "openmoji" / "openmoji.parquet"
 

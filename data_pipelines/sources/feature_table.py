@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from data_pipelines import table_rows, tables
 from data_pipelines.dataset import Task
 from data_pipelines.errors import UserError
-from data_pipelines.feature_files import Place
-from data_pipelines.feature_rows import Cells, Extras
-from data_pipelines.rows import Row
+from data_pipelines.formats import tables
+from data_pipelines.modalities.feature_files import Place
 from data_pipelines.settings import Columns, DataSettings
-from data_pipelines.table_rows import BadCell, RowTable, name_in
+from data_pipelines.sources import table_rows
+from data_pipelines.sources.feature_rows import Cells, Extras
+from data_pipelines.sources.rows import Row
+from data_pipelines.sources.table_rows import BadCell, RowTable, name_in
 
 MOSEI_TASK = Task("regression", ("value",), "mae")
 

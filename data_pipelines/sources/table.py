@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 
 from etils import epath
 
-from data_pipelines import files, table_rows, tables
 from data_pipelines.errors import UserError
-from data_pipelines.rows import SPLITS, Part, Row, Source
+from data_pipelines.formats import files, tables
 from data_pipelines.settings import DataSettings
+from data_pipelines.sources import table_rows
+from data_pipelines.sources.rows import SPLITS, Part, Row, Source
 
 _SHARD = re.compile(r"-\d+-of-\d+(-[0-9a-f]+)?$")  # As in train-00000-of-00002.parquet.
 

@@ -8,14 +8,16 @@ from collections.abc import Mapping, Sequence
 
 from etils import epath
 
-from data_pipelines import class_names, feature_files, feature_rows, files, table_rows
 from data_pipelines.dataset import FeatureSpec, Task
 from data_pipelines.errors import UserError
-from data_pipelines.feature_files import FeatureFile
-from data_pipelines.feature_rows import Extras
-from data_pipelines.rows import Source
+from data_pipelines.formats import class_names, files
+from data_pipelines.modalities import feature_files
+from data_pipelines.modalities.feature_files import FeatureFile
 from data_pipelines.settings import DataSettings, feature_locations
-from data_pipelines.sources import feature_table, table, video_qa
+from data_pipelines.sources import feature_rows, feature_table, table, table_rows
+from data_pipelines.sources.benchmarks import video_qa
+from data_pipelines.sources.feature_rows import Extras
+from data_pipelines.sources.rows import Source
 
 _VOCABULARIES = ("vocab.json", "vocab1000.json")
 

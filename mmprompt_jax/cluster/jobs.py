@@ -6,7 +6,7 @@ import re
 
 from data_pipelines.errors import UserError, suggest
 from mmprompt_jax.cluster import bundle
-from mmprompt_jax.cluster.records import Job
+from mmprompt_jax.cluster.known_clusters import Job
 
 CACHE_FLAG = "--config.data.cache_dir"
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from mmprompt_jax.cluster import tpu, worker
-from mmprompt_jax.cluster.records import Cluster
+from mmprompt_jax.cluster.known_clusters import Cluster
 from mmprompt_jax.cluster.shell import CommandError, Shell
 
 Reply = dict[str, Any]

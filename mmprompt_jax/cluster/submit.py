@@ -6,8 +6,8 @@ import dataclasses
 import uuid
 
 from data_pipelines.errors import UserError
-from mmprompt_jax.cluster import jobs, records, tpu, watch
-from mmprompt_jax.cluster.records import Cluster, Job
+from mmprompt_jax.cluster import jobs, known_clusters, tpu, watch
+from mmprompt_jax.cluster.known_clusters import Cluster, Job
 from mmprompt_jax.cluster.remote import Workers
 from mmprompt_jax.cluster.shell import CommandError, Shell, last_lines
 
@@ -81,8 +81,8 @@ def start(shell: Shell, cluster: Cluster, job: Job, code: bytes) -> None:
     _check_free(workers)
     _check_storage(workers, job)
     if not shell.dry_run:
-        records.save_code(cluster.name, code)
-        records.save(dataclasses.replace(cluster, job=job))
+        known_clusters.save_code(cluster.name, code)
+        known_clusters.save(dataclasses.replace(cluster, job=job))
     shell.say(f"Sending the code to {count} worker{'s' * (count > 1)} and installing it.")
     archive = base64.b64encode(code).decode()
     workers.each(lambda index: workers.call(index, "install", archive=archive, python=job.python))
@@ -120,7 +120,7 @@ def resubmit(shell: Shell, cluster: Cluster) -> None:
             watch.stop(workers, force=False, timeout=_SECONDS_TO_SAVE, for_good=False)
         except UserError:
             watch.stop(workers, force=True, timeout=_SECONDS_TO_SAVE, for_good=False)
-    start(shell, cluster, cluster.job, records.load_code(cluster.name))
+    start(shell, cluster, cluster.job, known_clusters.load_code(cluster.name))
 
 
 def _observe(shell: Shell, cluster: Cluster) -> tuple[str, str]:
@@ -150,7 +150,7 @@ def _observe(shell: Shell, cluster: Cluster) -> tuple[str, str]:
 
 def wait(shell: Shell, name: str, resubmissions: int) -> None:
     """Returns when the job has finished. Only a preemption is resubmitted, never a failure."""
-    cluster = records.load(name)
+    cluster = known_clusters.load(name)
     if resubmissions and cluster.slice:
         shell.confirm(
             f"Replace the {tpu.describe(cluster)} with a new, billed one after each of up to "
@@ -159,7 +159,9 @@ def wait(shell: Shell, name: str, resubmissions: int) -> None:
         shell = dataclasses.replace(shell, assume_yes=True)
     unanswered = 0
     while True:
-        cluster = records.load(name)  # Again each time: another terminal may have deleted it.
+        cluster = known_clusters.load(
+            name
+        )  # Again each time: another terminal may have deleted it.
         if not cluster.job:
             raise UserError(f"No job has been started on {name}.")
         state, words = _observe(shell, cluster)
@@ -177,7 +179,10 @@ def wait(shell: Shell, name: str, resubmissions: int) -> None:
             try:
                 resubmit(shell, cluster)
             except UserError as error:
-                if _observe(shell, records.load(name))[0] not in ("preempted", "unreachable"):
+                if _observe(shell, known_clusters.load(name))[0] not in (
+                    "preempted",
+                    "unreachable",
+                ):
                     raise
                 shell.say(str(error))  # Preempted again meanwhile, which the next poll handles.
         elif state in ("preempted", "stopped", "idle"):

@@ -5,8 +5,8 @@ import json
 from typing import Any
 
 from data_pipelines.errors import UserError
-from mmprompt_jax.cluster import records
-from mmprompt_jax.cluster.records import Cluster, Slice
+from mmprompt_jax.cluster import known_clusters
+from mmprompt_jax.cluster.known_clusters import Cluster, Slice
 from mmprompt_jax.cluster.shell import CommandError, Shell
 
 RUNTIME_VERSIONS = {
@@ -137,12 +137,14 @@ def create(shell: Shell, cluster: Cluster) -> None:
         )
     shell.confirm(f"Create the {describe(cluster)}? It is billed until you delete it.")
     if not shell.dry_run:
-        records.save(cluster)  # First, so that an interruption leaves no billed slice unlisted.
+        known_clusters.save(
+            cluster
+        )  # First, so that an interruption leaves no billed slice unlisted.
     try:
         request(shell, cluster)
     except CommandError:
         if inspect(shell, cluster).reported == "ABSENT":
-            records.forget(cluster.name)
+            known_clusters.forget(cluster.name)
         raise
 
 
@@ -177,7 +179,7 @@ def wait_until_ready(shell: Shell, cluster: Cluster) -> Cluster:
         )
     cluster = dataclasses.replace(cluster, worker_count=state.worker_count)
     if not shell.dry_run:
-        records.save(cluster)
+        known_clusters.save(cluster)
     return cluster
 
 

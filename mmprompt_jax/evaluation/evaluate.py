@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from data_pipelines import missing, prepare
+from data_pipelines import missing
 from data_pipelines.dataset import UNKNOWN_ANSWER, Dataset, Index, Task
 from data_pipelines.errors import UserError
-from mmprompt_jax import masks
-from mmprompt_jax.evaluation import calibration, robustness, summary
-from mmprompt_jax.evaluation.case_logits import CaseLogits
+from data_pipelines.store import prepare
+from mmprompt_jax.assembly.resources import Resources
+from mmprompt_jax.evaluation import robustness
 from mmprompt_jax.evaluation.forward import Scorer
-from mmprompt_jax.runs import trained
+from mmprompt_jax.runs import calibration, masks, trained
+from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RESULTS, CannotWrite, Manifest, RunFolder
 from mmprompt_jax.runs.trained import TrainedRun
 from mmprompt_jax.runtime import processes
-from mmprompt_jax.workbench import Workbench
+from mmprompt_jax.tasks import scoring
 
 logger = logging.getLogger(__name__)
 
@@ -33,21 +34,21 @@ def evaluate(
     split: str = "test",
     overrides: Mapping[str, Any] | None = None,
     mask_seed: int | None = None,
-    workbench: Workbench | None = None,
+    resources: Resources | None = None,
     curve: bool = False,
 ) -> dict[str, Any]:
     """Returns one split's results in the form of results.json, which itself stays as it is."""
     if split not in SPLITS:
         raise UserError(f"The split must be one of {', '.join(SPLITS)}, not {split!r}.")
-    folder, workbench = RunFolder(workdir), workbench or Workbench()
+    folder, resources = RunFolder(workdir), resources or Resources()
     manifest = trained.read_manifest(folder, overrides or {})
     settings = manifest.settings
     missing.cases_of_type(masks.rule_of(settings, split).type, manifest.modalities)
     prepare.check(settings.data)
     processes.start(settings.runtime)
     finished = manifest.data_fingerprint is None or folder.has(RESULTS)
-    run = trained.open_run(folder, manifest, workbench)
-    dataset = workbench.dataset(settings.data, run.preprocessor)
+    run = trained.open_run(folder, manifest, resources)
+    dataset = resources.dataset(settings.data, run.preprocessor)
     known, given = ([f"{x.name} ({x.width} wide)" for x in y.features] for y in (manifest, dataset))
     if given != known:
         raise UserError(f"The data has the features {given}, and the run takes {known}.")
@@ -128,7 +129,7 @@ def results(
 ) -> dict[str, Any]:
     found: dict[str, Any] = {"metric": run.manifest.task.metric}
     for split, split_summary in summaries.items():
-        for key, value in summary.as_results(split, split_summary).items():
+        for key, value in scoring.as_results(split, split_summary).items():
             found[key] = found.get(key, {}) | value
     return found | {
         "untrained_cases": run.manifest.untrained_cases,

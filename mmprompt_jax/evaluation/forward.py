@@ -8,14 +8,15 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from data_pipelines import missing, shaping
-from data_pipelines.batches import MicroBatch
-from data_pipelines.collate import possible_sizes
+from data_pipelines import missing
+from data_pipelines.batching import shaping
+from data_pipelines.batching.batches import MicroBatch
+from data_pipelines.batching.collate import possible_sizes
+from data_pipelines.batching.shaping import Shape, Sizes
 from data_pipelines.dataset import Split
-from data_pipelines.shaping import Shape, Sizes
+from mmprompt_jax.assembly.engine import Engine
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runtime import mesh
-from mmprompt_jax.runtime.engine import Engine
 
 MAX_SHAPES = 4
 SAMPLE = 256

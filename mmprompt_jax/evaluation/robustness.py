@@ -8,8 +8,8 @@ from jaxtyping import Float, Int
 
 from data_pipelines import missing
 from data_pipelines.dataset import Index, Task
-from mmprompt_jax.evaluation import weighted
-from mmprompt_jax.evaluation.case_logits import CaseLogits
+from mmprompt_jax.runs.case_logits import CaseLogits
+from mmprompt_jax.tasks import weighted
 
 RATES = tuple(tenths / 10 for tenths in range(11))
 MASK_SEEDS = range(40)

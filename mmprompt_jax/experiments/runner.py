@@ -13,13 +13,13 @@ from ml_collections import ConfigDict
 from data_pipelines.errors import UserError
 from mmprompt_jax.errors import Stopped
 from mmprompt_jax.experiments import grid as grids
-from mmprompt_jax.experiments import plan, record, workers
+from mmprompt_jax.experiments import plan, sweep_file, workers
 from mmprompt_jax.experiments.plan import FAILURE, Run
 from mmprompt_jax.runs import lock
 from mmprompt_jax.runs.folder import MANIFEST, RESULTS, RunFolder
 
 if TYPE_CHECKING:
-    from mmprompt_jax.workbench import Workbench
+    from mmprompt_jax.assembly.resources import Resources
 
 logger = logging.getLogger(__name__)
 
@@ -66,35 +66,35 @@ class Sweep:
         ]
         return "\n".join([*lines, f"{len(lines)} cells in {len(states)} runs."])
 
-    def validate(self, workbench: "Workbench") -> None:
+    def validate(self, resources: "Resources") -> None:
         from mmprompt_jax.training import job
 
         for cell in self.grid.cells:
             try:
-                job.validate(cell.settings, workbench)
+                job.validate(cell.settings, resources)
             except UserError as error:
                 raise UserError(f"In the cell {grids.describe(cell.axes)}: {error}") from None
 
     def run(self) -> Outcome:
+        from mmprompt_jax.assembly.resources import Resources
         from mmprompt_jax.runtime import processes
-        from mmprompt_jax.workbench import Workbench
 
-        started, workbench = time.time(), Workbench()
+        started, resources = time.time(), Resources()
         processes.start(self.runs[0].settings.runtime)
         wanting = [run for run in self.mine if not run.is_done()]
-        self.validate(workbench)
-        # Backwards, so that the workbench is left holding what the first run needs.
+        self.validate(resources)
+        # Backwards, so that the resources is left holding what the first run needs.
         for run in reversed(plan.in_working_order(self.runs)):
-            _check_current(run, workbench)
+            _check_current(run, resources)
         folders = [run.folder for run in self.runs]
-        processes.on_leader(lambda: record.write(self.workdir, self.grid, folders))
+        processes.on_leader(lambda: sweep_file.write(self.workdir, self.grid, folders))
         present = {folder.path.name for folder in plan.existing_runs(self.workdir)}
         if others := present - {run.name for run in self.runs}:
             logger.info("%d runs here are outside this grid, and so of its report.", len(others))
 
         outcome = Outcome(skipped=[run.name for run in self.mine if run not in wanting])
         for number, run in enumerate(wanting, 1):
-            _attempt(run, workbench, outcome, started, f"{number} of {len(wanting)}")
+            _attempt(run, resources, outcome, started, f"{number} of {len(wanting)}")
             gc.collect()  # A finished job's arrays are held in reference cycles.
         return outcome
 
@@ -110,17 +110,17 @@ def sweep(
     return Sweep.create(grids.expand(config, overrides, axes), workdir, shard).run()
 
 
-def _check_current(run: Run, workbench: "Workbench") -> None:
+def _check_current(run: Run, resources: "Resources") -> None:
     """Refuses to put new runs beside those of other data or another backbone."""
     earlier = run.folder.check_usable(run.settings)
     if earlier is None:
         return
-    pretrained = workbench.pretrained(run.settings)
+    pretrained = resources.pretrained(run.settings)
     changed = "backbone"
     if earlier.backbone_fingerprint == pretrained.fingerprint:
         changed = "data"
         preprocessor = pretrained.preprocessor(pretrained.tokenizer)
-        dataset = workbench.dataset(run.settings.data, preprocessor)
+        dataset = resources.dataset(run.settings.data, preprocessor)
         if earlier.data_fingerprint == dataset.fingerprint:
             return
     raise UserError(
@@ -129,7 +129,7 @@ def _check_current(run: Run, workbench: "Workbench") -> None:
     )
 
 
-def _attempt(run: Run, workbench: "Workbench", outcome: Outcome, since: float, place: str) -> None:
+def _attempt(run: Run, resources: "Resources", outcome: Outcome, since: float, place: str) -> None:
     import jax
 
     from mmprompt_jax.runtime import processes
@@ -143,7 +143,7 @@ def _attempt(run: Run, workbench: "Workbench", outcome: Outcome, since: float, p
     logger.info("Run %s: %s", place, run.name)
     had_results = folder.has(RESULTS)
     try:
-        results = job.train(run.settings, folder.path, workbench)
+        results = job.train(run.settings, folder.path, resources)
     except lock.Busy:
         logger.info("Another worker has it.")
         outcome.elsewhere.append(run.name)

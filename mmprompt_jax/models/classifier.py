@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float
 
-from data_pipelines.collate import MISSING_IMAGE, MISSING_TEXT
+from data_pipelines.batching.collate import MISSING_IMAGE, MISSING_TEXT
 from mmprompt_jax.models.embeddings import normal
 from mmprompt_jax.models.encoder import Tokens, Tuning, gelu, layer_norm
 from mmprompt_jax.models.mode import Mode

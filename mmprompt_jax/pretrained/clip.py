@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from data_pipelines.images import ImageRule
+from data_pipelines.modalities.images import ImageRule
 from mmprompt_jax.models.embeddings import TextSpec
 from mmprompt_jax.models.towers import ImageTower, TextTower, Towers
 from mmprompt_jax.pretrained import parts, towers

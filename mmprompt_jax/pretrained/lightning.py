@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from data_pipelines import torch_file
 from data_pipelines.errors import UserError
+from data_pipelines.formats import torch_file
 from mmprompt_jax.pretrained.parts import VIT_LAYER
 from mmprompt_jax.pretrained.source import Config, Source, Tensors
 

@@ -9,7 +9,7 @@ from flax import linen as nn
 from jaxtyping import Float
 
 from data_pipelines.errors import UserError
-from data_pipelines.images import ImageRule
+from data_pipelines.modalities.images import ImageRule
 from mmprompt_jax.models.embeddings import ImageSpec, TextSpec
 from mmprompt_jax.models.encoder import EncoderSpec
 from mmprompt_jax.pretrained.source import Config, Source, Tensors

@@ -12,8 +12,8 @@ import numpy as np
 import tokenizers
 from etils import epath
 
-from data_pipelines import safetensors_file, torch_file
 from data_pipelines.errors import UserError
+from data_pipelines.formats import safetensors_file, torch_file
 
 _VOCABULARIES = ("vocab.txt", "vocab.json", "spm.model")
 _TOKENIZER_SETTINGS = ("config.json", "tokenizer_config.json", "merges.txt")

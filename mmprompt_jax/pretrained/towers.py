@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from data_pipelines.errors import UserError
-from data_pipelines.images import ImageRule
+from data_pipelines.modalities.images import ImageRule
 from mmprompt_jax.models.embeddings import ImageSpec, TextSpec
 from mmprompt_jax.models.encoder import EncoderSpec
 from mmprompt_jax.models.towers import ImageTower, TextTower, Towers

@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float
 
-from data_pipelines.images import ImageRule
+from data_pipelines.modalities.images import ImageRule
 from mmprompt_jax.models.embeddings import ImageSpec, TextSpec
 from mmprompt_jax.models.vilt import Vilt
 from mmprompt_jax.pretrained import parts

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Shaped
 
-from mmprompt_jax.evaluation import weighted
 from mmprompt_jax.reporting import results, wording
 from mmprompt_jax.reporting.results import Group, Result
+from mmprompt_jax.tasks import weighted
 
 RESAMPLES = 2000
 _AT_ONCE = 100  # Resamples in memory.

@@ -12,10 +12,10 @@ from PIL import Image
 from data_pipelines import missing
 from data_pipelines.dataset import UNKNOWN_ANSWER, Split, Task
 from data_pipelines.errors import UserError
-from mmprompt_jax import tasks
-from mmprompt_jax.evaluation.case_logits import CaseLogits
 from mmprompt_jax.reporting import wording
+from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import Manifest
+from mmprompt_jax.tasks import objectives
 
 logger = logging.getLogger(__name__)
 
@@ -46,10 +46,10 @@ def severity(
     task: Task, logits: Float[np.ndarray, "N C"], labels: Shaped[np.ndarray, "N ..."]
 ) -> Float[np.ndarray, "N"]:
     """Returns the confidence of each wrong decision, or the error of a number; 0 if right."""
-    decided = tasks.decide(task, logits)
+    decided = objectives.decide(task, logits)
     if task.kind == "regression":
         return np.abs(decided - labels)
-    chances = tasks.probabilities(task, logits)
+    chances = objectives.probabilities(task, logits)
     if task.kind == "multi_label":
         return ((decided != labels) * np.maximum(chances, 1 - chances)).max(1)
     return (decided != labels) * chances.max(1)
@@ -62,8 +62,8 @@ def gallery(manifest: Manifest, stored: CaseLogits, cases: Int[np.ndarray, "N"])
     wrong = np.argsort(-severities, kind="stable")[: np.count_nonzero(severities)]
     # One for each item, or the many plots of one film would fill the page.
     worst = wrong[np.sort(np.unique(stored.index.items[wrong], return_index=True)[1])[:SHOWN]]
-    truths = tasks.name_decisions(task, labels[worst])
-    predictions = tasks.name_decisions(task, tasks.decide(task, logits[worst]))
+    truths = objectives.name_decisions(task, labels[worst])
+    predictions = objectives.name_decisions(task, objectives.decide(task, logits[worst]))
     if task.kind == "single_label":
         truths = np.where(labels[worst] == UNKNOWN_ANSWER, "not among the classes", truths).tolist()
     titles = list(wording.case_titles(manifest.modalities).values())
@@ -98,11 +98,11 @@ def _answer(decision: object) -> str:
 
 def _test_split(manifest: Manifest, stored: CaseLogits) -> Split:
     # Only this part of a report needs JAX, for the backbone's way of preparing data.
-    from data_pipelines import prepare
-    from mmprompt_jax.workbench import Workbench
+    from data_pipelines.store import prepare
+    from mmprompt_jax.assembly.resources import Resources
 
     prepare.check(manifest.settings.data)
-    pretrained = Workbench().pretrained(manifest.settings)
+    pretrained = Resources().pretrained(manifest.settings)
     dataset = prepare.prepare(manifest.settings.data, pretrained.preprocessor(pretrained.tokenizer))
     if dataset.fingerprint not in stored.origin:
         raise UserError("The data has changed since this run was scored.")

@@ -9,16 +9,16 @@ from typing import Any
 import jinja2
 from etils import epath
 
-from data_pipelines import spreadsheet
 from data_pipelines.errors import UserError
+from data_pipelines.formats import spreadsheet
 from mmprompt_jax.config import Settings, schema
-from mmprompt_jax.experiments import record
+from mmprompt_jax.experiments import sweep_file
 from mmprompt_jax.experiments.grid import Cell
 from mmprompt_jax.reporting import results, single_run, sweep_figures, sweep_tables, wording
 from mmprompt_jax.reporting.figures import Figure
 from mmprompt_jax.reporting.mistakes import Gallery
 from mmprompt_jax.reporting.results import Result, Unfinished
-from mmprompt_jax.reporting.tables import Table
+from mmprompt_jax.reporting.text_table import Table
 from mmprompt_jax.runs.folder import MANIFEST, RunFolder
 
 PAGE, CSV = "report.html", "results.csv"
@@ -38,7 +38,7 @@ def report(workdir: epath.PathLike, overrides: Mapping[str, Any] | None = None) 
     `overrides` say where a single run's data or backbone has moved.
     """
     folder = RunFolder(workdir)
-    if folder.has(record.SWEEP):
+    if folder.has(sweep_file.SWEEP):
         if overrides:
             raise UserError("A sweep's report reads only its own folder, and takes no settings.")
         content = of_sweep(folder)
@@ -46,7 +46,8 @@ def report(workdir: epath.PathLike, overrides: Mapping[str, Any] | None = None) 
         content = of_run(folder, overrides or {})
     else:
         raise UserError(
-            f"{folder.path} is neither a run nor a sweep: it has no {MANIFEST} or {record.SWEEP}."
+            f"{folder.path} is neither a run nor a sweep: it has no {MANIFEST} or "
+            f"{sweep_file.SWEEP}."
         )
     _write_csv(folder, content.cells)
     _write_page(folder, content)
@@ -54,7 +55,7 @@ def report(workdir: epath.PathLike, overrides: Mapping[str, Any] | None = None) 
 
 
 def of_sweep(folder: RunFolder) -> Report:
-    grid, runs = record.read(folder)
+    grid, runs = sweep_file.read(folder)
     cells = list(map(results.read, grid.cells, runs))
     finished = [cell for cell in cells if isinstance(cell, Result)]
     results.check_comparable(finished)

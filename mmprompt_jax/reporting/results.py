@@ -8,14 +8,14 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from data_pipelines.errors import UserError
-from mmprompt_jax import masks
 from mmprompt_jax.config import Settings, schema
-from mmprompt_jax.evaluation.calibration import Calibration
-from mmprompt_jax.evaluation.case_logits import CaseLogits
 from mmprompt_jax.experiments import plan
 from mmprompt_jax.experiments.grid import Cell, keys_of
 from mmprompt_jax.reporting import wording
 from mmprompt_jax.reporting.wording import METHOD, METHOD_AXES
+from mmprompt_jax.runs import masks
+from mmprompt_jax.runs.calibration import Calibration
+from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RESULTS, Manifest, RunFolder, may_change
 
 DATA_AXES = ("data.name", "data.path")  # Scores on different data never share a panel.

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from mmprompt_jax import tasks
-from mmprompt_jax.evaluation import metrics, robustness
-from mmprompt_jax.evaluation.case_logits import CaseLogits
+from mmprompt_jax.evaluation import robustness
 from mmprompt_jax.reporting import mistakes, results, sweep_figures, wording
 from mmprompt_jax.reporting.figures import Figure, Panel, Series
-from mmprompt_jax.reporting.tables import Table
+from mmprompt_jax.reporting.text_table import Table
+from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import HISTORY, Manifest, RunFolder
+from mmprompt_jax.tasks import metrics, objectives
 
 _MOST_POINTS = 400  # Of the loss curve.
 
@@ -54,7 +54,7 @@ def classes(manifest: Manifest, stored: CaseLogits, cases: Int[np.ndarray, "N"])
         seen = (predicted[rows] | truth[rows]).any(0)
         return percent(metrics.f1(predicted[rows], truth[rows], axis=0), seen)
 
-    predicted, truth = flags(tasks.decide(task, stored.select(cases))), flags(labels)
+    predicted, truth = flags(objectives.decide(task, stored.select(cases))), flags(labels)
     hits = (predicted & truth).sum(0)
     columns = {"Class": list(task.classes), "Examples": [f"{n:,}" for n in truth.sum(0)]}
     for name, total in ("Precision", predicted.sum(0)), ("Recall", truth.sum(0)):

@@ -9,7 +9,7 @@ from data_pipelines.dataset import IMAGE_TEXT
 from mmprompt_jax.experiments import grid
 from mmprompt_jax.reporting import bootstrap, paper, wording
 from mmprompt_jax.reporting.results import Group, Result, Unfinished
-from mmprompt_jax.reporting.tables import Table
+from mmprompt_jax.reporting.text_table import Table
 from mmprompt_jax.reporting.wording import METHOD, METHOD_AXES, NOTHING
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from data_pipelines import missing
 from data_pipelines.dataset import Task
 from mmprompt_jax.config import Settings
-from mmprompt_jax.evaluation import metrics
+from mmprompt_jax.tasks import metrics
 
 METHOD = "method"  # Stands for these axes together:
 METHOD_AXES = ("prompt.kind", "head.enlarged", "backbone.trainable")

@@ -7,10 +7,11 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 
-from data_pipelines.class_names import MMIMDB_CLASSES, read_class_names
 from data_pipelines.dataset import IMAGE_TEXT, Task
 from data_pipelines.errors import UserError
-from mmprompt_jax import assembly
+from data_pipelines.formats.class_names import MMIMDB_CLASSES, read_class_names
+from mmprompt_jax.assembly import assemble
+from mmprompt_jax.assembly.resources import Pretrained
 from mmprompt_jax.config import Settings, to_settings
 from mmprompt_jax.methods.prompts import prompt_shape
 from mmprompt_jax.pretrained import backbones
@@ -21,7 +22,6 @@ from mmprompt_jax.runs import lock
 from mmprompt_jax.runs.checkpoints import Checkpoints, Progress
 from mmprompt_jax.runs.folder import BACKBONE, TOKENIZER, Manifest, RunFolder
 from mmprompt_jax.runtime import mesh
-from mmprompt_jax.workbench import Pretrained
 
 # By the authors' name for a dataset: ours, and its metric.
 DATASETS = {
@@ -45,7 +45,7 @@ def import_checkpoint(
     dataset = _dataset_of(source)
     settings, task = _settings(source, dataset), _task(source, dataset, classes)
     backbone = describe(source, settings.data.max_text_length, settings.data.image_size)
-    assembly.check(settings, backbone)
+    assemble.check(settings, backbone)
     pretrained = Pretrained(backbones.with_tokenizer(backbone, tokenizer))
     params = trained_parameters(source, dataset, settings)
     manifest = Manifest(settings, task, IMAGE_TEXT, pretrained.fingerprint, None, None)

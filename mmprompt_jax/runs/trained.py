@@ -9,16 +9,16 @@ import jax
 import tokenizers
 
 from data_pipelines.errors import UserError
-from data_pipelines.preprocess import Preprocessor
-from mmprompt_jax import assembly
+from data_pipelines.modalities.preprocess import Preprocessor
+from mmprompt_jax.assembly import assemble
+from mmprompt_jax.assembly.engine import Engine, make_engine
+from mmprompt_jax.assembly.resources import Pretrained, Resources
 from mmprompt_jax.config import schema
-from mmprompt_jax.evaluation.calibration import Calibration
 from mmprompt_jax.pretrained.parts import Params
+from mmprompt_jax.runs.calibration import Calibration
 from mmprompt_jax.runs.checkpoints import Checkpoints
 from mmprompt_jax.runs.folder import BACKBONE, TOKENIZER, Manifest, RunFolder, may_change
 from mmprompt_jax.runtime import mesh
-from mmprompt_jax.runtime.engine import Engine, make_engine
-from mmprompt_jax.workbench import Pretrained, Workbench
 
 _MODEL_DATA_KEYS = (
     "data.max_text_length",
@@ -61,17 +61,17 @@ def read_manifest(folder: RunFolder, overrides: Mapping[str, Any]) -> Manifest:
 def open_run(
     folder: RunFolder,
     manifest: Manifest,
-    workbench: Workbench,
+    resources: Resources,
     devices: Sequence[Any] | None = None,
 ) -> TrainedRun:
     settings = manifest.settings
     if not folder.has_checkpoint():
         raise UserError(f"{folder.path} has no checkpoint yet.")
-    pretrained = workbench.pretrained(settings)
+    pretrained = resources.pretrained(settings)
     check_backbone(manifest, pretrained, folder)
     tokenizer = read_tokenizer(folder)
     task, modalities = manifest.task, manifest.modalities
-    model = assembly.assemble(
+    model = assemble.assemble(
         settings, pretrained.backbone, tokenizer, task, modalities, manifest.features
     )
     engine = make_engine(model, settings.runtime, mesh.make_mesh(settings.runtime.fsdp, devices))
@@ -79,7 +79,7 @@ def open_run(
     shapes, _ = model.split(jax.eval_shape(model.initialise, jax.random.key(0)))
     with contextlib.closing(Checkpoints(folder, writable=False)) as checkpoints:
         step, trained = checkpoints.best(mesh.placed_shapes(shapes, engine.mesh))
-    params = assembly.merge(workbench.frozen(engine, pretrained), trained)
+    params = assemble.merge(resources.frozen(engine, pretrained), trained)
     preprocessor, calibration = pretrained.preprocessor(tokenizer), Calibration.load(folder)
     return TrainedRun(folder, manifest, engine, params, step, preprocessor, calibration)
 

@@ -13,18 +13,21 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from data_pipelines import missing, prepare, templates
-from data_pipelines.curriculum import Curriculum
+from data_pipelines import missing
+from data_pipelines.batching.sampler import Sampler
 from data_pipelines.dataset import Dataset, Split
 from data_pipelines.errors import UserError
-from mmprompt_jax import assembly, masks
+from data_pipelines.modalities import templates
+from data_pipelines.store import prepare
+from mmprompt_jax.assembly import assemble
+from mmprompt_jax.assembly.cost import multiply_accumulates
+from mmprompt_jax.assembly.engine import Engine, make_engine
+from mmprompt_jax.assembly.resources import Pretrained, Resources
 from mmprompt_jax.config import Settings, schema, to_settings
-from mmprompt_jax.cost import multiply_accumulates
-from mmprompt_jax.evaluation import calibration, evaluate, summary
+from mmprompt_jax.evaluation import evaluate
 from mmprompt_jax.evaluation.forward import Scorer
-from mmprompt_jax.methods.balance import class_weights
 from mmprompt_jax.pretrained.parts import Params
-from mmprompt_jax.runs import lock
+from mmprompt_jax.runs import calibration, lock, masks
 from mmprompt_jax.runs.checkpoints import Checkpoints, Progress
 from mmprompt_jax.runs.folder import (
     HOST_KEYS,
@@ -36,42 +39,42 @@ from mmprompt_jax.runs.folder import (
 )
 from mmprompt_jax.runs.trained import TrainedRun, check_backbone, read_tokenizer
 from mmprompt_jax.runtime import mesh, processes
-from mmprompt_jax.runtime.engine import Engine, make_engine
-from mmprompt_jax.training import features
+from mmprompt_jax.tasks import scoring
+from mmprompt_jax.tasks.balance import class_weights
+from mmprompt_jax.training import frozen_outputs
 from mmprompt_jax.training.loop import Loop
 from mmprompt_jax.training.monitor import Monitor
 from mmprompt_jax.training.step import State, Stepper
-from mmprompt_jax.workbench import Pretrained, Workbench
 
 logger = logging.getLogger(__name__)
 
 
-def validate(settings: Settings, workbench: Workbench) -> None:
+def validate(settings: Settings, resources: Resources) -> None:
     """Refuses impossible settings, having read no weights and no examples."""
     templates.check_special_tokens(settings.data.template)
     modalities = prepare.check(settings.data)
     for split in ("train", "val", "test"):
         missing.cases_of_type(masks.rule_of(settings, split).type, modalities)
-    assembly.check(settings, workbench.pretrained(settings).backbone)
+    assemble.check(settings, resources.pretrained(settings).backbone)
 
 
 def train(
     config: ConfigDict | Settings | Mapping[str, Any],
     workdir: epath.PathLike,
-    workbench: Workbench | None = None,
+    resources: Resources | None = None,
 ) -> dict[str, Any]:
     """Trains or resumes a run, tests its best checkpoint and returns what results.json holds."""
     settings, folder = with_absolute_paths(to_settings(config)), RunFolder(workdir)
-    workbench = workbench or Workbench()
+    resources = resources or Resources()
     processes.start(settings.runtime)
     folder.check_usable(settings)
-    validate(settings, workbench)
+    validate(settings, resources)
     devices = mesh.make_mesh(settings.runtime.fsdp)
 
     with contextlib.ExitStack() as stack:
         lock_checks: list[Callable[[], None]] = []
         processes.on_leader(lambda: lock_checks.append(stack.enter_context(lock.hold(folder))))
-        job = _Job(settings, folder, workbench, devices, next(iter(lock_checks), lambda: None))
+        job = _Job(settings, folder, resources, devices, next(iter(lock_checks), lambda: None))
         return job.run()
 
 
@@ -79,24 +82,24 @@ def train(
 class _Job:
     settings: Settings
     folder: RunFolder
-    workbench: Workbench
+    resources: Resources
     devices: jax.sharding.Mesh
     check_lock: Callable[[], None]
 
     @functools.cached_property
     def pretrained(self) -> Pretrained:
-        return self.workbench.pretrained(self.settings)
+        return self.resources.pretrained(self.settings)
 
     @functools.cached_property
     def dataset(self) -> Dataset:
         preprocessor = self.pretrained.preprocessor(self.pretrained.tokenizer)
-        return self.workbench.dataset(self.settings.data, preprocessor)
+        return self.resources.dataset(self.settings.data, preprocessor)
 
     @functools.cached_property
     def engine(self) -> Engine:
         backbone, tokenizer = self.pretrained.backbone, self.pretrained.tokenizer
         task, modalities = self.dataset.task, self.dataset.modalities
-        model = assembly.assemble(
+        model = assemble.assemble(
             self.settings, backbone, tokenizer, task, modalities, self.dataset.features
         )
         labels = self.dataset.splits["train"].index.labels
@@ -106,8 +109,8 @@ class _Job:
         return make_engine(model, self.settings.runtime, self.devices)
 
     @functools.cached_property
-    def curriculum(self) -> Curriculum:
-        return Curriculum(
+    def sampler(self) -> Sampler:
+        return Sampler(
             index=self.dataset.splits["train"].index,
             modalities=self.dataset.modalities,
             masks=functools.cache(functools.partial(self.cases, "train")),
@@ -127,7 +130,7 @@ class _Job:
 
     @property
     def steps(self) -> int:
-        steps = self.settings.train.epochs * self.curriculum.steps_per_epoch
+        steps = self.settings.train.epochs * self.sampler.steps_per_epoch
         return min(steps, self.settings.train.max_steps or steps)
 
     def cases(self, split: str, seed: int) -> np.ndarray:
@@ -143,10 +146,10 @@ class _Job:
             logger.info("This run is already finished.")
             return results
 
-        frozen = self.workbench.frozen(self.engine, self.pretrained)
+        frozen = self.resources.frozen(self.engine, self.pretrained)
         with contextlib.closing(Checkpoints(self.folder, writable=True)) as checkpoints:
             progress, resumed_from, like = self._fit(checkpoints, frozen)
-        best = assembly.merge(frozen, checkpoints.params(progress.best_step, like))
+        best = assemble.merge(frozen, checkpoints.params(progress.best_step, like))
         preprocessor = self.pretrained.preprocessor(self.pretrained.tokenizer)
         run = TrainedRun(self.folder, manifest, self.engine, best, progress.best_step, preprocessor)
 
@@ -187,7 +190,7 @@ class _Job:
                     "Choose another workdir to train on it as it is now."
                 )
         names = np.array(missing.case_names(self.dataset.modalities))
-        trained = tuple(names[self.curriculum.seen(self.steps).any(0)].tolist())
+        trained = tuple(names[self.sampler.seen(self.steps).any(0)].tolist())
         task, modalities, data = (
             self.dataset.task,
             self.dataset.modalities,
@@ -230,7 +233,7 @@ class _Job:
     def _fit(self, checkpoints: Checkpoints, frozen: Params) -> tuple[Progress, int, Params]:
         """Returns the progress, the step that it was resumed from, and the final parameters."""
         settings, engine = self.settings, self.engine
-        params = assembly.start_values(engine.model, self.pretrained.weights, settings.seed)
+        params = assemble.start_values(engine.model, self.pretrained.weights, settings.seed)
         stepper = Stepper.create(engine, settings.optimizer, self.steps, params, frozen)
         *restored, progress = checkpoints.resume(*stepper.state)
         stepper.state = State(*restored)
@@ -248,15 +251,15 @@ class _Job:
         train, val = self.dataset.splits["train"], self.dataset.splits["val"]
         val_cases = self.cases("val", settings.seed)
         scorer = Scorer.for_splits(engine, [val, self.dataset.splits["test"]])
-        if features.are_constant(engine, params):
+        if frozen_outputs.are_constant(engine, params):
             logger.info("Nothing below the head changes, so the backbone runs only once.")
             once = Scorer.for_splits(engine, self.dataset.splits.values())
             started = time.monotonic()
-            train = features.compute(once, frozen, train, self.curriculum.seen(self.steps))
+            train = frozen_outputs.compute(once, frozen, train, self.sampler.seen(self.steps))
             progress.seconds += time.monotonic() - started
             val_wanted = np.eye(missing.case_count(self.dataset.modalities), dtype=bool)[val_cases]
-            val = features.compute(once, frozen, val, val_wanted)
-            stepper.engine = features.head_engine(engine)
+            val = frozen_outputs.compute(once, frozen, val, val_wanted)
+            stepper.engine = frozen_outputs.head_engine(engine)
             scorer = Scorer.for_splits(stepper.engine, [val])
 
         validate = functools.partial(_validate, scorer, frozen, val, val_cases)
@@ -265,7 +268,7 @@ class _Job:
             Loop(
                 settings=settings,
                 stepper=stepper,
-                curriculum=self.curriculum,
+                sampler=self.sampler,
                 split=train,
                 validate=validate,
                 checkpoints=checkpoints,
@@ -286,13 +289,13 @@ def _validate(
 ) -> dict[str, Any]:
     model, labels = scorer.engine.model, split.index.labels
     assert labels is not None
-    logits = scorer.run(assembly.merge(frozen, params), split, cases, between=between)
-    return summary.summarize(model.task, model.modalities, logits, labels, cases)
+    logits = scorer.run(assemble.merge(frozen, params), split, cases, between=between)
+    return scoring.summarize(model.task, model.modalities, logits, labels, cases)
 
 
 def _parameter_counts(trainable: Params, frozen: Params) -> dict[str, int]:
-    groups = {name: assembly.count(tree) for name, tree in trainable.items()}
-    return {"trainable": assembly.count(trainable), **groups, "frozen": assembly.count(frozen)}
+    groups = {name: assemble.count(tree) for name, tree in trainable.items()}
+    return {"trainable": assemble.count(trainable), **groups, "frozen": assemble.count(frozen)}
 
 
 def _announce(engine: Engine, params: Params, frozen: Params, step: int, steps: int) -> None:

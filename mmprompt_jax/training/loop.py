@@ -9,15 +9,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from data_pipelines.curriculum import Curriculum
+from data_pipelines.batching.sampler import Sampler
 from data_pipelines.dataset import Split
 from data_pipelines.errors import UserError
 from mmprompt_jax.config import Settings
 from mmprompt_jax.errors import Stopped
-from mmprompt_jax.evaluation import metrics
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runs.checkpoints import Checkpoints, Progress
 from mmprompt_jax.runtime import processes
+from mmprompt_jax.tasks import metrics
 from mmprompt_jax.training.monitor import Monitor
 from mmprompt_jax.training.step import Report, Stepper
 
@@ -26,7 +26,7 @@ from mmprompt_jax.training.step import Report, Stepper
 class Loop:
     settings: Settings
     stepper: Stepper
-    curriculum: Curriculum
+    sampler: Sampler
     split: Split
     # Returns a `summary.summarize`, and calls its second argument between micro-batches.
     validate: Callable[[Params, Callable[[], None]], dict[str, Any]]
@@ -60,12 +60,12 @@ class Loop:
     def _train(self, requested: threading.Event) -> None:
         runtime, engine = self.settings.runtime, self.stepper.engine
         layout, budget = engine.model.layout, engine.budget
-        shapes = self.curriculum.choose_shapes(layout, budget, runtime.max_shapes)
+        shapes = self.sampler.choose_shapes(layout, budget, runtime.max_shapes)
         self.stepper.compile(shapes, self.split.index)
         self.monitor.start_clock()
         steps = range(self.progress.step, self.stepper.steps)
         loaded = engine.load(
-            self.split, lambda: self.curriculum.micro_batches(steps, layout, shapes, budget)
+            self.split, lambda: self.sampler.micro_batches(steps, layout, shapes, budget)
         )
         poll, timer = processes.Poll(engine.mesh), _Timer(runtime.checkpoint_seconds)
 
@@ -92,10 +92,10 @@ class Loop:
                 )
             self.progress.step += 1
             self.progress.losses.append(float(report.loss))
-            self.monitor.step(step + 1, float(report.loss), self.curriculum.examples_in(step))
+            self.monitor.step(step + 1, float(report.loss), self.sampler.examples_in(step))
 
     def _validates(self, done: int) -> bool:
-        times, epoch = self.settings.train.validations_per_epoch, self.curriculum.steps_per_epoch
+        times, epoch = self.settings.train.validations_per_epoch, self.sampler.steps_per_epoch
         return done == self.stepper.steps or done * times // epoch > (done - 1) * times // epoch
 
     def _validate(self, requested: threading.Event) -> bool:

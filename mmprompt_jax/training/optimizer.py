@@ -6,7 +6,7 @@ from typing import Any
 import optax
 from flax import traverse_util
 
-from mmprompt_jax.assembly import Model
+from mmprompt_jax.assembly.assemble import Model
 from mmprompt_jax.config.settings import GroupSettings, OptimizerSettings
 from mmprompt_jax.pretrained.parts import Params
 

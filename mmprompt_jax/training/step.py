@@ -12,15 +12,15 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float
 
-from data_pipelines.batches import MicroBatch
+from data_pipelines.batching.batches import MicroBatch
+from data_pipelines.batching.shaping import Shape
 from data_pipelines.dataset import Index
-from data_pipelines.shaping import Shape
-from mmprompt_jax import tasks
-from mmprompt_jax.assembly import merge
+from mmprompt_jax.assembly.assemble import merge
+from mmprompt_jax.assembly.engine import Engine
 from mmprompt_jax.config.settings import OptimizerSettings
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runtime import allocator, mesh
-from mmprompt_jax.runtime.engine import Engine
+from mmprompt_jax.tasks import objectives
 from mmprompt_jax.training.optimizer import make_optimizer
 
 
@@ -47,7 +47,7 @@ def weighted_loss(
     params: Params, frozen: Params, batch: dict[str, Array], engine: Engine, remat: bool = False
 ) -> Float[Array, ""]:
     logits, penalty = engine.apply(merge(frozen, params), batch, remat)
-    losses = tasks.loss(engine.model.task, logits, batch["label"], engine.model.class_weights)
+    losses = objectives.loss(engine.model.task, logits, batch["label"], engine.model.class_weights)
     return ((losses + penalty) * batch["weight"]).sum()
 
 

@@ -11,7 +11,8 @@ import time
 
 import pytest
 
-from mmprompt_jax.cluster import bundle, commands, worker
+from mmprompt_jax.cli import cluster_commands
+from mmprompt_jax.cluster import bundle, worker
 
 STAND_INS = pathlib.Path(__file__).with_name("stand_ins.py")
 
@@ -35,10 +36,12 @@ class World:
     def cluster(self, action, *arguments):
         """Runs a `cluster` command and returns its output; `exit_code` holds its status."""
         parser = argparse.ArgumentParser()
-        commands.add_arguments(parser)
+        cluster_commands.add_arguments(parser)
         interval = [] if action == "list" else ["--interval=0.02"]
         self.capsys.readouterr()
-        self.exit_code = commands.run(parser.parse_args([action, *interval, *map(str, arguments)]))
+        self.exit_code = cluster_commands.run(
+            parser.parse_args([action, *interval, *map(str, arguments)])
+        )
         return self.capsys.readouterr().out
 
     def start(self, name, *options, command="train", workdir="gs://bucket/run", flags=None):

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from data_pipelines.prepare import prepare
 from data_pipelines.settings import DataSettings
+from data_pipelines.store.prepare import prepare
 from tests.data_pipelines.samples import PREPROCESSOR
 
 os.environ["EPATH_USE_TF"] = "false"  # As the product sets it, so that buckets go through fsspec.

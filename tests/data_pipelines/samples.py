@@ -10,8 +10,8 @@ import pyarrow as pa
 import tokenizers
 from PIL import Image
 
-from data_pipelines.images import ImageRule
-from data_pipelines.preprocess import Preprocessor
+from data_pipelines.modalities.images import ImageRule
+from data_pipelines.modalities.preprocess import Preprocessor
 
 REFERENCE = pathlib.Path(__file__).parent.parent / "reference" / "vilt"
 TOKENIZER = tokenizers.Tokenizer.from_str(

@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from data_pipelines import builder, files, stored
 from data_pipelines.errors import UserError
-from data_pipelines.images import ImageRule
-from data_pipelines.prepare import prepare
+from data_pipelines.formats import files
+from data_pipelines.modalities.images import ImageRule
 from data_pipelines.settings import DataSettings
+from data_pipelines.store import builder, stored
+from data_pipelines.store.prepare import prepare
 from tests.data_pipelines import samples
 from tests.data_pipelines.samples import PREPROCESSOR, contents, noise
 

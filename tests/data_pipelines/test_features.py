@@ -7,11 +7,14 @@ from etils import epath
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_pipelines import features, labels, prepare, torch_file
 from data_pipelines.errors import UserError
-from data_pipelines.feature_files import FeatureFile, Place
-from data_pipelines.preprocess import Preprocessor
+from data_pipelines.formats import torch_file
+from data_pipelines.modalities import features
+from data_pipelines.modalities.feature_files import FeatureFile, Place
+from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.settings import DataSettings
+from data_pipelines.sources import labels
+from data_pipelines.store import prepare
 from tests import tiny_language
 
 ARRAYS = {f"v{n}": np.arange(n, n + 12, dtype=np.float16).reshape(4, 3) for n in range(12)}

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_pipelines import holdout
+from data_pipelines.store import holdout
 
 
 def choose(labels, twins=None, share=0.2, seed=0, recordings=None):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from data_pipelines.errors import UserError
-from data_pipelines.images import ImageRule, decode
+from data_pipelines.modalities.images import ImageRule, decode
 from tests.data_pipelines.samples import encoded, noise, write
 
 VILT = ImageRule("vilt", 384, 32)

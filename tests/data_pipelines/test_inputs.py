@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from data_pipelines.class_names import MMIMDB_CLASSES, read_class_names
 from data_pipelines.errors import UserError
-from data_pipelines.inputs import read_inputs
+from data_pipelines.formats.class_names import MMIMDB_CLASSES, read_class_names
+from data_pipelines.formats.spreadsheet import write_csv
 from data_pipelines.settings import Columns, DataSettings
-from data_pipelines.spreadsheet import write_csv
+from data_pipelines.sources.inputs import read_inputs
 from tests.data_pipelines import samples
 from tests.data_pipelines.samples import PREPROCESSOR, noise, plain, write
 
@@ -76,7 +76,7 @@ def test_lenient_policies_keep_one_result_for_each_row(tmp_path, policy, second)
 def test_only_the_builder_and_the_pipeline_need_tensorflow():
     code = "import sys, data_pipelines.inputs, data_pipelines.prepare; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "data_pipelines.stored" in modules
+    assert "data_pipelines.store.stored" in modules
     assert not {"tensorflow", "jax"}.intersection(modules)
 
 

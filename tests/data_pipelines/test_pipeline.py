@@ -9,14 +9,14 @@ import tensorflow_datasets as tfds
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_pipelines import builder, pipeline, prepare, records
+from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.dataset import IMAGE_TEXT, Example
-from data_pipelines.images import ImageRule
-from data_pipelines.memory import MemorySplit
-from data_pipelines.preprocess import Preprocessor
-from data_pipelines.rows import SPLITS, Part, Row, Source
+from data_pipelines.modalities.images import ImageRule
+from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import table
+from data_pipelines.sources.rows import SPLITS, Part, Row, Source
+from data_pipelines.store import builder, pipeline, prepare, records
 from tests.data_pipelines import samples
 from tests.data_pipelines.samples import noise, plain
 

@@ -6,11 +6,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from data_pipelines import prepare
 from data_pipelines.dataset import Task
 from data_pipelines.errors import UserError
-from data_pipelines.inputs import read_inputs
 from data_pipelines.settings import Columns, DataSettings
+from data_pipelines.sources.inputs import read_inputs
+from data_pipelines.store import prepare
 from tests.data_pipelines import samples
 from tests.data_pipelines.samples import PREPROCESSOR, contents, noise, plain, write, write_csv
 

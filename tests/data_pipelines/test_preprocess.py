@@ -7,8 +7,8 @@ from PIL import Image
 
 from data_pipelines.dataset import Example
 from data_pipelines.errors import UserError
-from data_pipelines.images import ImageRule
-from data_pipelines.preprocess import Preprocessor
+from data_pipelines.modalities.images import ImageRule
+from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.settings import DataSettings
 from tests.data_pipelines.samples import PREPROCESSOR, REFERENCE, TOKENIZER
 

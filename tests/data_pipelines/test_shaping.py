@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from benchmarks.padding import padding
 from benchmarks.workload import WORKLOADS
-from data_pipelines import shaping
-from data_pipelines.shaping import Budget, Shape, Sizes
+from data_pipelines.batching import shaping
+from data_pipelines.batching.shaping import Budget, Shape, Sizes
 
 examples = st.lists(st.tuples(st.integers(0, 2), st.integers(1, 300)), min_size=1, max_size=40)
 

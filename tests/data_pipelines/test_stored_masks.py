@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from data_pipelines import torch_file
 from data_pipelines.dataset import Index
 from data_pipelines.errors import UserError
-from data_pipelines.stored_masks import stored_cases
+from data_pipelines.formats import torch_file
+from data_pipelines.sources.benchmarks.stored_masks import stored_cases
 
 FILMS = np.array(["9", "9", "1", "5", "5", "5", "3"])  # One for each plot, and not sorted.
 REAL = np.array([0, 0, 0, 0, 0, 0, 1])

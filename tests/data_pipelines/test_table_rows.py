@@ -7,7 +7,7 @@ from etils import epath
 
 from data_pipelines.errors import UserError
 from data_pipelines.settings import Columns, DataSettings
-from data_pipelines.table_rows import open_rows
+from data_pipelines.sources.table_rows import open_rows
 from tests.data_pipelines.samples import write, write_json_lines
 
 CLEAN = 'id,image,text,label\n007,a/b.png,"Café, ""au lait""\nto go",NA\nNA,,5" nail,01|x\n'

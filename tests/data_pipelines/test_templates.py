@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data_pipelines.errors import UserError
+from data_pipelines.modalities.templates import PADDING, Template
 from data_pipelines.settings import DataSettings
-from data_pipelines.templates import PADDING, Template
 from tests import tiny_language
 from tests.tiny_language import WORDS
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from data_pipelines import torch_file
 from data_pipelines.errors import UserError
+from data_pipelines.formats import torch_file
 
 FILES = pathlib.Path(__file__).parents[1] / "reference" / "torch_files"
 FORMATS = ["zip", "legacy"]

@@ -10,11 +10,11 @@ from scipy import special
 from sklearn.metrics import f1_score, precision_recall_curve
 
 import mmprompt_jax
+from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.dataset import IMAGE_TEXT, Example, Task
-from data_pipelines.memory import MemorySplit
 from mmprompt_jax.config.settings import CalibrationSettings
-from mmprompt_jax.evaluation import calibration
-from mmprompt_jax.evaluation.case_logits import CaseLogits
+from mmprompt_jax.runs import calibration
+from mmprompt_jax.runs.case_logits import CaseLogits
 from tests import tiny
 
 

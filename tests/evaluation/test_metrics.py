@@ -6,7 +6,7 @@ from scipy import special
 from sklearn import metrics as sk
 
 from data_pipelines.dataset import Task
-from mmprompt_jax.evaluation import metrics
+from mmprompt_jax.tasks import metrics
 
 cases = given(st.integers(0, 2**32), st.integers(2, 40), st.integers(2, 6))
 

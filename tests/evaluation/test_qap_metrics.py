@@ -3,8 +3,7 @@ import pytest
 from sklearn import metrics as reference
 
 from data_pipelines.dataset import UNKNOWN_ANSWER, Task
-from mmprompt_jax import tasks
-from mmprompt_jax.evaluation import metrics
+from mmprompt_jax.tasks import metrics, objectives
 
 
 def test_sentiment_scores_match_scikit_learn():
@@ -32,7 +31,7 @@ def test_sentiment_scores_match_scikit_learn():
 def test_the_reported_loss_of_multiple_choice_is_the_trained_one():
     task = Task("multiple_choice", ("a0", "a1", "a2"), "accuracy")
     logits, labels = np.random.default_rng(0).standard_normal((9, 3), np.float32), np.arange(9) % 3
-    trained = float(tasks.loss(task, logits, labels).mean())
+    trained = float(objectives.loss(task, logits, labels).mean())
     assert metrics.scores(task, logits, labels)["loss"] == pytest.approx(trained, rel=1e-5)
 
 

@@ -11,7 +11,8 @@ from safetensors.numpy import load_file, save_file
 from scipy import special
 
 import mmprompt_jax
-from mmprompt_jax import UserError, cli
+from mmprompt_jax import UserError
+from mmprompt_jax.cli import main
 from tests import tiny
 
 
@@ -121,7 +122,7 @@ def test_a_moved_run_predicts_without_tensorflow_or_its_data(finished_run, table
     blocked = (
         "import sys; sys.modules.update(tensorflow=None, tensorflow_datasets=None, torch=None)"
     )
-    program = f"{blocked}; from mmprompt_jax.cli import main; main()"
+    program = f"{blocked}; from mmprompt_jax.cli.main import main; main()"
     arguments = ["predict", f"--workdir={run}", f"--input={table}/test.csv", f"--output={output}"]
     subprocess.run([sys.executable, "-c", program, *arguments], cwd=tiny.ROOT, check=True)
 
@@ -138,9 +139,9 @@ def test_skipped_rows_keep_their_place_and_the_input_is_never_overwritten(finish
     rows, output = tmp_path / "rows.csv", tmp_path / "out.csv"
     rows.write_text("id,image,text\n=1+1,,rain\nb,gone.png,farm\nc,,dawn\n")
     command = ["predict", f"--workdir={finished_run}", f"--input={rows}"]
-    assert cli.run([*command, f"--output={rows}"]) == 1
-    assert cli.run([*command, f"--output={output}"]) == 1 and not output.exists()
-    assert cli.run([*command, f"--output={output}", "--config.data.bad_rows=skip"]) == 0
+    assert main.run([*command, f"--output={rows}"]) == 1
+    assert main.run([*command, f"--output={output}"]) == 1 and not output.exists()
+    assert main.run([*command, f"--output={output}", "--config.data.bad_rows=skip"]) == 0
     found = [(row["id"], row["case"]) for row in read_csv(output)]
     assert found == [("'=1+1", "missing_image"), ("b", "skipped"), ("c", "missing_image")]
 
@@ -152,5 +153,5 @@ def test_a_test_split_is_never_drawn_from_changed_data(finished_run, table):
 
 def test_evaluate_never_overwrites_the_runs_own_files(finished_run, capsys):
     output = f"--output={finished_run}/config.json"
-    assert cli.run(["evaluate", f"--workdir={finished_run}", output]) == 1
+    assert main.run(["evaluate", f"--workdir={finished_run}", output]) == 1
     assert "would overwrite" in capsys.readouterr().err

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmprompt_jax import cli
+from mmprompt_jax.assembly.resources import Resources
+from mmprompt_jax.cli import main
 from mmprompt_jax.config import files, to_settings
 from mmprompt_jax.experiments import grid, workers
 from mmprompt_jax.experiments.runner import Sweep
-from mmprompt_jax.workbench import Workbench
 from tests import tiny
 
 # Cells and runs, on a backbone of two layers.
@@ -32,14 +32,14 @@ def sweep_of(config, workdir, overrides=None, axes=None, shard="0/1"):
 def test_every_shipped_grid_takes_other_data_and_another_backbone(name, table, tmp_path):
     mine = {"data.name": "table", "data.path": str(table), "backbone.name": str(table / "backbone")}
     sweep = sweep_of(f"ablations/{name}", tmp_path, mine)
-    sweep.validate(Workbench())
+    sweep.validate(Resources())
     assert (len(sweep.grid.cells), len(sweep.mine)) == SIZES[name]
     assert {run.settings.data.max_text_length for run in sweep.mine} == {128}
 
 
 def test_table_1_lists_27_cells_for_each_seed_and_writes_nothing(tmp_path, capsys):
     flags = ["--config=ablations/table1", f"--workdir={tmp_path}/new", "--seeds=0,1", "--dry-run"]
-    assert cli.run(["sweep", *flags]) == 0
+    assert main.run(["sweep", *flags]) == 0
     *cells, total = capsys.readouterr().out.splitlines()
     assert (len(set(cells)), total) == (54, "54 cells in 54 runs.")
     assert cells[1] == "new      data.name=mmimdb missing.type=text prompt.kind=none seed=1"
@@ -87,7 +87,7 @@ def test_an_override_narrows_an_axis_and_wins_over_a_default():
     ],
 )
 def test_a_mistaken_command_is_refused(flags, message, tmp_path, capsys):
-    assert cli.run(["sweep", f"--workdir={tmp_path}", *flags.split()]) == 1
+    assert main.run(["sweep", f"--workdir={tmp_path}", *flags.split()]) == 1
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 

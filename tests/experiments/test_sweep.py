@@ -10,11 +10,11 @@ import pytest
 
 import mmprompt_jax
 from data_pipelines.errors import UserError
-from mmprompt_jax import cli
-from mmprompt_jax.evaluation.case_logits import CaseLogits
+from mmprompt_jax.cli import main
 from mmprompt_jax.reporting import report
-from mmprompt_jax.reporting.tables import Table
+from mmprompt_jax.reporting.text_table import Table
 from mmprompt_jax.runs import lock
+from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RunFolder
 from mmprompt_jax.training import job
 from tests import forks, probes, tiny
@@ -63,7 +63,7 @@ def test_a_cell_is_an_ordinary_run_scored_at_its_own_test_rule(undisturbed, fini
 def killed_sweep(flags):
     probes.signal_at(signal.SIGKILL, 10)
     sys.argv[1:] = flags
-    cli.main()
+    main.main()
 
 
 def test_a_sweep_that_is_killed_and_stopped_ends_with_the_same_tables(
@@ -74,10 +74,10 @@ def test_a_sweep_that_is_killed_and_stopped_ends_with_the_same_tables(
     forks.Fork(tmp_path / "log", killed_sweep, flags).ends_with(-signal.SIGKILL)
     with monkeypatch.context() as patch:
         probes.signal_at(signal.SIGTERM, 10, patch.setattr)
-        assert cli.run(flags) == 143
+        assert main.run(flags) == 143
     assert not (workdir / "seed=1").exists()
 
-    assert cli.run(flags) == 0
+    assert main.run(flags) == 0
     assert json.loads((workdir / "seed=0/results.json").read_text())["resumed_from_step"] >= 10
     assert tables(workdir) == tables(undisturbed)
     for name in ("seed=0", "seed=1"):
@@ -95,10 +95,10 @@ def test_a_new_axis_trains_only_new_cells_which_add_no_arrays_and_no_compiling(
 ):
     compiles, seen, train = [], [], job.train
 
-    def watched(settings, workdir, workbench):
-        results = train(settings, workdir, workbench)
+    def watched(settings, workdir, resources):
+        results = train(settings, workdir, resources)
         gc.collect()
-        seen.append((workbench, len(jax.live_arrays()), len(compiles)))
+        seen.append((resources, len(jax.live_arrays()), len(compiles)))
         return results
 
     def listen(event, seconds, **_):
@@ -125,7 +125,7 @@ def test_a_failed_run_does_not_stop_the_rest_and_is_tried_again(
 
     with monkeypatch.context() as patch:
         patch.setattr(job, "train", failing)
-        assert cli.run(arguments(table, tmp_path)) == 1
+        assert main.run(arguments(table, tmp_path)) == 1
     assert "1 trained, 0 already finished, 1 failed:\n  seed=0: Zero" in capsys.readouterr().err
     assert sweep(table, tmp_path).trained == ["seed=0"]
     assert not (tmp_path / "seed=0/failure.json").exists()
@@ -167,8 +167,8 @@ def test_each_gpu_gets_a_worker_with_the_same_command(table, tmp_path, monkeypat
     monkeypatch.setattr(sys, "executable", str(python))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
     flags = arguments(table, tmp_path / "sweep")
-    assert cli.run([*flags, "--gpus=0"]) == 0
-    assert cli.run([*flags, "--gpus=0,2"]) == 1  # The second worker fails.
+    assert main.run([*flags, "--gpus=0"]) == 0
+    assert main.run([*flags, "--gpus=0,2"]) == 1  # The second worker fails.
     assert sorted(path.name for path in tmp_path.glob("gpu-*")) == ["gpu-4", "gpu-6"]
     assert sorted((tmp_path / "gpu-6").read_text().split()) == sorted(
         ["-m", "mmprompt_jax", *flags]

@@ -11,8 +11,9 @@ from sklearn.utils.class_weight import compute_class_weight
 
 import mmprompt_jax
 from data_pipelines.dataset import Task
-from mmprompt_jax import UserError, tasks
-from mmprompt_jax.methods.balance import class_weights
+from mmprompt_jax import UserError
+from mmprompt_jax.tasks import objectives
+from mmprompt_jax.tasks.balance import class_weights
 from tests import tiny
 from tests.harness import THREE_CLASSES
 
@@ -33,7 +34,7 @@ def test_with_several_labels_each_classs_positives_weigh_as_much_as_its_negative
     rng = np.random.default_rng(0)
     labels = (rng.random((600, 3)) < [0.1, 0.5, 0.8]).astype(np.uint8)
     logits = rng.normal(size=labels.shape).astype(np.float32)
-    found = tasks.loss(SEVERAL, logits, labels, class_weights(SEVERAL, labels, 1.0)).mean()
+    found = objectives.loss(SEVERAL, logits, labels, class_weights(SEVERAL, labels, 1.0)).mean()
     expected = []
     for truth, p in zip(labels.T, special.expit(logits.T), strict=True):
         weights = compute_class_weight("balanced", classes=np.arange(2), y=truth)

@@ -4,8 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from data_pipelines.shaping import Shape
-from mmprompt_jax import UserError, assembly
+from data_pipelines.batching.shaping import Shape
+from mmprompt_jax import UserError
+from mmprompt_jax.assembly import assemble
 from mmprompt_jax.config.settings import PromptSettings
 from mmprompt_jax.methods.modality_prompts import ModalityPrompts
 from mmprompt_jax.methods.prompt_pool import PromptPool
@@ -68,7 +69,7 @@ def test_lora_starts_without_effect_and_equals_its_merged_weights(table):
     batch = harness.arrays(engine, harness.random_split(pretrained), Shape(0, 6, 20), np.arange(6))
     with_lora, without = jax.jit(engine.apply), jax.jit(plain.apply)
 
-    start = assembly.start_values(engine.model, pretrained.weights, seed=0)["lora"]
+    start = assemble.start_values(engine.model, pretrained.weights, seed=0)["lora"]
     untouched = without({**params, **frozen}, batch).logits
     assert start["joint_down"].all()
     np.testing.assert_array_equal(

@@ -4,7 +4,8 @@ import pytest
 
 from benchmarks.random_vilt import RandomVilt
 from benchmarks.workload import VILT, WORKLOADS
-from mmprompt_jax import UserError, assembly
+from mmprompt_jax import UserError
+from mmprompt_jax.assembly import assemble
 from mmprompt_jax.config.settings import PromptSettings
 from mmprompt_jax.methods import prompts
 
@@ -50,7 +51,7 @@ def test_layers_default_to_the_first_half_and_must_exist():
 def full_size_counts(**overrides):
     model = RandomVilt(WORKLOADS["mmimdb"], VILT, overrides).model
     shapes = jax.eval_shape(model.initialise, jax.random.key(0))
-    return {name: assembly.count(tree) for name, tree in shapes.items()}
+    return {name: assemble.count(tree) for name, tree in shapes.items()}
 
 
 def test_the_full_size_model_has_the_papers_parameters():

@@ -6,13 +6,13 @@ import jax
 import numpy as np
 import pytest
 
+from data_pipelines.batching.shaping import Shape
 from data_pipelines.dataset import Example, FeatureSpec, Task
 from data_pipelines.errors import UserError
-from data_pipelines.shaping import Shape
-from mmprompt_jax import assembly, cost
+from mmprompt_jax.assembly import assemble, cost
+from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.config import to_settings
 from mmprompt_jax.models.mode import Mode
-from mmprompt_jax.workbench import Workbench
 from tests import harness, tiny_language
 from tests.tiny_language import COLOURS, DEBERTA, sizes
 
@@ -23,10 +23,10 @@ EXPECTED = json.loads((tiny_language.REFERENCE / "masked_logits.json").read_text
 
 def build(backbone, widths, frames=10, classes=COLOURS, **changes):
     settings = to_settings(tiny_language.config("music_avqa", "", backbone, **changes))
-    pretrained = Workbench().pretrained(settings)
+    pretrained = Resources().pretrained(settings)
     features = tuple(FeatureSpec(m, frames, (0,) * d, (1,) * d) for m, d in widths.items())
     task = Task("single_label", tuple(classes), "accuracy")
-    model = assembly.assemble(
+    model = assemble.assemble(
         settings, pretrained.backbone, pretrained.tokenizer, task, ("text", *widths), features
     )
     return model, pretrained
@@ -53,7 +53,7 @@ def full_size(folder, config, **changes):
 )
 def test_full_size_parameter_counts(config, kind, expected, tmp_path):
     trainable, _ = shapes_of(full_size(tmp_path / "model", config, query__kind=kind))
-    assert assembly.count(trainable) == expected
+    assert assemble.count(trainable) == expected
 
 
 def test_querying_costs_under_a_fifth_of_what_concatenation_adds(tmp_path):
@@ -84,7 +84,7 @@ def test_the_fast_path_and_its_dropout_ignore_padding(family, kind, prompt, tmp_
         Example(None, None, {"visual": rng.normal(size=(1, 3))}, preprocessor.bare_tokens()),
     ]
     new = jax.tree.map(lambda x: rng.normal(0, 0.3, x.shape).astype(x.dtype), shapes_of(model)[0])
-    variables = {"params": assembly.merge(new, pretrained.weights)}
+    variables = {"params": assemble.merge(new, pretrained.weights)}
 
     def run(length, **options):
         batch = model.layout.collate(rows, None, Shape(0, 2, length)) | {"case": np.array([2, 5])}

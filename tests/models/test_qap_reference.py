@@ -9,11 +9,12 @@ import safetensors.numpy
 from flax import traverse_util
 
 from data_pipelines.dataset import FeatureSpec, Task
-from mmprompt_jax import assembly, tasks
+from mmprompt_jax.assembly import assemble
+from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.config import to_settings
 from mmprompt_jax.models.answering import AnswerHead
 from mmprompt_jax.models.mode import Mode
-from mmprompt_jax.workbench import Workbench
+from mmprompt_jax.tasks import objectives
 from tests import harness, tiny_language
 
 STORED = safetensors.numpy.load_file(tiny_language.REFERENCE / "qap_tiny.safetensors")
@@ -78,10 +79,10 @@ def test_logits_loss_and_gradients(case, backbone):
         tiny_language.config("table", "", backbone, data__max_text_length=13).to_dict()
         | {"data.template": template, "query.kind": KINDS[form], "prompt.kind": "none"}
     )
-    pretrained = Workbench().pretrained(settings)
+    pretrained = Resources().pretrained(settings)
     shapes = {m: STORED[f"in/{m}"].shape for m in MODALITIES}
     features = tuple(FeatureSpec(m, t, (0,) * d, (1,) * d) for m, (_, t, d) in shapes.items())
-    model = assembly.assemble(
+    model = assemble.assemble(
         settings, pretrained.backbone, pretrained.tokenizer, task, ("text", *MODALITIES), features
     )
     module = model.module
@@ -100,15 +101,15 @@ def test_logits_loss_and_gradients(case, backbone):
         name: x for name, x in in_our_layout("param/", form).items() if name in expected_grads
     }
     trained, frozen = model.split(
-        assembly.merge(pretrained.weights, traverse_util.unflatten_dict(values, sep="/"))
+        assemble.merge(pretrained.weights, traverse_util.unflatten_dict(values, sep="/"))
     )
 
     def loss(trained):
-        variables = {"params": assembly.merge(frozen, trained)}
+        variables = {"params": assemble.merge(frozen, trained)}
         (logits, _), kept = module.apply(
             variables, batch, Mode(), capture_intermediates=lambda _, method: method == "each_text"
         )
-        losses = tasks.loss(task, logits, STORED[f"in/{label}_label"])
+        losses = objectives.loss(task, logits, STORED[f"in/{label}_label"])
         if head == "mc":  # The reference has both Yes and No, of which the model returns the gap.
             ((logits, _),) = kept["intermediates"]["each_text"]
         return losses.mean(), logits[:, 0] if head == "reg" else logits

@@ -4,8 +4,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from benchmarks import tower_parity
-from data_pipelines.shaping import Shape
-from mmprompt_jax import assembly
+from data_pipelines.batching.shaping import Shape
+from mmprompt_jax.assembly import assemble
 from tests import harness
 from tests.tiny import ROOT
 
@@ -50,7 +50,7 @@ def test_an_absent_modality_sends_no_arrays_for_its_tower():
 def test_prompts_leave_clip_all_its_positions(kind):
     engine, pretrained = harness.build({**CLIP, "prompt.kind": kind, "prompt.length": 32})
     assert pretrained.preprocessor(pretrained.tokenizer).max_text_length == 20
-    params = assembly.merge(*harness.random_parameters(engine, pretrained))
+    params = assemble.merge(*harness.random_parameters(engine, pretrained))
     batch = {**engine.model.blank_batch(rows=2, length=20), "text_length": np.array([20, 20])}
     batch["tokens"][1, -1] = 3
     logits = np.asarray(jax.jit(engine.apply)(params, batch).logits)

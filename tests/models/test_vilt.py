@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from data_pipelines.shaping import Shape
+from data_pipelines.batching.shaping import Shape
 from mmprompt_jax.models.embeddings import TextEmbeddings
 from mmprompt_jax.models.encoder import Encoder, Tokens, Tuning
 from mmprompt_jax.models.mode import Mode

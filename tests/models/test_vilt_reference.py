@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from data_pipelines.batching.memory import MemorySplit
+from data_pipelines.batching.shaping import Shape
 from data_pipelines.dataset import IMAGE_TEXT, Task
-from data_pipelines.memory import MemorySplit
-from data_pipelines.shaping import Shape
 from mmprompt_jax.evaluation.forward import forward
 from mmprompt_jax.models.classifier import Head
 from tests import harness

@@ -7,8 +7,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from mmprompt_jax import UserError
+from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.config import to_settings
-from mmprompt_jax.workbench import Workbench
 from tests import harness
 from tests.tiny import BACKBONE, REFERENCE, ROOT
 
@@ -17,7 +17,7 @@ QUERY = "vilt.encoder.layer.1.attention.attention.query.weight"
 
 def open_backbone(name, **values):
     settings = {"backbone.name": str(name), "data.max_text_length": 64, **values}
-    return Workbench().pretrained(to_settings(settings))
+    return Resources().pretrained(to_settings(settings))
 
 
 @pytest.fixture

@@ -4,12 +4,12 @@ import numpy as np
 
 from data_pipelines import missing
 from data_pipelines.dataset import IMAGE_TEXT, Index, Task
-from mmprompt_jax import masks
-from mmprompt_jax.evaluation import summary
-from mmprompt_jax.evaluation.case_logits import CaseLogits
-from mmprompt_jax.experiments import grid, record
+from mmprompt_jax.experiments import grid, sweep_file
 from mmprompt_jax.experiments.runner import Sweep
+from mmprompt_jax.runs import masks
+from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RESULTS, Manifest
+from mmprompt_jax.tasks import scoring
 
 TASKS = {
     "mmimdb": Task("multi_label", ("Drama", "Comedy", "War"), "macro_f1"),
@@ -50,7 +50,7 @@ def finish(run, modalities=IMAGE_TEXT, task=None, data="data"):
     results["parameters"] = {"trainable": 2000 + prompts, "prompts": prompts, "frozen": 10**6}
     for split in ("val", "test")[: 1 + settings.train.test]:
         cases = masks.cases_of(settings, stored.index, modalities, split, settings.seed)
-        found = summary.as_results(split, stored.summarize(task, modalities, cases))
+        found = scoring.as_results(split, stored.summarize(task, modalities, cases))
         results |= {key: results.get(key, {}) | value for key, value in found.items()}
     folder.write_json(RESULTS, results)
 
@@ -58,7 +58,7 @@ def finish(run, modalities=IMAGE_TEXT, task=None, data="data"):
 def sweep(config, workdir, overrides=None, axes=None, finished=None, **details):
     """Returns a sweep of which so many runs, or all, are finished."""
     made = Sweep.create(grid.expand(config, overrides, axes), workdir, "0/1")
-    record.write(made.workdir, made.grid, [run.folder for run in made.runs])
+    sweep_file.write(made.workdir, made.grid, [run.folder for run in made.runs])
     for run in made.mine[:finished]:
         finish(run, **details)
     return made

@@ -14,15 +14,15 @@ from sklearn import metrics as reference
 import mmprompt_jax
 from data_pipelines import missing
 from data_pipelines.dataset import IMAGE_TEXT
-from mmprompt_jax import cli
+from mmprompt_jax.assembly.resources import Resources
+from mmprompt_jax.cli import main
 from mmprompt_jax.evaluation import robustness
-from mmprompt_jax.evaluation.case_logits import CaseLogits
 from mmprompt_jax.evaluation.forward import Scorer
 from mmprompt_jax.reporting import mistakes, single_run
 from mmprompt_jax.reporting.figures import Figure
 from mmprompt_jax.runs import trained
+from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RunFolder
-from mmprompt_jax.workbench import Workbench
 from tests import tiny
 from tests.reporting import made_up
 
@@ -33,13 +33,13 @@ def run(finished_run, tmp_path):
 
 
 def test_a_curve_from_stored_logits_equals_direct_evaluation_at_the_same_masks(run):
-    folder, workbench = RunFolder(run), Workbench()
+    folder, resources = RunFolder(run), Resources()
     manifest, stored = folder.read_manifest(), CaseLogits.load(folder, "test")
     masks = robustness.draw_masks(stored.index, IMAGE_TEXT, "test")
     curves = robustness.curves(manifest.task, stored, masks)
 
-    model = trained.open_run(folder, manifest, workbench)
-    splits = workbench.dataset(manifest.settings.data, model.preprocessor).splits
+    model = trained.open_run(folder, manifest, resources)
+    splits = resources.dataset(manifest.settings.data, model.preprocessor).splits
     scorer, test = Scorer.for_splits(model.engine, [splits["val"], splits["test"]]), splits["test"]
     seen = set()
     for kind in ("text", "image", "both"):
@@ -57,7 +57,7 @@ def test_a_curve_from_stored_logits_equals_direct_evaluation_at_the_same_masks(r
 
 
 def test_evaluate_prints_and_stores_the_curve(run, capsys):
-    assert cli.run(["evaluate", f"--workdir={run}", "--curve", f"--output={run}/out.json"]) == 0
+    assert main.run(["evaluate", f"--workdir={run}", "--curve", f"--output={run}/out.json"]) == 0
     found = json.loads((run / "out.json").read_text())
     last = found["curves"]["test"]["text"][-1]
     expected = found["every_case"]["test"]["missing_text"]

@@ -6,8 +6,9 @@ from sklearn import metrics as reference
 
 from data_pipelines import missing
 from data_pipelines.dataset import IMAGE_TEXT
-from mmprompt_jax.evaluation import robustness, weighted
+from mmprompt_jax.evaluation import robustness
 from mmprompt_jax.reporting import bootstrap
+from mmprompt_jax.tasks import weighted
 from tests.reporting import made_up
 
 ACCURACY = made_up.TASKS["food101"]

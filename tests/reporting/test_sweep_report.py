@@ -10,13 +10,14 @@ from sklearn.metrics import f1_score
 
 import mmprompt_jax
 from data_pipelines.errors import UserError
-from mmprompt_jax import cli, masks
+from mmprompt_jax.cli import main
 from mmprompt_jax.config import files, load_config, to_settings
-from mmprompt_jax.evaluation.calibration import Calibration
-from mmprompt_jax.evaluation.case_logits import CaseLogits
 from mmprompt_jax.experiments.runner import Sweep
 from mmprompt_jax.reporting import paper, report
 from mmprompt_jax.reporting.figures import Figure
+from mmprompt_jax.runs import masks
+from mmprompt_jax.runs.calibration import Calibration
+from mmprompt_jax.runs.case_logits import CaseLogits
 from tests.reporting import made_up
 
 KINDS = {"prompt.kind": ["none", "attention", "input"]}
@@ -227,6 +228,6 @@ def test_a_regression_is_in_its_own_units_and_query_prompts_have_a_baseline(tmp_
 
 
 def test_the_command_refuses_a_folder_of_neither_kind(tmp_path, capsys):
-    assert cli.run(["report", f"--workdir={tmp_path}"]) == 1
+    assert main.run(["report", f"--workdir={tmp_path}"]) == 1
     assert "neither a run nor a sweep" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())

@@ -8,8 +8,9 @@ from safetensors.numpy import load_file
 from scipy import special
 
 import mmprompt_jax
-from data_pipelines import torch_file
-from mmprompt_jax import UserError, cli
+from data_pipelines.formats import torch_file
+from mmprompt_jax import UserError
+from mmprompt_jax.cli import main
 from mmprompt_jax.runs.importing import import_checkpoint
 from tests.tiny import BACKBONE, REFERENCE
 
@@ -20,11 +21,11 @@ from tests.tiny import BACKBONE, REFERENCE
 def test_import_then_predict_gives_the_authors_probabilities(name, first_column, tmp_path):
     checkpoint = shutil.copy(REFERENCE / f"{name}.ckpt", tmp_path)
     sources = [f"--checkpoint={checkpoint}", f"--tokenizer={BACKBONE}"]
-    assert cli.run(["import", *sources, f"--workdir={tmp_path}/run"]) == 0
+    assert main.run(["import", *sources, f"--workdir={tmp_path}/run"]) == 0
     (tmp_path / f"{name}.ckpt").unlink()
     moved = (tmp_path / "run").rename(tmp_path / "moved")
     files = [f"--input={REFERENCE}/examples.csv", f"--output={tmp_path}/out.csv"]
-    assert cli.run(["predict", f"--workdir={moved}", *files]) == 0
+    assert main.run(["predict", f"--workdir={moved}", *files]) == 0
 
     with open(tmp_path / "out.csv", encoding="utf-8-sig") as file:
         header, *rows = csv.reader(file)

@@ -3,10 +3,10 @@ import types
 import jax.numpy as jnp
 import pytest
 
-from data_pipelines.shaping import Shape
+from data_pipelines.batching.shaping import Shape
 from mmprompt_jax import UserError
+from mmprompt_jax.assembly.engine import make_engine
 from mmprompt_jax.config.settings import RuntimeSettings
-from mmprompt_jax.runtime.engine import make_engine
 
 
 @pytest.fixture(scope="module")

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 
-from data_pipelines import batches
+from data_pipelines.batching import batches
+from data_pipelines.batching.shaping import Shape
 from data_pipelines.errors import UserError
-from data_pipelines.shaping import Shape
-from mmprompt_jax import assembly
+from mmprompt_jax.assembly import assemble
 from mmprompt_jax.config.settings import OptimizerSettings
 from mmprompt_jax.runtime import mesh
 from mmprompt_jax.training import step
@@ -57,13 +57,13 @@ def test_the_full_size_step_lowers_for_a_tpu_pod(full_size, devices, fsdp, atten
     accumulate = export(step.accumulate, total, params, frozen, batch, engine)
     update = export(step.update, state, total, engine, settings, 1000)
 
-    assert assembly.count(frozen) > 110e6
+    assert assemble.count(frozen) > 110e6
     for exported in accumulate, update:
         assert (exported.nr_devices, exported.platforms) == (devices, ("tpu",))
     assert [x.shape for x in accumulate.out_avals] == [x.shape for x in jax.tree.leaves(total)]
     assert ("tpu_custom_call" in accumulate.mlir_module()) == (attention == "splash")
     held = sum(np.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(frozen))
-    assert held == pytest.approx(assembly.count(frozen) / fsdp, rel=0.01)
+    assert held == pytest.approx(assemble.count(frozen) / fsdp, rel=0.01)
 
 
 @dataclasses.dataclass(frozen=True)

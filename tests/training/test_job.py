@@ -7,8 +7,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mmprompt_jax
-from mmprompt_jax import UserError, cli
-from mmprompt_jax.training import features
+from mmprompt_jax import UserError
+from mmprompt_jax.cli import main
+from mmprompt_jax.training import frozen_outputs
 from tests import tiny
 
 
@@ -80,7 +81,7 @@ def test_a_folder_with_other_files_of_our_names_is_left_alone(table, tmp_path):
 def test_impossible_settings_fail_before_anything_is_written(
     table, tmp_path, capsys, flag, message
 ):
-    assert cli.run(["train", f"--workdir={tmp_path}/run", *tiny.flags(table), flag]) == 1
+    assert main.run(["train", f"--workdir={tmp_path}/run", *tiny.flags(table), flag]) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
 
@@ -101,7 +102,7 @@ def test_a_case_that_training_never_saw_is_marked(table, tmp_path, capsys):
         "missing__train__type": "text",
         "missing__train__rate": 0.5,
     }
-    assert cli.run(["train", f"--workdir={tmp_path}", *tiny.flags(table, **only_text)]) == 0
+    assert main.run(["train", f"--workdir={tmp_path}", *tiny.flags(table, **only_text)]) == 0
     assert read(tmp_path, "results.json")["untrained_cases"] == ["missing_image"]
     printed = capsys.readouterr().out
     assert "missing_image*" in printed and "missing_text*" not in printed
@@ -109,10 +110,10 @@ def test_a_case_that_training_never_saw_is_marked(table, tmp_path, capsys):
 
 def test_features_computed_once_train_the_same_model(table, tmp_path, monkeypatch):
     config = tiny.config(table, prompt__kind="none", backbone__dropout=0.0, train__test=False)
-    computed, compute = [], features.compute
-    monkeypatch.setattr(features, "compute", lambda *x: computed.append(x) or compute(*x))
+    computed, compute = [], frozen_outputs.compute
+    monkeypatch.setattr(frozen_outputs, "compute", lambda *x: computed.append(x) or compute(*x))
     mmprompt_jax.train(config, tmp_path / "once")
-    monkeypatch.setattr(features, "are_constant", lambda *_: False)
+    monkeypatch.setattr(frozen_outputs, "are_constant", lambda *_: False)
     mmprompt_jax.train(config, tmp_path / "plain")
 
     assert len(computed) == 2  # Training and validation, in the first run only.

@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from data_pipelines.shaping import Shape
-from mmprompt_jax import assembly
+from data_pipelines.batching.shaping import Shape
+from mmprompt_jax.assembly import assemble
 from mmprompt_jax.config.settings import GroupSettings, OptimizerSettings
 from mmprompt_jax.training import step
 from mmprompt_jax.training.optimizer import make_optimizer, schedule
@@ -96,4 +96,4 @@ def test_the_backbone_is_untouched_and_has_no_optimiser_state(table):
     jax.tree.map(np.testing.assert_array_equal, jax.device_get(stepper.frozen), weights)
     moments = [x for x in jax.tree.leaves(stepper.state.optimizer) if x.ndim]
     assert stepper.state.params.keys() == {"prompts", "head"}
-    assert assembly.count(moments) == 2 * assembly.count(params)
+    assert assemble.count(moments) == 2 * assemble.count(params)

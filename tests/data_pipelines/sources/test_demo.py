@@ -1,4 +1,4 @@
-from data_pipelines import images
+from data_pipelines.modalities import images
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import demo
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from data_pipelines import prepare
 from data_pipelines.errors import UserError
 from data_pipelines.settings import DataSettings
+from data_pipelines.store import prepare
 from tests.data_pipelines import samples
 from tests.data_pipelines.samples import encoded, noise
 

@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from data_pipelines.class_names import MMIMDB_CLASSES
 from data_pipelines.errors import UserError
+from data_pipelines.formats.class_names import MMIMDB_CLASSES
 from tests.data_pipelines.samples import contents, encoded, examples_of, noise, write, write_arrow
 
 FILMS = {

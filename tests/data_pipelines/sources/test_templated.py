@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 from etils import epath
 
-from data_pipelines import prepare, templates
 from data_pipelines.dataset import UNKNOWN_ANSWER, FeatureSpec, Task
 from data_pipelines.errors import UserError
-from data_pipelines.preprocess import Preprocessor
+from data_pipelines.modalities import templates
+from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import templated
+from data_pipelines.store import prepare
 from tests import tiny_language
 from tests.tiny_language import write_csv
 

@@ -1,0 +1,1 @@
+"""Chooses the examples of each step, and lays them out as arrays."""

@@ -1,0 +1,89 @@
+"""Which examples each training step sees, and in which case: a function of the seed and step."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from data_pipelines import missing, seeding
+from data_pipelines.batching import shaping
+from data_pipelines.batching.batches import MicroBatch
+from data_pipelines.batching.collate import Layout, possible_sizes
+from data_pipelines.batching.shaping import Budget, Shape, Sizes
+from data_pipelines.dataset import Index
+
+# Shapes are chosen on sample batches with about this many examples in all.
+SAMPLE_EXAMPLES = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    index: Index
+    modalities: tuple[str, ...]
+    masks: Callable[[int], Int[np.ndarray, "N"]]  # From a seed to the cases before resampling.
+    resample: bool
+    batch_size: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The last batch of an epoch may be smaller, so that no example is left out."""
+        return math.ceil(len(self.index) / self.batch_size)
+
+    def examples_in(self, step: int) -> int:
+        return min(self.batch_size, len(self.index) - step % self.steps_per_epoch * self.batch_size)
+
+    def cases(self, epoch: int) -> Int[np.ndarray, "N"]:
+        cases = self.masks(self.seed)
+        if not self.resample:
+            return cases
+        return missing.resample(cases, self.index, self.modalities, seed=self.seed, epoch=epoch)
+
+    def batches(self, epoch: int) -> list[Int[np.ndarray, "n"]]:
+        order = np.argsort(seeding.draw(self.index.example_keys, "order", self.seed, epoch))
+        return np.split(order, range(self.batch_size, len(order), self.batch_size))
+
+    def seen(self, steps: int) -> Bool[np.ndarray, "N K"]:
+        """Marks the cases in which each example comes up during so many steps."""
+        seen = np.zeros((len(self.index), missing.case_count(self.modalities)), bool)
+        for epoch, first in enumerate(range(0, steps, self.steps_per_epoch)):
+            positions = np.concatenate(self.batches(epoch)[: steps - first])
+            seen[positions, self.cases(epoch)[positions]] = True
+        return seen
+
+    def sample(self, layout: Layout) -> list[Sizes]:
+        """Returns the sizes of the first batches."""
+        sizes = layout.sizes(self.index, self.cases(epoch=0))
+        first = self.batches(epoch=0)[: math.ceil(SAMPLE_EXAMPLES / self.batch_size)]
+        return [sizes.take(batch) for batch in first]
+
+    def choose_shapes(self, layout: Layout, budget: Budget, limit: int) -> tuple[Shape, ...]:
+        """Goes by the batches of seed 0, so that the seeds of a sweep share compiled steps."""
+        sample = dataclasses.replace(self, seed=0).sample(layout)
+        # Which cases occur does not depend on the seed.
+        every = np.arange(missing.case_count(self.modalities))
+        used = every if self.resample else np.unique(self.cases(0))
+        population = possible_sizes(layout, self.index, self.modalities, used)
+        return shaping.choose_shapes(sample, population, budget, limit)
+
+    def micro_batches(
+        self, steps: range, layout: Layout, shapes: Sequence[Shape], budget: Budget
+    ) -> Iterator[MicroBatch]:
+        for step in steps:
+            epoch, number = divmod(step, self.steps_per_epoch)
+            if number == 0 or step == steps.start:
+                cases, batches = self.cases(epoch), self.batches(epoch)
+                sizes = layout.sizes(self.index, cases)
+            batch = batches[number]
+            planned = shaping.plan(sizes.take(batch), shapes, budget)
+            for done, (shape, members) in enumerate(planned, 1):
+                yield MicroBatch(
+                    shape=shape,
+                    positions=batch[members],
+                    cases=cases[batch[members]],
+                    weight=1 / len(batch),
+                    dropout_stream=(self.seed, step),
+                    ends_step=done == len(planned),
+                )

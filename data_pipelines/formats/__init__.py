@@ -1,0 +1,1 @@
+"""Reads and writes kinds of file, knowing nothing of what they hold."""

@@ -1,0 +1,46 @@
+"""Writes CSV files that are safe to open in a spreadsheet."""
+
+import contextlib
+import csv
+import io
+import os
+import re
+import uuid
+from collections.abc import Iterable, Sequence
+
+from data_pipelines.errors import UserError
+from data_pipelines.formats import files
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_SIGNED_NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
+
+
+def as_text(cell: object) -> object:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+    if isinstance(cell, str) and _FORMULA.match(cell) and not _SIGNED_NUMBER.fullmatch(cell):
+        return f"'{cell}"
+    return cell
+
+
+def write_csv(
+    path: files.Location, header: Sequence[str], rows: Iterable[Sequence[object]]
+) -> None:
+    """Streams the rows to a file that appears, or replaces an older one, only once it is whole."""
+    target = files.resolve(path)
+    partial = target.parent / f".{target.name}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        # Renaming over a device, such as /dev/stdout, would replace the device itself.
+        is_special = os.path.exists(target) and not os.path.isfile(target)
+        if target.is_dir() or is_special or str(target).startswith("/dev/std"):
+            raise UserError(f"{target} is not a file. Give the name of the CSV file to write.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with io.TextIOWrapper(partial.open("wb"), "utf-8", errors="replace", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow(map(as_text, header))
+            writer.writerows(map(as_text, row) for row in rows)
+        partial.replace(target)
+    except OSError as error:
+        raise UserError(f"{target} cannot be written: {error.strerror or error}.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink(missing_ok=True)

@@ -1,0 +1,179 @@
+"""Finds and reads each modality's features: .npz, safetensors, a torch dict or .npy files."""
+
+import collections
+import functools
+import io
+import math
+import os
+import zipfile
+import zlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from etils import epath
+
+from data_pipelines.errors import UserError
+from data_pipelines.formats import files, safetensors_file, torch_file
+from data_pipelines.modalities import features
+from data_pipelines.settings import feature_locations
+
+SUFFIXES = (".npz", ".safetensors", ".pt", ".pth")
+FORMS = "a .npz, .safetensors, .pt or .pth file, or a folder of .npy files"
+_SAMPLED_FOR_WIDTH = 25
+_NUMPY_ERRORS = (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error)
+
+
+class Place(NamedTuple):
+    """Where an example's frames may be: a key and, in seconds, perhaps a span."""
+
+    key: str
+    start: float = math.nan
+    end: float = math.nan
+
+
+def find(listed: str, folder: epath.Path) -> dict[str, epath.Path]:
+    """Returns the path of each modality that `data.features` lists."""
+    if listed == "auto":
+        listed = ",".join(present_in(folder))
+    found = {}
+    for name, given in feature_locations(listed).items():
+        if given:
+            found[name] = locate(given, folder)
+            if not found[name].exists():
+                raise UserError(f"The {name} features should be {found[name]}, which is not there.")
+        elif not (beside := present_in(folder, [name])):
+            raise UserError(
+                f"{folder} has no {name} features: {FORMS}, called {name}. "
+                f"If they are elsewhere, say {name}=PATH in data.features."
+            )
+        else:
+            found[name] = beside[name]
+    return found
+
+
+def locate(given: str, folder: epath.Path) -> epath.Path:
+    return files.resolve(folder / os.path.expanduser(given) if files.is_local(given) else given)
+
+
+def present_in(folder: epath.Path, names: Collection[str] | None = None) -> dict[str, epath.Path]:
+    """Returns a folder's feature files, or those of these modalities, by their lower-case stems."""
+    found: dict[str, epath.Path] = {}
+    with files.reading(folder):
+        for path in sorted(folder.iterdir(), key=lambda path: path.name.lower()):
+            name = path.stem.lower()
+            if path.name[0] in ".~" or (names is not None and name not in names):
+                continue
+            if path.suffix.lower() in SUFFIXES or (path.is_dir() and any(path.glob("*.npy"))):
+                if name in found:
+                    raise UserError(
+                        f"{folder} has both {found[name].name} and {path.name}. "
+                        f"Choose one with {name}=FILE in data.features."
+                    )
+                found[name] = path
+    return found
+
+
+def read_array(path: epath.Path) -> np.ndarray:
+    with files.reading(path):
+        try:
+            array = np.load(io.BytesIO(path.read_bytes()), allow_pickle=False)
+        except _NUMPY_ERRORS:
+            array = None
+    if not isinstance(array, np.ndarray):
+        raise UserError(f"{path} is damaged, or is no .npy file of numbers.")
+    return array
+
+
+class FeatureFile:
+    """One modality's arrays, by key. Nothing is read before the first is asked for."""
+
+    def __init__(self, name: str, path: epath.Path, width: int | None = None) -> None:
+        self.name, self.path, self._given_width = name, path, width
+
+    def open(self) -> Collection[str]:
+        """Returns the keys."""
+        return self._readers.keys()
+
+    def file_of(self, key: str) -> str:
+        return str(self.path / f"{key}.npy" if self._is_folder else self.path)
+
+    def frames(self, places: Sequence[Place]) -> features.Frames:
+        """Returns the frames at the first of the places that it has. An empty array has none."""
+        place = next((place for place in places if place.key in self.open()), None)
+        if place is None:
+            keys = " or ".join(repr(place.key) for place in places)
+            raise UserError(
+                f"{self.path} has no {self.name} features for {keys} (its ids look like "
+                f"{next(iter(self.open()))!r})"
+            )
+        described = f"the {self.name} features {place.key!r} in {self.path}"
+        try:
+            frames = features.checked(self._readers[place.key](), self._width)
+        except UserError as error:
+            raise UserError(f"{described} {error}") from None
+        span = features.within(frames, place.start, place.end)
+        if len(frames) and not len(span):
+            raise UserError(
+                f"{described} have {len(frames)} frames, at one a second, and none of them is "
+                f"from {place.start:g} to {place.end:g} s"
+            )
+        return span
+
+    @functools.cached_property
+    def _is_folder(self) -> bool:
+        return self.path.is_dir()
+
+    @functools.cached_property
+    def _width(self) -> int | None:
+        """The commonest, so that an odd first array does not put the blame on all the others."""
+        widths: collections.Counter[int] = collections.Counter()
+        for read in self._readers.values():
+            if self._given_width or widths.total() == _SAMPLED_FOR_WIDTH:
+                break
+            try:
+                if width := features.checked(read(), None).shape[1]:
+                    widths[width] += 1
+            except UserError:
+                continue  # Reported with the row that needs it.
+        return self._given_width or max(widths, key=widths.__getitem__, default=None)
+
+    @functools.cached_property
+    def _readers(self) -> dict[str, Callable[[], Any]]:
+        with files.reading(self.path):
+            if self._is_folder:
+                paths = [x for x in sorted(self.path.glob("*.npy")) if x.name[0] != "."]
+                readers = {x.stem: functools.partial(_lazily, read_array, x) for x in paths}
+            else:
+                arrays = _load(self.path)
+                readers = {
+                    str(x): functools.partial(_lazily, arrays.__getitem__, x) for x in arrays
+                }
+        if not readers:
+            raise UserError(f"{self.path} holds no arrays. The {self.name} features are {FORMS}.")
+        return dict(readers)
+
+
+def _lazily(read: Callable[[Any], Any], key: Any) -> Any:
+    try:
+        return read(key)
+    except (UserError, *_NUMPY_ERRORS):
+        raise UserError("are damaged, or are not an array of numbers") from None
+
+
+def _load(path: epath.Path) -> Mapping[Any, Any]:
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise UserError(f"{path} cannot hold features by id. Give {FORMS}.")
+    if suffix == ".safetensors":
+        return safetensors_file.load(path)
+    try:
+        if suffix == ".npz":
+            arrays = np.load(io.BytesIO(path.read_bytes()), allow_pickle=False)
+        else:
+            arrays = torch_file.load(path)
+    except _NUMPY_ERRORS:
+        raise UserError(f"{path} is damaged, or is no .npz file.") from None
+    if not isinstance(arrays, Mapping):
+        raise UserError(f"{path} should hold a dict from each id to its array.")
+    return arrays

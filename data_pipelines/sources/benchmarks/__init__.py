@@ -1,0 +1,1 @@
+"""The published datasets, as their authors lay them out."""

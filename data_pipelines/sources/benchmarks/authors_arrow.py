@@ -1,0 +1,50 @@
+"""The Arrow files that the authors' converters write, such as mmimdb_dev.arrow."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+from etils import epath
+
+from data_pipelines.dataset import Task
+from data_pipelines.errors import UserError
+from data_pipelines.formats import tables
+from data_pipelines.sources.rows import SPLITS, Part, Row, Source
+
+
+def stem(dataset_name: str, split: str) -> str:
+    """Returns the authors' name for a split, which their missing tables share."""
+    prefix = "hatememes" if dataset_name == "hateful_memes" else dataset_name
+    return f"{prefix}_{'dev' if split == 'val' and prefix != 'food101' else split}"
+
+
+def marker(dataset_name: str) -> str:
+    return f"{stem(dataset_name, 'train')}.arrow"
+
+
+def paths(root: epath.Path, dataset_name: str) -> dict[str, epath.Path]:
+    found = {split: root / f"{stem(dataset_name, split)}.arrow" for split in SPLITS}
+    for path in found.values():
+        if not path.exists():
+            raise UserError(f"{root} has the authors' Arrow files, but not {path.name}.")
+    return found
+
+
+def records(path: epath.Path, columns: Sequence[str]) -> Iterator[tables.Record]:
+    for record in tables.columnar_records(path, columns):
+        for column in columns:
+            if tables.column_key(column) not in record.cells:
+                raise UserError(f"{path} has no column {column!r}, unlike the authors' files.")
+        yield record
+
+
+def text_of(record: tables.Record) -> str | None:
+    """The authors wrap each text in a list of one."""
+    text = record.cells["text"]
+    return next(iter(text), None) if isinstance(text, list) else text
+
+
+def source(
+    found: dict[str, epath.Path], task: Task, rows: Callable[[epath.Path], Iterator[Row]]
+) -> Source:
+    parts = {s: Part(path.name, functools.partial(rows, path)) for s, path in found.items()}
+    return Source(parts, list(found.values()), task)

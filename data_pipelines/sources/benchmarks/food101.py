@@ -1,0 +1,107 @@
+"""UPMC Food-101: the Kaggle download, with or without the authors' JSON files, or Arrow files."""
+
+import functools
+import os
+from collections.abc import Iterator
+
+from etils import epath
+
+from data_pipelines.dataset import Task
+from data_pipelines.errors import UserError
+from data_pipelines.formats import files, tables
+from data_pipelines.formats.class_names import read_class_names
+from data_pipelines.settings import DataSettings
+from data_pipelines.sources.benchmarks import authors_arrow, folders
+from data_pipelines.sources.rows import SPLITS, Part, Row, Source
+
+_KAGGLE = "texts/train_titles.csv"
+_AUTHORS = "text.json with split.json"
+
+
+def source(settings: DataSettings) -> Source:
+    root, layout = folders.find_root(settings, [_AUTHORS, _KAGGLE, authors_arrow.marker("food101")])
+    if layout not in (_AUTHORS, _KAGGLE):
+        return _arrow_source(root)
+    title_files = {split: root / "texts" / f"{split}_titles.csv" for split in ("train", "test")}
+    split_file, class_file, text_file = (
+        root / name for name in ("split.json", "class_idx.json", "text.json")
+    )
+
+    def listed_rows(split: str) -> Iterator[Row]:
+        for where, cells in tables.delimited_rows(title_files[split], settings.encoding):
+            if len(cells) != 3:
+                yield Row(
+                    where, cells[0], problem="it does not have three cells: file, title, class"
+                )
+            else:
+                yield _row(root, where, split, name=cells[0], title=cells[1], dish=cells[2].strip())
+
+    @functools.cache
+    def titles() -> dict[str, str | None]:
+        if layout == _AUTHORS:
+            texts = files.read_json_object(text_file)
+            return {name: text if isinstance(text, str) else None for name, text in texts.items()}
+        listed = [row for split in title_files for row in listed_rows(split)]
+        for row in listed:
+            if row.problem:
+                raise UserError(f"{row.where}: {row.problem}.")
+        return {row.id: row.text for row in listed}
+
+    def authors_rows(split: str) -> Iterator[Row]:
+        names = files.read_json_object(split_file).get(split)
+        if not isinstance(names, list):
+            raise UserError(f"{split_file} has no list of files under {split!r}.")
+        for name in names:
+            if name in titles():  # The authors leave out the 16 files that have no title.
+                where = f"{split_file}, {name}"
+                yield _row(root, where, split, name, titles()[name], _dish_of(name))
+
+    if split_file.exists():
+        parts = {s: Part(f"{s} of split.json", functools.partial(authors_rows, s)) for s in SPLITS}
+    else:
+        parts = {
+            split: Part(f"texts/{path.name}", functools.partial(listed_rows, split))
+            for split, path in title_files.items()
+        }
+    task = _task(read_class_names(class_file)) if class_file.exists() else None
+    return Source(parts, [*title_files.values(), split_file, class_file, text_file], task)
+
+
+def _task(classes: tuple[str, ...]) -> Task:
+    return Task("single_label", classes, "accuracy")
+
+
+def _dish_of(name: str) -> str:
+    return name.rpartition("_")[0]
+
+
+def _row(root: epath.Path, where: str, split: str, name: str, title: str | None, dish: str) -> Row:
+    image = os.fspath(root / "images" / ("test" if split == "test" else "train") / dish / name)
+    return Row(where, name, text=title, image=image, labels=(dish,) if dish else None)
+
+
+def _arrow_source(root: epath.Path) -> Source:
+    found = authors_arrow.paths(root, "food101")
+    # The files hold class numbers only, but an image is named after its class.
+    dishes = {
+        record.cells["label"]: _dish_of(str(record.cells["imageid"]))
+        for path in found.values()
+        for record in authors_arrow.records(path, ["label", "image_id"])
+        if isinstance(record.cells["label"], int)
+    }
+    names = {i: dishes.get(i) or str(i) for i in range(max(dishes, default=0) + 1)}
+    if len(set(names.values())) < len(names):
+        names = {i: str(i) for i in names}
+
+    def rows(path: epath.Path) -> Iterator[Row]:
+        for record in authors_arrow.records(path, ["image", "text", "label", "image_id"]):
+            label = record.cells["label"]
+            yield Row(
+                record.where,
+                str(record.cells["imageid"]),
+                text=authors_arrow.text_of(record),
+                image=record.cells["image"],
+                labels=None if label is None else (names.get(label, str(label)),),
+            )
+
+    return authors_arrow.source(found, _task(tuple(names.values())), rows)

@@ -1,0 +1,76 @@
+"""Hateful Memes: the download of either phase, or the authors' Arrow files."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+from etils import epath
+
+from data_pipelines.dataset import Task
+from data_pipelines.errors import UserError
+from data_pipelines.settings import DataSettings
+from data_pipelines.sources import table_rows
+from data_pipelines.sources.benchmarks import authors_arrow, folders
+from data_pipelines.sources.rows import Part, Row, Source
+
+TASK = Task("single_label", ("not_hateful", "hateful"), "auroc")
+WHERE_LABELS_ARE = (
+    "The first release of Hateful Memes withheld its test labels. The second has them, in "
+    "test_seen.jsonl: put that file beside train.jsonl, and it is used instead."
+)
+_DOWNLOAD = "train.jsonl with img"
+_CLASS_OF = {"0": "not_hateful", "1": "hateful"}
+
+
+def source(settings: DataSettings) -> Source:
+    root, layout = folders.find_root(settings, [_DOWNLOAD, authors_arrow.marker("hateful_memes")])
+    if layout != _DOWNLOAD:
+        if settings.memes_val or settings.memes_test:
+            raise UserError(
+                f"data.memes_val and data.memes_test need .jsonl files; {root} has none."
+            )
+        return authors_arrow.source(authors_arrow.paths(root, "hateful_memes"), TASK, _arrow_rows)
+    paths = {
+        "train": root / "train.jsonl",
+        "val": _choose(root, [settings.memes_val] if settings.memes_val else ["dev_seen", "dev"]),
+        "test": _choose(
+            root, [settings.memes_test] if settings.memes_test else ["test_seen", "test"]
+        ),
+    }
+    parts = {
+        split: Part(path.name, functools.partial(_rows, path)) for split, path in paths.items()
+    }
+    return Source(parts, list(paths.values()), TASK)
+
+
+def _choose(root: epath.Path, names: Sequence[str]) -> epath.Path:
+    paths = [root / f"{name.removesuffix('.jsonl')}.jsonl" for name in names]
+    for path in paths:
+        if path.exists():
+            return path
+    present = ", ".join(sorted(path.name for path in root.glob("*.jsonl")))
+    raise UserError(
+        f"{root} has no {' or '.join(path.name for path in paths)}, only {present}. "
+        "Choose among them with data.memes_val and data.memes_test."
+    )
+
+
+def _rows(path: epath.Path) -> Iterator[Row]:
+    for row in table_rows.open_rows(path, DataSettings()).rows(f"{path.stem}:"):
+        labels = row.labels and tuple(_CLASS_OF.get(label, label) for label in row.labels)
+        # One release writes the id 01235 as text and the other as the number 1235.
+        meme = row.id.zfill(5) if row.id.isdigit() else row.id
+        yield dataclasses.replace(row, id=meme, labels=labels)
+
+
+def _arrow_rows(path: epath.Path) -> Iterator[Row]:
+    records = authors_arrow.records(path, ["image", "text", "label"])
+    for number, record in enumerate(records, start=1):
+        label = record.cells["label"]
+        yield Row(
+            record.where,
+            f"{path.stem}:{number}",
+            text=authors_arrow.text_of(record),
+            image=record.cells["image"],
+            labels=None if label is None else (_CLASS_OF.get(str(label), str(label)),),
+        )

@@ -1,0 +1,85 @@
+"""MM-IMDb: the official archive, the authors' folders, or their Arrow files."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from etils import epath
+
+from data_pipelines import parallel
+from data_pipelines.dataset import Task
+from data_pipelines.errors import UserError
+from data_pipelines.formats import files
+from data_pipelines.formats.class_names import MMIMDB_CLASSES
+from data_pipelines.settings import DataSettings
+from data_pipelines.sources.benchmarks import authors_arrow, folders
+from data_pipelines.sources.rows import Part, Row, Source
+
+TASK = Task("multi_label", MMIMDB_CLASSES, "macro_f1")
+_OFFICIAL = "split.json with dataset"
+_AUTHORS = "split.json with labels"
+_SPLIT_KEYS = {"train": "train", "val": "dev", "test": "test"}
+
+
+def source(settings: DataSettings) -> Source:
+    root, layout = folders.find_root(
+        settings, [_OFFICIAL, _AUTHORS, authors_arrow.marker("mmimdb")]
+    )
+    if layout not in (_OFFICIAL, _AUTHORS):
+        arrow_rows = functools.partial(_arrow_rows, plots=settings.plots)
+        return authors_arrow.source(authors_arrow.paths(root, "mmimdb"), TASK, arrow_rows)
+    labels, images = ("dataset", "dataset") if layout == _OFFICIAL else ("labels", "images")
+
+    def read_film(film: str) -> list[Row]:
+        path = root / labels / f"{film}.json"
+        poster = os.fspath(root / images / f"{film}.jpeg")
+        row = Row(str(path), film, image=poster, item=film, file=str(path))
+        try:
+            content = files.read_json_object(path)
+        except UserError as error:
+            return [dataclasses.replace(row, where=f"film {film}", problem=str(error))]
+        return _film_rows(row, content.get("plot"), content.get("genres"), settings.plots)
+
+    def rows(key: str) -> Iterator[Row]:
+        films = files.read_json_object(root / "split.json").get(key)
+        if not isinstance(films, list):
+            raise UserError(f"{root / 'split.json'} has no list of films under {key!r}.")
+        threads = 1 if files.is_local(root) else parallel.NETWORK_THREADS
+        for film_rows in parallel.ordered_map(read_film, map(str, films), threads):
+            yield from film_rows
+
+    parts = {
+        split: Part(f"{key} of split.json", functools.partial(rows, key))
+        for split, key in _SPLIT_KEYS.items()
+    }
+    return Source(parts, [root / "split.json"], TASK)
+
+
+def _arrow_rows(path: epath.Path, plots: str) -> Iterator[Row]:
+    for record in authors_arrow.records(path, ["image", "plots", "label", "image_id"]):
+        film, flags = str(record.cells["imageid"]), record.cells["label"]
+        row = Row(record.where, film, image=record.cells["image"], item=film)
+        if not isinstance(flags, list) or len(flags) != len(MMIMDB_CLASSES):
+            yield dataclasses.replace(row, problem="its label is not a list of 23 zeros and ones")
+            continue
+        genres = [genre for genre, flag in zip(MMIMDB_CLASSES, flags, strict=True) if flag]
+        yield from _film_rows(row, record.cells["plots"], genres, plots)
+
+
+def _film_rows(film: Row, plots: Any, genres: Any, choice: str) -> list[Row]:
+    plots = [plots] if isinstance(plots, str) else plots or [""]
+    if not isinstance(plots, list) or not all(isinstance(plot, str) for plot in plots):
+        return [dataclasses.replace(film, problem="its plot is not a list of texts")]
+    if not isinstance(genres, list):
+        return [dataclasses.replace(film, problem="it has no list of genres")]
+    film = dataclasses.replace(film, labels=tuple(x for x in MMIMDB_CLASSES if x in genres))
+    if choice == "longest":
+        return [dataclasses.replace(film, text=max(plots, key=len))]
+    # A blank plot beside real ones would split the film between two cases.
+    plots = [plot for plot in plots if plot.strip()] or [""]
+    return [
+        dataclasses.replace(film, id=f"{film.id}-{number}", text=plot)
+        for number, plot in enumerate(plots, start=1)
+    ]

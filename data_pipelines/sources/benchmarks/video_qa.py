@@ -1,0 +1,184 @@
+"""Music-AVQA, How2QA and TVQA: as their authors publish them, or as FrozenBiLM's CSV files."""
+
+import dataclasses
+import functools
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from data_pipelines import seeding
+from data_pipelines.errors import UserError
+from data_pipelines.formats import files, tables
+from data_pipelines.formats.tables import Record, Table
+from data_pipelines.modalities.feature_files import Place
+from data_pipelines.sources.feature_rows import Cells, Extras
+from data_pipelines.sources.rows import SPLITS, Row
+from data_pipelines.sources.table_rows import SPLIT_NAMES, BadCell, RowTable, name_in
+
+CHOICES = {"music_avqa": 0, "how2qa": 4, "tvqa": 5}
+
+_PREFIXES = {"music_avqa": "avqa", "how2qa": "how2qa", "tvqa": "tvqa"}
+_COLUMNS = {
+    "id": ("qid", "questionid", "id"),
+    "text": ("question", "q"),
+    "label": ("answer", "answerid", "answeridx"),
+}
+_VIDEO_COLUMNS = ("videoid", "vidname")
+_HOW2QA_COLUMNS = ["videoid", "ts", "a0", "a1", "a2", "question", "a3"]
+_HOW2QA_ROW = re.compile(r'([,;\t|])\s*"?\[[\d.]+:[\d.]+\]')
+_CLIP_SECONDS = 60
+
+
+def find_tables(path: epath.Path, name: str) -> dict[str, list[epath.Path]]:
+    """Returns each split's file. A lone file counts as train, whatever its name."""
+    if not path.is_dir():
+        return {"train": [path]}
+    pattern = rf"(?:{_PREFIXES[name]}[-_]|public_)?([a-z]+)(?:_public|_release)?\.(?:csv|jsonl?)"
+    found: dict[str, epath.Path] = {}
+    # FrozenBiLM's files, which have the shorter names, win over those that they were made from.
+    for candidate in sorted(path.iterdir(), key=lambda x: (len(x.name), x.name)):
+        match = re.fullmatch(pattern, candidate.name.lower())
+        if match and match[1] in SPLIT_NAMES:
+            found.setdefault(SPLIT_NAMES[match[1]], candidate)
+    if len(found) == 1:
+        return {"train": list(found.values())}
+    if "train" not in found:
+        example = {"music_avqa": "avqa-train.json", "how2qa": "how2QA_train_release.csv"}
+        raise UserError(f"{path} has no {example.get(name, 'tvqa_train.jsonl')} or train.csv.")
+    if name == "how2qa" and "val" in found:
+        # Published scores are on this file, so it must not also choose the checkpoint.
+        found["test"] = found.pop("val")
+    return {split: [found[split]] for split in SPLITS if split in found}
+
+
+def open_rows(path: epath.Path, extras: Extras, labelled: bool = True) -> RowTable:
+    settings = extras.settings
+    table = _open_table(path, settings.name, settings.encoding)
+    columns = {
+        role: key for role, keys in _COLUMNS.items() for key in keys[::-1] if key in table.columns
+    }
+    numbered = [key for key in ("answerid", "answeridx") if key in table.columns]
+    if extras.choices and numbered:  # Beside a candidate's number, "answer" holds its words.
+        columns["label"] = numbered[0]
+    if "text" not in columns or not set(_VIDEO_COLUMNS) & set(table.columns):
+        raise UserError(f"{path} needs the columns video_id and question.")
+    extras.check(table)
+    if not labelled:
+        columns.pop("label", None)
+
+    def extend(row: Row, cells: Cells) -> Row:
+        video = next(filter(None, (name_in(cells.get(x), "video") for x in _VIDEO_COLUMNS)), "")
+        places = [Place(video, *_span(cells))]
+        row = extras.with_cells(row, cells)
+        if settings.name == "how2qa":
+            places = _clip_and_video(places[0])
+            row = _shuffled(row, settings.split_seed)
+        whole = places[-1].key
+        row = dataclasses.replace(row, item=whole, recordings=(f"video {whole!r}",))
+        row = extras.with_subtitles(row, places)
+        return extras.with_features(row, {file.name: places for file in extras.feature_files})
+
+    return RowTable(table, columns, label_separator="\0", extend=extend)
+
+
+def _open_table(path: epath.Path, name: str, encoding: str) -> Table:
+    if name == "music_avqa" and path.suffix.lower() == ".json":
+        columns = ["videoid", "questionid", "type", "question", "answer"]
+        return Table(path, columns, functools.partial(_avqa_records, path, encoding))
+    if name == "how2qa":
+        with files.reading(path), files.open_text(path, encoding) as text:
+            raw = next(filter(None, map(_HOW2QA_ROW.search, itertools.islice(text, 50))), None)
+        if raw:
+            records = functools.partial(_how2qa_records, path, encoding, raw[1])
+            return Table(path, [*_HOW2QA_COLUMNS, "answerid"], records)
+    expected = [*_VIDEO_COLUMNS, *itertools.chain(*_COLUMNS.values())]
+    return tables.open_table(path, expected, encoding)
+
+
+def _avqa_records(path: epath.Path, encoding: str) -> Iterator[Record]:
+    try:
+        with files.reading(path), files.open_text(path, encoding) as text:
+            entries = json.loads(text.read().strip("\ufeff\x1a \t\n"))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(entries, list):
+        raise UserError(f"{path} should hold a JSON list of questions.")
+    for number, entry in enumerate(entries, start=1):
+        where = f"{path}, question {number}"
+        try:
+            cells = {tables.column_key(key): value for key, value in entry.items()}
+            if cells.get("questiondeleted") not in (1, "1"):
+                yield Record(where, cells | _avqa_cells(cells))
+        except KeyError as error:
+            yield Record(where, {}, f"it has no {error}")
+        except (AttributeError, TypeError, ValueError) as error:
+            yield Record(where, {}, f"it is not a question as Music-AVQA writes them ({error})")
+
+
+def _avqa_cells(cells: Cells) -> dict[str, Any]:
+    def listed(key: str) -> list[str]:
+        cell = cells.get(key) or []
+        return json.loads(cell) if isinstance(cell, str) else cell
+
+    pieces, values = re.split(r"<\w+>", cells["questioncontent"]), listed("templvalues")
+    if len(values) != len(pieces) - 1:
+        raise ValueError(f"{len(values)} templ_values for {len(pieces) - 1} slots")
+    words = [*(value.replace("_", " ") for value in values), ""]
+    return {
+        "question": "".join(piece + word for piece, word in zip(pieces, words, strict=True)),
+        "type": "/".join(listed("type")),
+        "answer": cells.get("anser", cells.get("answer")),  # Misspelt in the published files.
+    }
+
+
+def _how2qa_records(path: epath.Path, encoding: str, separator: str) -> Iterator[Record]:
+    count, started = len(_HOW2QA_COLUMNS), False
+    for where, cells in tables.delimited_rows(path, encoding, separator):
+        started = started or bool(_HOW2QA_ROW.search(separator.join(cells)))  # After any title.
+        if started and (len(cells) < count or any(cell.strip() for cell in cells[count:])):
+            yield Record(where, {}, f"it has {len(cells)} cells, not {count}")
+        elif started:
+            yield Record(where, dict(zip(_HOW2QA_COLUMNS, cells, strict=False), answerid="3"))
+
+
+def _span(cells: Cells) -> tuple[float, float]:
+    times = [cells.get("start"), cells.get("end")]
+    if not tables.is_blank(cells.get("ts")):
+        times = list(re.split("[-:]", str(cells["ts"]).strip("[] ")))
+    try:
+        start, end = (math.nan if tables.is_blank(time) else float(str(time)) for time in times)
+        if not (math.isinf(start) or math.isinf(end)):
+            return start, end
+    except ValueError:
+        pass
+    raise BadCell(f"its span, {' to '.join(map(str, times))}, is not two numbers of seconds")
+
+
+def _clip_and_video(place: Place) -> list[Place]:
+    """FrozenBiLM cuts How2QA's videos into clips, and features or subtitles may go by either."""
+    if clip := re.fullmatch(r"(.{11,})_(\d+)_\d+", place.key):  # A YouTube id has 11 characters.
+        start, end = (int(clip[2]) + time for time in (place.start, place.end))
+        if math.isnan(start):
+            start, end = int(clip[2]), int(clip[2]) + _CLIP_SECONDS
+        return [place, Place(clip[1], start, end)]
+    if math.isnan(place.start):
+        return [place]
+    first = int(place.start // _CLIP_SECONDS * _CLIP_SECONDS)
+    name = f"{place.key}_{first}_{first + _CLIP_SECONDS}"
+    return [Place(name, place.start - first, place.end - first), place]
+
+
+def _shuffled(row: Row, seed: int) -> Row:
+    """The right answer always has the same position, so a constant model would score 100%."""
+    if not row.labels:
+        return row
+    keys = seeding.keys_of(f"{row.id}/{number}" for number in range(len(row.choices)))
+    order = np.argsort(seeding.draw(keys, "choices", seed)).tolist()
+    label = f"a{order.index(int(row.labels[0].removeprefix('a')))}"
+    return dataclasses.replace(row, choices=tuple(row.choices[n] for n in order), labels=(label,))

@@ -1,0 +1,1 @@
+"""Prepares a source once, and reads the prepared dataset back."""

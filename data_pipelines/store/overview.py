@@ -1,0 +1,86 @@
+"""What `prepare` tells people about their data."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from jaxtyping import Int
+
+from data_pipelines import missing
+from data_pipelines.dataset import UNKNOWN_ANSWER, Dataset, Index
+from data_pipelines.store.stored import StoredDataset
+from data_pipelines.store.survey import Entry
+
+_NAMED = 10
+_WIDEST_NAME = 40
+
+
+def find_overlaps(splits: Mapping[str, Sequence[Entry]]) -> list[str]:
+    """Returns a line for each id, recording and image file's content that two splits share."""
+    found = []
+    for (first, earlier), (second, later) in itertools.combinations(splits.items(), 2):
+        ids = {entry.id for entry in earlier}
+        owners = {entry.image_hash: entry.id for entry in reversed(earlier) if entry.image_hash}
+        for entry in later:
+            if entry.image_hash in owners:
+                owner = owners[entry.image_hash]
+                found.append(f"the image of {first} {owner!r} is that of {second} {entry.id!r}")
+        known = {name for entry in earlier for name in entry.recordings}
+        shared = dict.fromkeys(name for x in later for name in x.recordings if name in known)
+        found += [f"the {name} is in {first} and in {second}" for name in shared]
+        found += [f"the id {x.id!r} is in {first} and in {second}" for x in later if x.id in ids]
+    return found
+
+
+def summarize(dataset: Dataset) -> str:
+    """Returns the examples for each split, case and class, and anything that deserves a look."""
+    indexes = [split.index for split in dataset.splits.values()]
+    rows: list[Sequence[object]] = [["", *dataset.splits], ["examples", *map(len, indexes)]]
+    for case, name in enumerate(missing.case_names(dataset.modalities)):
+        rows.append([f"  {name}", *(int((index.cases == case).sum()) for index in indexes)])
+    if isinstance(dataset, StoredDataset):
+        rows.append(["texts cut", *dataset.manifest.cut_texts.values()])
+    if dataset.task.kind != "regression":
+        rows.append(["classes"])
+        counts = [_class_counts(index, len(dataset.task.classes)) for index in indexes]
+        for number, name in enumerate(dataset.task.classes):
+            rows.append([f"  {name}", *("-" if x is None else int(x[number]) for x in counts)])
+
+    lines = [*_aligned(rows), ""]
+    lines += [f"{x.name}: width {x.width:,}, frames up to {x.frames:,}" for x in dataset.features]
+    for (name, source), index in zip(dataset.sources.items(), indexes, strict=True):
+        lines.append(f"{name}: {source}{' (no labels)' if index.labels is None else ''}")
+    if isinstance(dataset, StoredDataset):
+        lines += warnings(dataset)
+        lines.append(f"Prepared in {dataset.folder}")
+    return "\n".join(lines)
+
+
+def warnings(dataset: StoredDataset, named: int = _NAMED) -> list[str]:
+    lines = []
+    for title, findings in [
+        ("Bad rows, skipped or counted as missing", dataset.manifest.bad_rows),
+        ("In more than one split, which can flatter the scores", dataset.manifest.overlaps),
+    ]:
+        if findings:
+            lines += [f"{title}: {len(findings):,}", *(f"  {x}" for x in findings[:named])]
+        if len(findings) > named:
+            lines.append(f"  ... all are listed in {dataset.folder / 'manifest.json'}")
+    return lines
+
+
+def _class_counts(index: Index, classes: int) -> Int[np.ndarray, "C"] | None:
+    if index.labels is None:
+        return None
+    if index.labels.ndim == 2:
+        return index.labels.sum(axis=0)
+    return np.bincount(index.labels[index.labels != UNKNOWN_ANSWER], minlength=classes)
+
+
+def _aligned(rows: Sequence[Sequence[object]]) -> list[str]:
+    width = min(max(len(str(row[0])) for row in rows), _WIDEST_NAME)
+    lines = []
+    for name, *cells in rows:
+        shown = [f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in cells]
+        lines.append((str(name).ljust(width) + "".join(x.rjust(10) for x in shown)).rstrip())
+    return lines

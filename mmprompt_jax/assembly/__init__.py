@@ -1,0 +1,1 @@
+"""From settings to a model that is fitted to the hardware."""

@@ -1,0 +1,152 @@
+"""Fits a model to the hardware: precision, attention kernel and the size of a micro-batch."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from data_pipelines.batching import batches
+from data_pipelines.batching.shaping import Budget, Shape
+from data_pipelines.dataset import Index, Split
+from data_pipelines.errors import UserError
+from mmprompt_jax.assembly.assemble import Model
+from mmprompt_jax.config.settings import RuntimeSettings
+from mmprompt_jax.models.encoder import EncoderSpec
+from mmprompt_jax.models.mode import Mode
+from mmprompt_jax.pretrained.parts import Params
+from mmprompt_jax.runtime import mesh as meshes
+from mmprompt_jax.runtime import processes
+
+# For a model of ViLT's size: the tokens beyond which a micro-batch is no faster, and the cost of
+# launching one, in tokens. They are estimates, which affect only the speed.
+CPU_TOKENS, CPU_OVERHEAD = 2048, 48
+ACCELERATOR_TOKENS, ACCELERATOR_OVERHEAD = 32768, 128
+# What the backward pass keeps for each token and layer, in multiples of the width.
+STORED_WIDTHS = 40
+SMALL_MEMORY = 12 * 10**9  # Assumed of a device that does not tell its own.
+
+
+@dataclasses.dataclass(frozen=True)
+class Engine:
+    """A model on a mesh. It is a static argument of every compiled function."""
+
+    model: Model
+    mesh: meshes.AnyMesh
+    dtype: Any
+    attention: str
+    tokens: int
+    overhead: int
+    padded: bool = False  # Run the plain twin of the fast path.
+
+    def __str__(self) -> str:
+        kind = self.mesh.abstract_mesh.abstract_device.device_kind
+        return (
+            f"Running on {self.mesh.size} x {kind} in {jnp.dtype(self.dtype)} with "
+            f"{self.attention} attention, micro-batches of up to {self.tokens:,} tokens a device."
+        )
+
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.tokens, self.overhead, self.mesh.size, self.model.layout.row_tokens)
+
+    def needs_remat(self, shape: Shape) -> bool:
+        """Only a single example that is over the budget is worth computing twice."""
+        return self.budget.device_tokens(shape) > self.tokens
+
+    def apply(
+        self, params: Params, batch: dict[str, Array], remat: bool = False, method: str = "__call__"
+    ) -> Any:
+        """Runs the model, with dropout if the batch has keys for it."""
+        keys, rate = batch.get("dropout_key"), self.model.dropout
+        mode = Mode(keys, rate, self.dtype, self.attention, remat, self.padded)
+        # Left alone, accelerators round the operands of a float32 product.
+        precision = "highest" if self.dtype == jnp.float32 else "default"
+        mesh = self.mesh.abstract_mesh
+        with jax.sharding.use_abstract_mesh(mesh), jax.default_matmul_precision(precision):
+            return self.model.module.apply({"params": params}, batch, mode, method=method)
+
+    def place_frozen(self, frozen: Params) -> Params:
+        """Matrices are rounded to the working precision once, not in every step."""
+
+        def cast(path: jax.tree_util.KeyPath, leaf: np.ndarray) -> np.ndarray:
+            is_matrix = path[-1] == jax.tree_util.DictKey("kernel")
+            return leaf.astype(self.dtype, copy=False) if is_matrix else leaf
+
+        return meshes.place_state(jax.tree.map_with_path(cast, frozen), self.mesh)
+
+    def blank(self, shape: Shape, index: Index) -> dict[str, Array]:
+        """Returns a training micro-batch of filler rows, to compile with."""
+        nobody = np.zeros(0, int)
+        micro = batches.MicroBatch(shape, nobody, nobody, weight=1.0)
+        rows = meshes.local_rows(self.mesh, shape.rows)
+        return meshes.place_rows(
+            batches.collate(micro, rows, [], index, self.model.layout), self.mesh
+        )
+
+    def load(
+        self, split: Split, micro_batches: Callable[[], Iterable[batches.MicroBatch]]
+    ) -> Generator[tuple[batches.MicroBatch, dict[str, Array]], None, None]:
+        """Yields micro-batches that are already on their way to the devices."""
+        local_rows = functools.partial(meshes.local_rows, self.mesh)
+        place = functools.partial(meshes.place_rows, mesh=self.mesh)
+        with processes.unshared_errors():
+            yield from batches.load(split, self.model.layout, micro_batches, local_rows, place)
+
+
+def make_engine(model: Model, runtime: RuntimeSettings, mesh: jax.sharding.Mesh) -> Engine:
+    device = mesh.local_devices[0]
+    on_cpu = device.platform == "cpu"
+    specs = list(model.module.backbone.encoders.values())
+    half = _has_bfloat16(device) if runtime.precision == "auto" else runtime.precision == "bfloat16"
+    dtype = jnp.bfloat16 if half else jnp.float32
+    return Engine(
+        model=model,
+        mesh=mesh,
+        dtype=dtype,
+        attention=_attention_kernel(runtime.attention, device, half, specs),
+        tokens=runtime.token_budget or _token_budget(device, dtype, specs),
+        overhead=CPU_OVERHEAD if on_cpu else ACCELERATOR_OVERHEAD,
+    )
+
+
+def _has_bfloat16(device: Any) -> bool:
+    if device.platform == "gpu":
+        return _cuda_generation(device) >= 8
+    return device.platform == "tpu"
+
+
+def _cuda_generation(device: Any) -> int:
+    """8 for Ampere, 9 for Hopper, and 0 for anything that is not NVIDIA's."""
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return int(major) if major.isdigit() else 0
+
+
+def _attention_kernel(wanted: str, device: Any, half: bool, specs: list[EncoderSpec]) -> str:
+    # A kernel is the default only on hardware where benchmarks/accelerator_check.py has passed.
+    if wanted == "auto":
+        return "plain"
+    head_widths = [spec.width // spec.heads for spec in specs]
+    heads_fit = all(width % 8 == 0 and width <= 128 for width in head_widths)
+    if wanted == "cudnn" and not (half and heads_fit and _cuda_generation(device) >= 8):
+        raise UserError(
+            "runtime.attention=cudnn needs an NVIDIA GPU (Ampere or later), bfloat16, and heads "
+            "whose width is a multiple of 8, up to 128."
+        )
+    if wanted == "splash" and device.platform != "tpu":
+        raise UserError(f"runtime.attention=splash needs a TPU, and this is a {device.platform}.")
+    return wanted
+
+
+def _token_budget(device: Any, dtype: Any, specs: list[EncoderSpec]) -> int:
+    """From the size of the memory and not its use, so that all hosts and launches agree."""
+    size = max(spec.depth * spec.width for spec in specs)
+    if device.platform == "cpu":
+        return min(CPU_TOKENS, CPU_TOKENS * 12 * 768 // size)
+    bytes_per_token = STORED_WIDTHS * size * jnp.dtype(dtype).itemsize
+    fit = (device.memory_stats() or {}).get("bytes_limit", SMALL_MEMORY) // 2 // bytes_per_token
+    return min(ACCELERATOR_TOKENS, 2 ** (max(fit, 1).bit_length() - 1))

@@ -1,0 +1,85 @@
+"""`predict`: predictions as a CSV file, or for one example on the console."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+from data_pipelines.dataset import Example
+from data_pipelines.errors import UserError
+from data_pipelines.formats import files
+from data_pipelines.formats.spreadsheet import write_csv
+from data_pipelines.modalities import feature_files
+from data_pipelines.sources import templated
+from data_pipelines.sources.inputs import read_inputs
+from mmprompt_jax.prediction.predictor import CHUNK, Predictions, Predictor
+
+SHOWN_CLASSES = 5
+
+
+def predict_table(
+    predictor: Predictor,
+    table: str,
+    output: str,
+    split: str | None = None,
+    features: str | None = None,
+) -> None:
+    """Writes one row for each row of the table, in order."""
+    if files.resolve(output) == files.resolve(table):
+        raise UserError(f"--output would overwrite the input, {table}.")
+    manifest, open_rows = predictor.run.manifest, None
+    data = manifest.settings.data
+    paths = None if features is None else templated.given_paths(features, manifest.features)
+    if data.template:
+        open_rows = functools.partial(
+            templated.open_inputs,
+            settings=data,
+            task=manifest.task,
+            specs=manifest.features,
+            paths=paths,
+        )
+    inputs = read_inputs(table, data, predictor.run.preprocessor, split, open_rows)
+    write_csv(output, _header(predictor), _stream(predictor, inputs))
+
+
+def predict_one(
+    predictor: Predictor,
+    image: str | None,
+    text: str | None,
+    output: str | None,
+    features: str | None = None,
+    choices: Sequence[str] | None = None,
+) -> str:
+    """Returns the prediction and the likeliest classes as text."""
+    paths = templated.given_paths(features or "", predictor.run.manifest.features)
+    arrays = {name: [feature_files.read_array(path)] for name, path in paths.items()}
+    predictions = predictor.predict([image], [text], arrays, [choices] if choices else None)
+    ((case, label, *probabilities),) = _rows(predictor, predictions)
+    if output:
+        write_csv(output, _header(predictor), [["1", case, label, *probabilities]])
+    ranked = sorted(zip(probabilities, predictor.classes, strict=True), reverse=True)
+    lines = [f"  {p:.4f}  {name}" for p, name in ranked[:SHOWN_CLASSES]]
+    shown = "No class reaches its threshold" if label == "" else label
+    return "\n".join([f"{shown} ({case})", *lines])
+
+
+def _header(predictor: Predictor) -> list[str]:
+    return ["id", "case", "prediction", *(f"p_{name}" for name in predictor.classes)]
+
+
+def _rows(predictor: Predictor, predictions: Predictions) -> Iterator[list]:
+    separator = predictor.run.manifest.settings.data.label_separator
+    columns = predictions.cases, predictions.labels, predictions.probabilities.tolist()
+    for case, label, probabilities in zip(*columns, strict=True):
+        shown = separator.join(label) if isinstance(label, list) else label
+        shown = float(f"{shown:.7g}") if isinstance(shown, float) else shown
+        yield [case, shown, *(float(f"{p:.7g}") for p in probabilities)]
+
+
+def _stream(predictor: Predictor, inputs: Iterable[tuple[str, Example | None]]) -> Iterator[list]:
+    inputs = iter(inputs)
+    skipped = ["skipped", "", *[""] * len(predictor.classes)]
+    while chunk := list(itertools.islice(inputs, CHUNK)):
+        examples = (example for _, example in chunk if example is not None)
+        rows = _rows(predictor, predictor.predict_examples(examples))
+        for name, example in chunk:
+            yield [name, *(skipped if example is None else next(rows))]

@@ -1,0 +1,94 @@
+"""A temperature for each case and a decision threshold for each class, fitted on validation."""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from data_pipelines import missing
+from data_pipelines.dataset import Task
+from data_pipelines.errors import UserError
+from mmprompt_jax.config.settings import CalibrationSettings
+from mmprompt_jax.runs.case_logits import CaseLogits
+from mmprompt_jax.runs.folder import CALIBRATION, RunFolder
+from mmprompt_jax.tasks import metrics, scoring
+
+TEMPERATURES = np.geomspace(0.25, 8, 101)
+MIN_EXAMPLES = 20  # A case with fewer keeps the temperature 1.
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    temperatures: list[float]
+    thresholds: list[float]  # On the logits once divided by the temperature; 0 is probability 0.5.
+
+    def temper(
+        self, logits: Float[np.ndarray, "N C"], cases: Int[np.ndarray, "N"]
+    ) -> Float[np.ndarray, "N C"]:
+        """Returns the logits that give probabilities."""
+        return logits / np.take(self.temperatures, cases)[:, None]
+
+    def margins(
+        self, logits: Float[np.ndarray, "N C"], cases: Int[np.ndarray, "N"]
+    ) -> Float[np.ndarray, "N C"]:
+        """Returns the logits that give decisions."""
+        return self.temper(logits, cases) - self.thresholds
+
+    def scores(
+        self,
+        task: Task,
+        modalities: tuple[str, ...],
+        stored: CaseLogits,
+        cases: Int[np.ndarray, "N"],
+    ) -> dict[str, float | None]:
+        """Returns the main score of the fitted decisions, for all examples and for each case."""
+        margins, labels = self.margins(stored.select(cases), cases), stored.index.labels
+        assert labels is not None
+        return scoring.summarize(task, modalities, margins, labels, cases)["scores"]
+
+    def save(self, folder: RunFolder) -> None:
+        folder.write_json(CALIBRATION, dataclasses.asdict(self))
+
+    @classmethod
+    def load(cls, folder: RunFolder) -> "Calibration | None":
+        if not folder.has(CALIBRATION):
+            return None
+        stored = folder.read_json(CALIBRATION)
+        return cls(stored["temperatures"], stored["thresholds"])
+
+
+def check(settings: CalibrationSettings, task: Task) -> None:
+    if settings.thresholds and task.kind != "multi_label":
+        raise UserError("calibration.thresholds is for tasks with several labels to an example.")
+    if settings.temperatures and task.kind not in ("single_label", "multi_label"):
+        raise UserError(f"calibration.temperatures does not apply to a {task.kind} task.")
+
+
+def fit(
+    settings: CalibrationSettings, task: Task, val: CaseLogits, cases: Int[np.ndarray, "N"]
+) -> Calibration:
+    """`cases` are validation's own. Whatever they hide stays hidden."""
+    labels, (_, case_count, classes) = val.index.labels, val.logits.shape
+    assert labels is not None
+    fitted = Calibration([1.0] * case_count, [0.0] * classes)
+    for case in range(case_count * settings.temperatures):
+        rows = (cases == case) | (cases == missing.COMPLETE)
+        if rows.sum() >= MIN_EXAMPLES:
+            logits = val.logits[rows, case]
+            losses = [metrics.scores(task, logits / t, labels[rows])["loss"] for t in TEMPERATURES]
+            fitted.temperatures[case] = float(TEMPERATURES[np.array(losses, float).argmin()])
+    if settings.thresholds:
+        tempered = fitted.temper(val.select(cases), cases)
+        fitted.thresholds[:] = map(best_threshold, tempered.T, labels.T.astype(bool))
+    return fitted
+
+
+def best_threshold(logits: Float[np.ndarray, "N"], truth: Bool[np.ndarray, "N"]) -> float:
+    """Returns the cut with the highest F1, midway between the two examples that it separates."""
+    if not truth.any():
+        return 0.0
+    levels = np.unique(logits)
+    cuts = np.concatenate([[levels[0] - 1], (levels[:-1] + levels[1:]) / 2])
+    said = len(logits) - np.searchsorted(np.sort(logits), cuts)
+    hits = truth.sum() - np.searchsorted(np.sort(logits[truth]), cuts)
+    return float(cuts[np.argmax(hits / (said + truth.sum()))])

@@ -1,0 +1,112 @@
+"""Scores. All but the errors are fractions, and one that the examples do not define is None."""
+
+import numpy as np
+from jaxtyping import Bool, Float, Shaped
+
+from data_pipelines.dataset import UNKNOWN_ANSWER, Task
+from mmprompt_jax.tasks import objectives
+
+Scores = dict[str, float | None]
+
+LOWER_IS_BETTER = ("mae", "loss")
+
+
+def scores(
+    task: Task, logits: Float[np.ndarray, "N C"], labels: Shaped[np.ndarray, "N ..."]
+) -> Scores:
+    """Returns every metric of the task, and the mean loss."""
+    predicted, log_p = objectives.decide(task, logits), objectives.log_probabilities(task, logits)
+    found: Scores
+    if task.kind == "multi_label":
+        truth = labels.astype(bool)
+        log_likelihood = np.where(truth, log_p, objectives.log_probabilities(task, -logits))
+        return {**f1_scores(predicted, truth), "loss": float(-log_likelihood.mean())}
+    if task.kind == "regression":
+        error = float(np.abs(predicted - labels).mean())
+        found = {"mae": error, "correlation": correlation(predicted, labels)}
+        return {**found, **sentiment_scores(predicted, labels), "loss": error / task.spread}
+    found = {"accuracy": float(np.mean(predicted == labels))}
+    if task.kind == "multiple_choice":
+        is_right = np.eye(len(task.classes), dtype=bool)[labels]
+        losses = np.logaddexp(0, np.where(is_right, -logits, logits))
+        return {**found, "loss": float(losses[is_right].mean() + losses[~is_right].mean()) / 2}
+    if len(task.classes) == 2:
+        # By the margin, since probabilities tie once they round to 0 or 1.
+        found["auroc"] = auroc(logits[:, 1] - logits[:, 0], labels == 1)
+    known = np.flatnonzero(labels != UNKNOWN_ANSWER)
+    return {**found, "loss": float(-log_p[known, labels[known]].mean()) if len(known) else None}
+
+
+def scores_by_kind(
+    task: Task,
+    logits: Float[np.ndarray, "N C"],
+    labels: Shaped[np.ndarray, "N ..."],
+    kinds: Shaped[np.ndarray, "N"],
+) -> dict[str, dict[str, float | None]]:
+    """Scores each type of question. "Audio/Counting" counts towards "Audio" as well."""
+    families = np.char.partition(kinds, "/")[:, 0]
+    members = {str(x): (kinds == x) | (families == x) for x in np.union1d(kinds, families) if x}
+    return {
+        kind: {
+            "score": scores(task, logits[rows], labels[rows])[task.metric],
+            "count": int(rows.sum()),
+        }
+        for kind, rows in members.items()
+    }
+
+
+def merit(task: Task, found: Scores) -> float:
+    """Orders checkpoints, higher being better: by the main metric or, if undefined, the loss."""
+    main, loss = found[task.metric], found["loss"]
+    if main is not None:
+        return -main if task.metric in LOWER_IS_BETTER else main
+    assert loss is not None
+    return -loss
+
+
+def correlation(a: Float[np.ndarray, "N"], b: Float[np.ndarray, "N"]) -> float | None:
+    return float(np.corrcoef(a, b)[0, 1]) if np.ptp(a) and np.ptp(b) else None
+
+
+def sentiment_scores(predicted: Float[np.ndarray, "N"], truth: Float[np.ndarray, "N"]) -> Scores:
+    """Scores the sign under each convention for a neutral 0: left out, positive or negative."""
+    conventions = {
+        "nonzero": (predicted[truth != 0] > 0, truth[truth != 0] > 0),
+        "nonnegative": (predicted >= 0, truth >= 0),
+        "positive": (predicted > 0, truth > 0),
+    }
+    found: Scores = {}
+    for name, (said, meant) in conventions.items():
+        found |= dict.fromkeys(f"{name}_{metric}" for metric in ("accuracy", "f1", "weighted_f1"))
+        if len(meant):
+            both = np.stack([~said, said], axis=1), np.stack([~meant, meant], axis=1)
+            found[f"{name}_accuracy"] = float(np.mean(said == meant))
+            found[f"{name}_f1"] = float(f1(*both, axis=0)[1])
+            found[f"{name}_weighted_f1"] = f1_scores(*both)["weighted_f1"]
+    return found
+
+
+def f1(
+    predicted: Bool[np.ndarray, "N C"], truth: Bool[np.ndarray, "N C"], axis: int | None
+) -> np.ndarray:
+    """With nothing true and nothing predicted it is 0, as in scikit-learn."""
+    return 2 * (predicted & truth).sum(axis) / np.maximum(predicted.sum(axis) + truth.sum(axis), 1)
+
+
+def f1_scores(predicted: Bool[np.ndarray, "N C"], truth: Bool[np.ndarray, "N C"]) -> Scores:
+    by_class, support = f1(predicted, truth, axis=0), truth.sum(0)
+    return {
+        "macro_f1": float(by_class.mean()),
+        "micro_f1": float(f1(predicted, truth, axis=None)),
+        "weighted_f1": float(by_class @ support / max(support.sum(), 1)),
+        "samples_f1": float(f1(predicted, truth, axis=1).mean()),
+    }
+
+
+def auroc(margins: Float[np.ndarray, "N"], positive: Bool[np.ndarray, "N"]) -> float | None:
+    """The chance that a positive example outranks a negative one, a tie counting half."""
+    positives, negatives = margins[positive], np.sort(margins[~positive])
+    if not (len(positives) and len(negatives)):
+        return None
+    beaten = np.searchsorted(negatives, positives) + np.searchsorted(negatives, positives, "right")
+    return float(beaten.mean() / (2 * len(negatives)))

@@ -1,0 +1,63 @@
+"""Runs the backbone once for all epochs, where nothing below the head can change."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from data_pipelines.batching.collate import Arrays
+from data_pipelines.batching.shaping import Shape, Sizes
+from data_pipelines.dataset import Example, Index, Split
+from mmprompt_jax.assembly.engine import Engine
+from mmprompt_jax.evaluation.forward import Scorer
+from mmprompt_jax.pretrained.parts import Params
+
+
+def are_constant(engine: Engine, trainable: Params) -> bool:
+    return set(trainable) == {"head"} and engine.model.dropout == 0
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureLayout:
+    width: int
+
+    def sizes(self, index: Index, cases: Int[np.ndarray, "N"]) -> Sizes:
+        return Sizes(np.zeros_like(cases), np.ones_like(cases))
+
+    def row_tokens(self, group: int, length: int) -> int:
+        return 1
+
+    def collate(self, rows: Sequence[Example], image_sizes: np.ndarray, shape: Shape) -> Arrays:
+        filler = np.zeros(self.width, np.float32)
+        return {"pooled": np.stack([row.features.get("pooled", filler) for row in rows])}
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureSplit:
+    """Stands in for a split, with the backbone's output in place of each example."""
+
+    original: Split
+    table: Float[np.ndarray, "N K D"]
+
+    @property
+    def index(self) -> Index:
+        return self.original.index
+
+    def read(self, requests: Iterable[tuple[int, int]]) -> Iterator[Example]:
+        return (Example(features={"pooled": self.table[request]}) for request in requests)
+
+    def text(self, position: int) -> str:
+        return self.original.text(position)
+
+
+def compute(
+    scorer: Scorer, frozen: Params, split: Split, wanted: Bool[np.ndarray, "N K"]
+) -> FeatureSplit:
+    return FeatureSplit(split, scorer.run_every_case(frozen, split, wanted, method="features"))
+
+
+def head_engine(engine: Engine) -> Engine:
+    """Returns an engine that takes a `FeatureSplit`."""
+    layout = FeatureLayout(engine.model.module.backbone.width)
+    return dataclasses.replace(engine, model=dataclasses.replace(engine.model, layout=layout))
