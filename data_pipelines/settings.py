@@ -38,6 +38,7 @@ class DataSettings:
     path: str = ""  # The folder as downloaded, or a single table.
     cache_dir: str = ""  # For prepared data; "" is $MMPROMPT_CACHE/data or ~/.cache/mmprompt/data.
     max_text_length: int = 128  # In tokens, special ones included; longer texts are cut.
+    max_unknown_share: float = 0.2  # Of the tokens, that may be unknown to the tokenizer.
     image_size: int = 0  # In pixels; 0 is the backbone's own.
     columns: Columns = Columns()  # What a table calls its columns.
     encoding: str = ""  # Of a text table; "" accepts UTF-8, UTF-16 and Windows-1252.
@@ -73,6 +74,10 @@ class DataSettings:
             raise UserError(
                 "data.val_share and data.test_share must be above 0 and add up to less than 1, "
                 f"not {self.val_share} and {self.test_share}."
+            )
+        if not 0 <= self.max_unknown_share <= 1:
+            raise UserError(
+                f"data.max_unknown_share must be between 0 and 1, not {self.max_unknown_share}."
             )
         if not self.label_separator:
             raise UserError("data.label_separator cannot be empty.")
