@@ -41,7 +41,9 @@ class DataSettings:
     max_unknown_share: float = 0.2  # Of the tokens, that may be unknown to the tokenizer.
     image_size: int = 0  # In pixels; 0 is the backbone's own.
     columns: Columns = Columns()  # What a table calls its columns.
-    encoding: str = ""  # Of a text table; "" accepts UTF-8, UTF-16 and Windows-1252.
+    encoding: str = ""  # Of a text table; "" detects it.
+    # Between commas. A table's cell that is one of these is empty, unless it is an id.
+    missing_markers: str = r"NA,N/A,n/a,#N/A,<NA>,NaN,nan,NULL,null,\N"
     # auto goes by a table's labels.
     task: Literal["auto", "single_label", "multi_label", "regression"] = "auto"
     label_separator: str = "|"  # Between the labels of one row.
@@ -87,6 +89,22 @@ class DataSettings:
             raise UserError(
                 f"data.encoding cannot be {self.encoding!r}: give a name such as utf-8 or cp1251."
             ) from None
+
+    def refuse_unused(self) -> None:
+        """Apart from `__post_init__`, since a stored run with such a setting must still open."""
+        is_table, is_memes = self.name == "table", self.name == "hateful_memes"
+        needs = {
+            "features": (self.template or not self.features, "a config under qap/"),
+            "frames": (self.template, "a config under qap/"),
+            "path": (self.name != "demo", "a data.name other than demo"),
+            "columns": (is_table, "data.name=table"),
+            "plots": (self.name == "mmimdb", "data.name=mmimdb"),
+            "memes_val": (is_memes, "data.name=hateful_memes"),
+            "memes_test": (is_memes, "data.name=hateful_memes"),
+        }
+        for key, (is_used, needed) in needs.items():
+            if not is_used and getattr(self, key) != getattr(DataSettings, key):
+                raise UserError(f"data.{key} is set, but would be ignored: it needs {needed}.")
 
     @property
     def slots(self) -> list[str]:

@@ -56,6 +56,8 @@ class Source:
     modalities: tuple[str, ...] = IMAGE_TEXT
     # An answer that is no class is dropped in training and counts as missed elsewhere.
     open_ended: bool = False
+    notes: Callable[[], list[str]] = list  # How the rows were read; complete once they all are.
+    unread: tuple[str, ...] = ()  # Sentences that list the files which were passed over.
 
 
 def mark_repeated_ids(rows: Iterable[Row]) -> Iterator[Row]:
