@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 
 from data_pipelines import missing
 from data_pipelines.dataset import Index, Task
+from data_pipelines.formats import text_table
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.tasks import weighted
 
@@ -76,7 +77,5 @@ def table(summary: Mapping[str, Any], metric: str) -> str:
         [f"{rate:.1f}", *map(cell, points)]
         for rate, *points in zip(RATES, *summary.values(), strict=True)
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
     note = f"The mean {metric} over {len(MASK_SEEDS)} masks, and the middle 95% of them."
-    return "\n".join([*lines, note])
+    return f"{text_table.plain(rows)}\n{note}"

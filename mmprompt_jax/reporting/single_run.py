@@ -71,7 +71,7 @@ def _cases(manifest: Manifest, summary: dict[str, Any], split: str) -> Table:
     kinds = {
         "scores": f"{wording.split_title(split)} {unit.name}",
         "calibrated": "Calibrated",
-        "every_case": "If all were",
+        "every_case": "Simulated",
     }
     kinds = {kind: title for kind, title in kinds.items() if summary.get(kind)}
     header = ["Case", "Examples", *kinds.values()]
@@ -82,9 +82,7 @@ def _cases(manifest: Manifest, summary: dict[str, Any], split: str) -> Table:
     rule = getattr(manifest.settings.missing, split)
     caption = f"The best checkpoint, at missing type {rule.type} and rate {100 * rule.rate:g}%."
     caption += f" {wording.CALIBRATED}" * ("calibrated" in kinds)
-    caption += " The last column puts every complete example in that case." * (
-        "every_case" in kinds
-    )
+    caption += " “Simulated” puts every complete example in that case." * ("every_case" in kinds)
     return Table("cases", "Scores for each case", caption, header, rows, 1)
 
 

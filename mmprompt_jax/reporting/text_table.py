@@ -4,18 +4,15 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
-_LATEX = {
-    **{char: f"\\{char}" for char in "&%$#_{}"},
-    **{char: f"{{{char}}}" for char in "[]*"},  # After a row's \\ they would be its arguments.
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-    "\N{EN DASH}": "--",
-}
+import tabulate
+
+from data_pipelines.formats.text_table import plain
+
+# What tabulate leaves unescaped. After a row's \\ a bracket or a star would be its argument.
+_LATEX = str.maketrans(
+    {char: f"{{{char}}}" for char in "[]*"}
+    | {"|": r"\textbar{}", "±": r"$\pm$", "\N{EN DASH}": "--"}
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,40 +25,21 @@ class Table:
     labels: int  # The first so many columns hold words, and the others numbers.
 
     def markdown(self) -> str:
-        def line(cells: Sequence[str]) -> str:
-            return f"| {' | '.join(map(_markdown, cells))} |"
-
-        rule = "|" + "---|" * self.labels + "---:|" * (len(self.header) - self.labels)
-        lines = [line(self.header), rule, *map(line, self.rows), "", _markdown(self.caption), ""]
-        return "\n".join(lines)
+        rows = [list(map(_markdown, row)) for row in (self.header, *self.rows)]
+        return f"{plain(rows, self.labels, 'pipe')}\n\n{_markdown(self.caption)}\n"
 
     def latex(self) -> str:
-        def line(cells: Sequence[str]) -> str:
-            return " & ".join(map(_latex, cells)) + r" \\"
-
-        columns = "l" * self.labels + "r" * (len(self.header) - self.labels)
-        return "\n".join(
-            [
-                r"% Needs \usepackage{booktabs}.",
-                r"\begin{table}",
-                r"\centering",
-                rf"\caption{{{_latex(f'{self.title}. {self.caption}')}}}",
-                rf"\begin{{tabular}}{{{columns}}}",
-                r"\toprule",
-                line(self.header),
-                r"\midrule",
-                *map(line, self.rows),
-                r"\bottomrule",
-                r"\end{tabular}",
-                r"\end{table}",
-                "",
-            ]
-        )
+        rows = [list(map(_one_line, row)) for row in (self.header, *self.rows)]
+        escapes = str.maketrans(tabulate.LATEX_ESCAPE_RULES)
+        caption = _one_line(f"{self.title}. {self.caption}").translate(escapes)
+        lines = [r"% Needs \usepackage{booktabs}.", r"\begin{table}", r"\centering"]
+        lines += [rf"\caption{{{caption}}}", plain(rows, self.labels, "latex_booktabs")]
+        return "\n".join([*lines, r"\end{table}", ""]).translate(_LATEX)
 
 
 def _markdown(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", _one_line(text))
 
 
-def _latex(text: str) -> str:
-    return " ".join(text.split()).translate(str.maketrans(_LATEX))
+def _one_line(text: str) -> str:
+    return " ".join(text.split())

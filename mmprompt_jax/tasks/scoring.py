@@ -9,6 +9,7 @@ from jaxtyping import Float, Int, Shaped
 from data_pipelines import missing
 from data_pipelines.dataset import Task
 from data_pipelines.errors import UserError
+from data_pipelines.formats import text_table
 from mmprompt_jax.tasks import metrics
 
 
@@ -45,32 +46,48 @@ def as_results(split: str, summary: dict[str, Any]) -> dict[str, Any]:
 
 def table(results: dict[str, Any], split: str) -> str:
     """Lays out one split of results.json for the console."""
-    metric, found, forced = results["metric"], results["metrics"][split], {}
+    metric, found = results["metric"], results["metrics"][split]
     shown = [metric, *(name for name in found["all"] if name not in (metric, "loss"))][:3]
-    rows = [[split, "examples", *shown]]
-    calibrated = results.get("calibrated", {}).get(split, {})
-    rows[0] += ["calibrated"] * bool(calibrated)
-    if split in results.get("every_case", {}):
-        forced = results["every_case"][split]
-        rows[0].append("if all were")
+    columns = {name: {case: x and x[name] for case, x in found.items()} for name in shown}
+    for title, kind in ("calibrated", "calibrated"), ("simulated", "every_case"):
+        if scores := results.get(kind, {}).get(split):
+            columns[title] = scores
+    rows = [[split, "examples", *columns]]
     for case, count in results["counts"][split].items():
-        row = [case + "*" * (case in results["untrained_cases"]), str(count)]
-        row += [_number((found[case] or {}).get(name)) for name in shown]
-        row += [_number(calibrated.get(case))] * bool(calibrated)
-        rows.append(row + [_number(forced.get(case))] * bool(forced))
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
-    if forced:
-        lines.append(
-            f"The last column is the {metric} with every complete example put in that case."
-        )
+        name = case + "*" * (case in results["untrained_cases"])
+        rows.append([name, str(count), *(_number(x.get(case)) for x in columns.values())])
+    lines = [text_table.plain(rows)]
+    if "simulated" in columns:
+        lines.append(f"simulated: the {metric} with every complete example put in that case.")
     if results["untrained_cases"]:
         lines.append("* Training never saw this case.")
+    lines += caveats(results, split)
     if kinds := results.get("by_type", {}).get(split):
-        width = max(map(len, kinds))
-        lines += ["", f"{metric} by type of question:"]
-        lines += [f"{k:{width}}  {x['count']:8}  {_number(x['score'])}" for k, x in kinds.items()]
+        rows = [[kind, str(x["count"]), _number(x["score"])] for kind, x in kinds.items()]
+        lines += ["", text_table.plain([["type of question", "examples", metric], *rows])]
     return "\n".join(lines)
+
+
+def caveats(results: dict[str, Any], split: str) -> list[str]:
+    """Returns what a reader of a split's score has to know, a sentence for each thing."""
+    lines, total = [], results["counts"][split]["all"]
+    seen = results.get("seen_in_training", {}).get(split, 0)
+    if seen is None:
+        lines.append("The run has no record of its training rows, so it may have seen these.")
+    elif seen:
+        lines.append(
+            f"Training saw {seen:,} of these {total:,} {split} rows, or rows with the same "
+            "content, which can flatter the score."
+        )
+    if alone := results.get("case_alone", {}).get(split):
+        lines.append(
+            "The missing case alone predicts the label: knowing only what a row lacks in the "
+            f"data gives {results['metric']} {alone['score']:.4f}, and knowing nothing "
+            f"{alone['baseline']:.4f}."
+        )
+    if cut := [f"{n:,} in {name}" for name, n in results.get("cut_texts", {}).items() if n]:
+        lines.append(f"Texts cut to data.max_text_length: {', '.join(cut)}.")
+    return lines
 
 
 def _number(score: float | None) -> str:

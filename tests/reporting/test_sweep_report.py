@@ -95,7 +95,8 @@ def test_the_files_agree_with_the_runs(tmp_path):
     mean, spread = statistics.mean(scores[6:]), statistics.stdev(scores[6:])
     cell = f"{100 * mean:.2f} ± {100 * spread:.2f}"
     assert cell in page
-    assert f"| Input-level | accuracy (%) | {cell} |" in (tmp_path / "tables/scores.md").read_text()
+    markdown = " ".join((tmp_path / "tables/scores.md").read_text().split())
+    assert f"| Input-level | accuracy (%) | {cell} |" in markdown
     assert cell.replace("±", r"$\pm$") in (tmp_path / "tables/scores.tex").read_text()
     assert (tmp_path / "figures/robustness.pdf").read_bytes().startswith(b"%PDF")
     assert page.count("src=") == page.count('src="data:') == 2 and "href=" not in page
@@ -209,7 +210,7 @@ def test_users_text_stays_text(tmp_path):
     made_up.sweep("demo", tmp_path, {"train.test": False}, {"data.columns.text": [text, "plain"]})
     page = mmprompt_jax.report(tmp_path).read_text()
     assert "<b>" not in page and html.escape(text) in page
-    latex = r"=\textless{}b\textgreater{}\&\$\textbackslash{}oops\{\_\}\$\textbar{}\%"
+    latex = r"=\ensuremath{<}b\ensuremath{>}\&\$\textbackslash{}oops\{\_\}\$\textbar{}\%"
     assert latex in (tmp_path / "tables/scores.tex").read_text()
     assert r"=\<b\>\&\$\\oops{\_}\$\|%" in (tmp_path / "tables/scores.md").read_text()
     assert rows_of(tmp_path)[0]["data.columns.text"] == f"'{text}"
