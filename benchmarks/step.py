@@ -1,4 +1,4 @@
-"""Whole training steps of full-size ViLT, side by side: ours and two PyTorch baselines."""
+"""Whole training steps of full-size ViLT, side by side: ours and three PyTorch baselines."""
 
 import argparse
 import functools
@@ -10,7 +10,7 @@ import sys
 from benchmarks.turns import Measurement, take_turns
 from benchmarks.workload import TINY_VILT, VILT, WORKLOADS, useful_flops
 
-CONTENDERS = ("ours", "torch_padded", "torch_tuned")
+CONTENDERS = ("ours", "torch_padded", "torch_tuned", "torch_sorted")
 
 
 def measure(contender: str, name: str, config: dict, attention: str, whole: bool) -> Measurement:
@@ -21,7 +21,7 @@ def measure(contender: str, name: str, config: dict, attention: str, whole: bool
     else:
         from benchmarks import torch_steps
 
-        found = yield from torch_steps.measure(WORKLOADS[name], config, contender == "torch_tuned")
+        found = yield from torch_steps.measure(WORKLOADS[name], config, contender)
     print(f"{name}, {contender}: {found['rate']:.4g} examples/s", flush=True)
     unit = 1 if sys.platform == "darwin" else 1024
     return {**found, "host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}

@@ -18,12 +18,13 @@ from mmprompt_jax.runtime import allocator
 
 Batch = dict[str, Tensor]
 
-GROUP = 32  # The tuned baseline pads to the longest of this many examples.
+GROUP = 32  # `torch_tuned` pads to the longest of this many examples.
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 
 
-def measure(workload: Workload, config: dict, tuned: bool) -> Measurement:
+def measure(workload: Workload, config: dict, contender: str) -> Measurement:
+    tuned = contender != "torch_padded"
     torch.manual_seed(0)
     model = (Tuned if tuned else Padded)(workload, config).to(DEVICE).train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -34,6 +35,9 @@ def measure(workload: Workload, config: dict, tuned: bool) -> Measurement:
         positions = workloads.stratified(split, GROUP if tuned else 4)
 
     def micro_batches(rows: int) -> list[Batch]:
+        if contender == "torch_sorted":
+            planned = workloads.sorted_micro_batches(split, rows, None if ON_GPU else GROUP)
+            return [_collate(split, *micro) for micro in planned[: len(positions) // rows]]
         found = []
         for group in np.split(positions, max(1, len(positions) // max(rows, GROUP))):
             longest = workloads.real_tokens(split)[0][group].max()
@@ -47,7 +51,7 @@ def measure(workload: Workload, config: dict, tuned: bool) -> Measurement:
 
     if ON_GPU:
         rates = {}
-        for rows in (32, 64, 128, 256) if tuned else (8, 16, 32, 64, 128):
+        for rows in (16, 32, 64, 128, 256) if tuned else (8, 16, 32, 64, 128):
             try:
                 batches = micro_batches(rows)
                 rate(batches)  # Compiles and warms up.
@@ -55,9 +59,9 @@ def measure(workload: Workload, config: dict, tuned: bool) -> Measurement:
             except torch.OutOfMemoryError:
                 break
     else:
-        # The tuned baseline gets the allocator that we use.
+        # The tuned baselines get the allocator that we use.
         keeping = allocator.keeping_freed_memory if tuned else contextlib.nullcontext
-        # All micro-batches of a size cost the same here, so one of each is enough to choose by.
+        # The first micro-batch has the same length at every size, so it is enough to choose by.
         sizes = (8, 4, 2, 1) if tuned else (2, 1)
         with keeping("cpu"):
             rate(micro_batches(sizes[0] if tuned else 1)[:1])
@@ -65,7 +69,7 @@ def measure(workload: Workload, config: dict, tuned: bool) -> Measurement:
         with keeping("cpu"):
             batches = micro_batches(rows)
             if tuned:  # Its heap has to grow once more.
-                rate(batches[:1])
+                rate(batches[-1:])
             rates = {rows: (yield from _time_in_turns(model, optimizer, batches))}
     best = max(rates, key=rates.__getitem__)
     return {

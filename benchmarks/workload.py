@@ -98,6 +98,23 @@ def stratified(split: MemorySplit, count: int) -> Int[np.ndarray, "n"]:
     return order[((np.arange(count) + 0.5) * len(order) / count).astype(int)]
 
 
+def sorted_micro_batches(
+    split: MemorySplit, rows: int, examples: int | None = None
+) -> list[tuple[Int[np.ndarray, "rows"], int]]:
+    """Sorts each batch by length, and returns each micro-batch's examples and text length.
+
+    With `examples`, returns a sample of that size: one micro-batch for each band of length, padded
+    to the band's mean, so that the rare long texts count as much as they should.
+    """
+    lengths = real_tokens(split)[0]
+    order = np.lexsort((lengths, np.arange(len(lengths)) // BATCH_SIZE)).reshape(-1, rows)
+    longest = lengths[order].max(1)
+    if examples is None:
+        return list(zip(order, longest.tolist(), strict=True))
+    bands = np.split(np.argsort(longest, kind="stable"), examples // rows)
+    return [(order[band[0]], round(longest[band].mean())) for band in bands]
+
+
 def useful_flops(split: MemorySplit, config: dict) -> float:
     """Returns the mean FLOPs of the matrix products that one example's gradient needs.
 
