@@ -80,20 +80,22 @@ def test_no_work_is_done_for_frozen_weights_or_below_the_first_prompt(table):
     assert late[2] < frozen[2] < 0.75 * tuned[2]
 
 
-def test_the_backbone_is_untouched_and_has_no_optimiser_state(table):
+def test_every_step_uses_the_pretrained_backbone_which_has_no_optimiser_state(table):
     engine, pretrained = harness.build(tiny.overrides(table))
     params, weights = harness.random_parameters(engine, pretrained)
-    frozen = engine.place_frozen(jax.tree.map(np.copy, weights))
-    stepper = step.Stepper.create(engine, OptimizerSettings(warmup=0), 3, params, frozen)
-    shape = Shape(0, 6, 20)
+    settings, shape = OptimizerSettings(warmup=0), Shape(0, 6, 20)
+    stepper = step.Stepper.create(engine, settings, 3, params, engine.place_frozen(weights))
     batch = harness.arrays(engine, harness.random_split(pretrained), shape, np.arange(6))
-    losses = []
+    with_pretrained = jax.jit(lambda params: step.weighted_loss(params, weights, batch, engine))
+    losses, expected = [], []
     for _ in range(3):
+        expected.append(float(with_pretrained(jax.device_get(stepper.state.params))))
         stepper.add(shape, batch)
         losses.append(float(stepper.finish().loss))
 
     assert losses[2] < losses[1] < losses[0]
-    jax.tree.map(np.testing.assert_array_equal, jax.device_get(stepper.frozen), weights)
+    # Had a step changed the backbone, the pretrained one would no longer give its loss.
+    assert losses == pytest.approx(expected, rel=1e-5)
     moments = [x for x in jax.tree.leaves(stepper.state.optimizer) if x.ndim]
     assert stepper.state.params.keys() == {"prompts", "head"}
     assert assemble.count(moments) == 2 * assemble.count(params)
