@@ -1,14 +1,14 @@
 """Checks the fast path on this machine's accelerator. Needs no TensorFlow and no downloads.
 
-1. bfloat16, with and without the fused attention kernel, against the padded float32 twin.
-2. A short run of `train` itself on generated data, whose loss must fall.
+1. bfloat16, with and without the fused attention kernel, against padded float32.
+2. Short runs of `train` itself, with and without that kernel, whose loss must fall.
 """
 
 import argparse
 import dataclasses
 import json
+import logging
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,9 @@ from benchmarks.random_vilt import RandomVilt
 from benchmarks.workload import TINY_VILT, VILT, WORKLOADS, Workload
 from data_pipelines.batching.batches import MicroBatch
 from data_pipelines.batching.shaping import Shape
-from mmprompt_jax.assembly.engine import Engine
+from mmprompt_jax.assembly import compiling
+from mmprompt_jax.assembly.engine import Engine, fused_kernel
+from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runs.folder import HISTORY, RunFolder
 from mmprompt_jax.training import job, step
 
@@ -31,9 +33,16 @@ TINY = dataclasses.replace(FULL_SIZE[0], image_size=(64, 96)), {**TINY_VILT, "im
 TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2}
 
 
+@compiling.jit()
+def _differentiate(params: Params, frozen: Params, batch: dict, engine: Engine) -> Params:
+    loss, grads = jax.value_and_grad(step.weighted_loss)(params, frozen, batch, engine)
+    return {"loss": loss, **grads}
+
+
 def agreement(workload: Workload, config: dict, overrides: dict) -> dict[str, dict[str, float]]:
     """Returns each path's errors in the loss and the gradients, with dropout on."""
-    bench = RandomVilt(workload, config, {"prompt.start": "normal", **overrides})
+    prompts = {"prompt.start": "normal", "prompt.length": 15}  # Some layers' lengths are odd.
+    bench = RandomVilt(workload, config, {**prompts, **overrides})
     stepper, split = make_stepper(bench), workload.split(256)
     frozen = jax.device_put(bench.model.split(bench.vilt.weights)[1])
     positions = workloads.stratified(split, 14)
@@ -44,28 +53,28 @@ def agreement(workload: Workload, config: dict, overrides: dict) -> dict[str, di
     limit = workload.max_text_length + 1 + rule.max_patches
     rows = -(-16 // jax.device_count()) * jax.device_count()  # At least two are filler.
 
-    def differentiate(engine: Engine) -> dict[str, np.ndarray]:
-        shape = Shape(0, rows, limit if engine.padded else longest)
+    def arguments(engine: Engine) -> tuple:
+        shape = Shape(0, rows, engine.budget.round_up(limit if engine.padded else longest))
         ((_, batch),) = engine.load(split, lambda: [MicroBatch(shape, positions, cases, 1 / 14)])
-        compute = jax.jit(jax.value_and_grad(step.weighted_loss), static_argnums=3)
-        loss, grads = compute(stepper.state.params, frozen, batch, engine)
-        return {"loss": np.ravel(loss)} | {
-            k: np.asarray(ravel_pytree(g)[0]) for k, g in grads.items()
-        }
+        return stepper.state.params, frozen, batch, engine
 
     plain = dataclasses.replace(stepper.engine, attention="plain", dtype=jnp.float32)
     engines = {
-        "twin": dataclasses.replace(plain, padded=True),
+        "padded": dataclasses.replace(plain, padded=True),
         "float32 plain": plain,
         "bfloat16 plain": dataclasses.replace(plain, dtype=jnp.bfloat16),
     }
     if stepper.engine.attention != "plain":
         engines[f"{jnp.dtype(stepper.engine.dtype)} {stepper.engine.attention}"] = stepper.engine
-    with ThreadPoolExecutor() as pool:
-        found = dict(zip(engines, pool.map(differentiate, engines.values()), strict=True))
-    twin, norm = found.pop("twin"), np.linalg.norm
+    calls = {path: arguments(engine) for path, engine in engines.items()}
+    compiling.warm_up(stepper.engine, [(_differentiate, call) for call in calls.values()])
+    found = {
+        path: {part: np.asarray(ravel_pytree(x)[0]) for part, x in _differentiate(*call).items()}
+        for path, call in calls.items()
+    }
+    true, norm = found.pop("padded"), np.linalg.norm
     return {
-        path: {part: float(norm(x - twin[part]) / norm(twin[part])) for part, x in parts.items()}
+        path: {part: float(norm(x - true[part]) / norm(true[part])) for part, x in parts.items()}
         for path, parts in found.items()
     }
 
@@ -82,30 +91,37 @@ def short_run(workload: Workload, config: dict, overrides: dict) -> dict[str, fl
     return {"first_loss": first, "last_loss": last, "validation_auroc": results["val"]["all"]}
 
 
-def failures(errors: dict[str, dict[str, float]], run: dict[str, float]) -> list[str]:
+def failures(errors: dict[str, dict[str, float]], runs: dict[str, dict]) -> list[str]:
     found = [
         f"{path}: the error in {part} is {error:.2g}"
         for path, parts in errors.items()
         for part, error in parts.items()
         if not error <= TOLERANCES[path.split()[0]]
     ]
-    return found + ["the loss did not halve"] * (not run["last_loss"] < run["first_loss"] / 2)
+    return found + [
+        f"{kernel}: the loss did not halve"
+        for kernel, run in runs.items()
+        if not run["last_loss"] < run["first_loss"] / 2
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    kernel = {"gpu": "cudnn", "tpu": "splash"}.get(jax.default_backend(), "plain")
+    kernel = fused_kernel(jax.local_devices()[0]) or "plain"
     parser.add_argument("--attention", default=kernel, help="by default this platform's kernel")
     parser.add_argument("--tiny", action="store_true", help="a model small enough for a CPU")
     args = parser.parse_args()
     if jax.default_backend() == "cpu" and not args.tiny:
         raise SystemExit("JAX sees no accelerator. Install the cuda or tpu extra, or pass --tiny.")
-    size, overrides = TINY if args.tiny else FULL_SIZE, {"runtime.attention": args.attention}
-    errors = agreement(*size, overrides)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("mmprompt_jax").setLevel(logging.INFO)
+    size = TINY if args.tiny else FULL_SIZE
+    errors, runs = agreement(*size, {"runtime.attention": args.attention}), {}
     print(json.dumps(errors, indent=2), flush=True)
-    run = short_run(*size, overrides)
-    print(json.dumps(run, indent=2))
-    if found := failures(errors, run):
+    for kernel in dict.fromkeys(["plain", args.attention]):
+        runs[kernel] = short_run(*size, {"runtime.attention": kernel})
+        print(kernel, json.dumps(runs[kernel], indent=2), flush=True)
+    if found := failures(errors, runs):
         raise SystemExit("FAILED: " + "; ".join(found))
     print(f"All checks passed on {jax.devices()[0].device_kind}.")
 

@@ -46,7 +46,7 @@ def measure(workload: Workload, config: dict, attention: str, whole: bool) -> Me
     layout, budget = bench.model.layout, stepper.engine.budget
     shapes = sampler.choose_shapes(layout, budget, bench.settings.runtime.max_shapes)
     started = time.perf_counter()
-    stepper.compile(shapes, split.index)
+    stepper.warm_up(shapes, split.index)
     compile_seconds = time.perf_counter() - started
 
     def micro_batches(steps: range) -> Iterator[MicroBatch]:

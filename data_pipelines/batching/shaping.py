@@ -45,6 +45,11 @@ class Budget:
     overhead: int  # The fixed cost of launching one, as the tokens that would take as long.
     devices: int
     row_tokens: Callable[[int, int], int]  # From a group and a length; includes the prompts.
+    # Of every chosen length. Prompts are left out, since their number differs from layer to layer.
+    multiple: int = 1
+
+    def round_up(self, length: int) -> int:
+        return length + -length % self.multiple
 
     def device_tokens(self, shape: Shape) -> int:
         return shape.rows // self.devices * self.row_tokens(shape.group, shape.length)
@@ -123,18 +128,22 @@ class _GroupSearch:
         own = [np.sort(batch.lengths[batch.groups == group])[::-1] for batch in batches]
         most = max(1, *map(len, own))
         self.budget = budget
-        self.longest = int(population.lengths[population.groups == group].max())
+        self.longest = budget.round_up(int(population.lengths[population.groups == group].max()))
         self.lengths = np.stack([np.pad(x, (0, most - len(x)), constant_values=-1) for x in own])
 
         seen = np.concatenate([*own, [self.longest]])
         # Denser among the long examples, which are few but far apart.
         shares = 1 - np.linspace(0, 1, CANDIDATE_LENGTHS) ** 2
         self.candidates: list[Shape] = []
-        for length in np.unique(np.quantile(seen, shares, method="higher")).tolist():
+        quantiles = np.quantile(seen, shares, method="higher").tolist()
+        for length in sorted(set(map(budget.round_up, quantiles))):
             fit = max(1, budget.tokens // budget.row_tokens(group, length))
-            fit = min(fit, math.ceil(most / budget.devices))
-            for rows in np.unique(np.geomspace(1, fit, 12).round()):
-                self.candidates.append(Shape(group, int(rows) * budget.devices, length))
+            fit = min(fit, budget.round_up(math.ceil(most / budget.devices)))
+            # Rows in multiples align the dense layers, whatever prompts add to the length.
+            many = np.geomspace(1, max(1, fit // budget.multiple), 12).round() * budget.multiple
+            for rows in np.union1d(range(1, budget.multiple), many).astype(int).tolist():
+                if rows <= fit:
+                    self.candidates.append(Shape(group, rows * budget.devices, length))
 
     def extend(self, shapes: list[Shape]) -> _Choice:
         """Returns the best set that it finds with one shape more."""

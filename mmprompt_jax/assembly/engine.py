@@ -1,5 +1,6 @@
 """Fits a model to the hardware: precision, attention kernel and the size of a micro-batch."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Generator, Iterable
@@ -23,9 +24,13 @@ from mmprompt_jax.runtime import mesh as meshes
 from mmprompt_jax.runtime import processes
 
 # For a model of ViLT's size: the tokens beyond which a micro-batch is no faster, and the cost of
-# launching one, in tokens. They are estimates, which affect only the speed.
+# launching one, in tokens. On an H200 one takes 1.42 ms, plus 0.95 microseconds a token.
 CPU_TOKENS, CPU_OVERHEAD = 2048, 48
-ACCELERATOR_TOKENS, ACCELERATOR_OVERHEAD = 32768, 128
+ACCELERATOR_TOKENS, ACCELERATOR_OVERHEAD = 32768, 1500
+# Matrix units take multiples of this. At other sizes the compiler pads around each product.
+ACCELERATOR_MULTIPLE = 8
+# Tuning Triton's matrix products for each shape takes many minutes, so cuBLAS does them all.
+NVIDIA_OPTIONS = (("xla_gpu_enable_triton_gemm", False),)
 # What the backward pass keeps for each token and layer, in multiples of the width.
 STORED_WIDTHS = 40
 SMALL_MEMORY = 12 * 10**9  # Assumed of a device that does not tell its own.
@@ -40,8 +45,9 @@ class Engine:
     dtype: Any
     attention: str
     tokens: int
-    overhead: int
-    padded: bool = False  # Run the plain twin of the fast path.
+    accelerated: bool
+    compiler_options: tuple[tuple[str, Any], ...] = ()
+    padded: bool = False  # Skip no padding: the reference for the fast path.
 
     def __str__(self) -> str:
         kind = self.mesh.abstract_mesh.abstract_device.device_kind
@@ -52,7 +58,14 @@ class Engine:
 
     @property
     def budget(self) -> Budget:
-        return Budget(self.tokens, self.overhead, self.mesh.size, self.model.layout.row_tokens)
+        overhead = ACCELERATOR_OVERHEAD if self.accelerated else CPU_OVERHEAD
+        multiple = ACCELERATOR_MULTIPLE if self.accelerated else 1
+        return Budget(self.tokens, overhead, self.mesh.size, self.model.layout.row_tokens, multiple)
+
+    @functools.cached_property
+    def warm_shapes(self) -> dict[str, set[Shape]]:
+        """By method of the model, the shapes that are ready to score with."""
+        return collections.defaultdict(set)
 
     def needs_remat(self, shape: Shape) -> bool:
         """Only a single example that is over the budget is worth computing twice."""
@@ -79,10 +92,10 @@ class Engine:
 
         return meshes.place_state(jax.tree.map_with_path(cast, frozen), self.mesh)
 
-    def blank(self, shape: Shape, index: Index) -> dict[str, Array]:
-        """Returns a training micro-batch of filler rows, to compile with."""
+    def blank(self, shape: Shape, index: Index, training: bool) -> dict[str, Array]:
+        """Returns a micro-batch of filler rows, to warm up with."""
         nobody = np.zeros(0, int)
-        micro = batches.MicroBatch(shape, nobody, nobody, weight=1.0)
+        micro = batches.MicroBatch(shape, nobody, nobody, weight=float(training))
         rows = meshes.local_rows(self.mesh, shape.rows)
         return meshes.place_rows(
             batches.collate(micro, rows, [], index, self.model.layout), self.mesh
@@ -100,7 +113,6 @@ class Engine:
 
 def make_engine(model: Model, runtime: RuntimeSettings, mesh: jax.sharding.Mesh) -> Engine:
     device = mesh.local_devices[0]
-    on_cpu = device.platform == "cpu"
     specs = list(model.module.backbone.encoders.values())
     half = _has_bfloat16(device) if runtime.precision == "auto" else runtime.precision == "bfloat16"
     dtype = jnp.bfloat16 if half else jnp.float32
@@ -110,7 +122,8 @@ def make_engine(model: Model, runtime: RuntimeSettings, mesh: jax.sharding.Mesh)
         dtype=dtype,
         attention=_attention_kernel(runtime.attention, device, half, specs),
         tokens=runtime.token_budget or _token_budget(device, dtype, specs),
-        overhead=CPU_OVERHEAD if on_cpu else ACCELERATOR_OVERHEAD,
+        accelerated=device.platform != "cpu",
+        compiler_options=NVIDIA_OPTIONS if _cuda_generation(device) else (),
     )
 
 
@@ -126,18 +139,26 @@ def _cuda_generation(device: Any) -> int:
     return int(major) if major.isdigit() else 0
 
 
+def fused_kernel(device: Any) -> str | None:
+    """Returns the `runtime.attention` other than plain that this device has, if any."""
+    if _cuda_generation(device) >= 8:
+        return "cudnn"
+    return "splash" if device.platform == "tpu" else None
+
+
 def _attention_kernel(wanted: str, device: Any, half: bool, specs: list[EncoderSpec]) -> str:
-    # A kernel is the default only on hardware where benchmarks/accelerator_check.py has passed.
+    # cuDNN is faster, but has crashed in a first step. A kernel becomes the default only on
+    # hardware where benchmarks/accelerator_check.py has trained with it.
     if wanted == "auto":
         return "plain"
     head_widths = [spec.width // spec.heads for spec in specs]
     heads_fit = all(width % 8 == 0 and width <= 128 for width in head_widths)
-    if wanted == "cudnn" and not (half and heads_fit and _cuda_generation(device) >= 8):
+    if wanted == "cudnn" and not (half and heads_fit and fused_kernel(device) == wanted):
         raise UserError(
             "runtime.attention=cudnn needs an NVIDIA GPU (Ampere or later), bfloat16, and heads "
             "whose width is a multiple of 8, up to 128."
         )
-    if wanted == "splash" and device.platform != "tpu":
+    if wanted == "splash" and fused_kernel(device) != wanted:
         raise UserError(f"runtime.attention=splash needs a TPU, and this is a {device.platform}.")
     return wanted
 

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -13,7 +12,8 @@ from data_pipelines.batching import shaping
 from data_pipelines.batching.batches import MicroBatch
 from data_pipelines.batching.collate import possible_sizes
 from data_pipelines.batching.shaping import Shape, Sizes
-from data_pipelines.dataset import Split
+from data_pipelines.dataset import Index, Split
+from mmprompt_jax.assembly import compiling
 from mmprompt_jax.assembly.engine import Engine
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runtime import mesh
@@ -23,7 +23,7 @@ SAMPLE = 256
 IN_FLIGHT = 4
 
 
-@jax.jit(static_argnames=("engine", "method"))
+@compiling.jit(static=["method"])
 def forward(params: Params, batch: dict[str, Array], engine: Engine, method: str) -> Array:
     return mesh.replicate(engine.apply(params, batch, method=method)[0], engine.mesh)
 
@@ -43,6 +43,23 @@ class Scorer:
         sample = sizes.take(order[:: max(1, len(order) // SAMPLE)])
         return cls(engine, shaping.choose_shapes([sample], sizes, engine.budget, MAX_SHAPES))
 
+    def warm_up(self, params: Params, split: Split, cases: Int[np.ndarray, "N"]) -> None:
+        """Does now what the first `run` with these arguments would begin with."""
+        self._plan(params, split.index, cases, "__call__")
+
+    def _plan(
+        self, params: Params, index: Index, cases: Int[np.ndarray, "n"], method: str
+    ) -> list[tuple[Shape, Int[np.ndarray, "m"]]]:
+        """Returns the micro-batches, with their shapes warmed up."""
+        engine = self.engine
+        planned = shaping.plan(engine.model.layout.sizes(index, cases), self.shapes, engine.budget)
+        warm = engine.warm_shapes[method]
+        new = sorted({shape for shape, _ in planned} - warm)
+        blanks = (engine.blank(shape, index, training=False) for shape in new)
+        compiling.warm_up(engine, [(forward, (params, x, engine, method)) for x in blanks])
+        warm.update(new)
+        return planned
+
     def run(
         self,
         params: Params,
@@ -54,8 +71,7 @@ class Scorer:
     ) -> Float[np.ndarray, "n C"]:
         """Returns, in order, the logits of the examples at `positions`, or of all, in `cases`."""
         positions = np.arange(len(cases)) if positions is None else positions
-        sizes = self.engine.model.layout.sizes(split.index.take(positions), cases)
-        planned = shaping.plan(sizes, self.shapes, self.engine.budget)
+        planned = self._plan(params, split.index.take(positions), cases, method)
         micro_batches = [MicroBatch(shape, positions[own], cases[own]) for shape, own in planned]
         running: collections.deque[tuple[Array, int]] = collections.deque()
         done = []

@@ -13,6 +13,7 @@ Queries = Float[Array, "B Q H E"]
 Keys = Float[Array, "B S H E"]
 Weights = Float[Array, "B H Q S"]
 
+CUDNN_BLOCK = 8  # Its backward pass refuses odd lengths, which prompts and patches can make.
 SPLASH_BLOCK = 128
 
 
@@ -37,9 +38,11 @@ def plain_attention(
 def cudnn_attention(query: Queries, key: Keys, value: Keys, mask: Bool[Array, "B S"]) -> Queries:
     """Needs real keys side by side, since cuDNN takes lengths in place of a mask."""
     lengths = mask.sum(-1, dtype=jnp.int32)
-    return jax.nn.dot_product_attention(
-        query, key, value, key_value_seq_lengths=lengths, implementation="cudnn"
+    q, k, v = (_in_blocks(x, CUDNN_BLOCK) for x in (query, key, value))
+    output = jax.nn.dot_product_attention(
+        q, k, v, key_value_seq_lengths=lengths, implementation="cudnn"
     )
+    return output[:, : query.shape[1]]
 
 
 def splash_attention(
@@ -48,9 +51,7 @@ def splash_attention(
     """The Pallas kernel for TPUs. With `interpret` it runs, slowly, anywhere."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-    def in_blocks(x: Array) -> Array:
-        return jnp.pad(x, [(0, 0), (0, -x.shape[1] % SPLASH_BLOCK), *[(0, 0)] * (x.ndim - 2)])
-
+    in_blocks = functools.partial(_in_blocks, block=SPLASH_BLOCK)
     queries, heads, width = query.shape[1:]
     q, k, v = (in_blocks(x).swapaxes(1, 2) for x in (query * width**-0.5, key, value))
     full = splash.MultiHeadMask([splash.FullMask((q.shape[2], k.shape[2]))] * heads)
@@ -71,3 +72,8 @@ def fused_attention(
         "splash_interpreted": functools.partial(splash_attention, interpret=True),
     }
     return mesh.on_each_device(kernels[kernel])(query, key, value, mask)
+
+
+def _in_blocks(x: Array, block: int) -> Array:
+    """Pads the sequence axis with zeros, to a multiple of `block`."""
+    return jnp.pad(x, [(0, 0), (0, -x.shape[1] % block), *[(0, 0)] * (x.ndim - 2)])

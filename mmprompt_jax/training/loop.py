@@ -61,7 +61,7 @@ class Loop:
         runtime, engine = self.settings.runtime, self.stepper.engine
         layout, budget = engine.model.layout, engine.budget
         shapes = self.sampler.choose_shapes(layout, budget, runtime.max_shapes)
-        self.stepper.compile(shapes, self.split.index)
+        self.stepper.warm_up(shapes, self.split.index)
         self.monitor.start_clock()
         steps = range(self.progress.step, self.stepper.steps)
         loaded = engine.load(

@@ -41,6 +41,7 @@ class Monitor:
             disable=None if writes else True,  # None shows it on a terminal only.
             bar_format="{percentage:3.0f}% |{bar}| step {n}/{total}{postfix}, {remaining} left",
             leave=False,
+            delay=0.1,  # Hidden until the first step, while compiling reports its own progress.
         )
 
     def start_clock(self) -> None:

@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -15,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 from data_pipelines.batching.batches import MicroBatch
 from data_pipelines.batching.shaping import Shape
 from data_pipelines.dataset import Index
+from mmprompt_jax.assembly import compiling
 from mmprompt_jax.assembly.assemble import merge
 from mmprompt_jax.assembly.engine import Engine
 from mmprompt_jax.config.settings import OptimizerSettings
@@ -51,7 +50,7 @@ def weighted_loss(
     return ((losses + penalty) * batch["weight"]).sum()
 
 
-@jax.jit(static_argnames=("engine", "remat"), donate_argnames="total")
+@compiling.jit(static=["remat"], donated=["total"])
 def accumulate(
     total: Total,
     params: Params,
@@ -65,7 +64,7 @@ def accumulate(
     return mesh.keep_state(jax.tree.map(jnp.add, total, new), engine.mesh)
 
 
-@jax.jit(static_argnames=("engine", "settings", "steps"), donate_argnames=("state", "total"))
+@compiling.jit(static=["settings", "steps"], donated=["state", "total"])
 def update(
     state: State, total: Total, engine: Engine, settings: OptimizerSettings, steps: int
 ) -> tuple[State, Total, Report]:
@@ -109,16 +108,11 @@ class Stepper:
         state, total = begin(mesh.place_state(params, engine.mesh), engine, settings)
         return cls(engine, settings, steps, frozen, state, total)
 
-    def compile(self, shapes: Iterable[Shape], index: Index) -> None:
-        """Compiles all shapes side by side, which would otherwise each wait for its first use."""
-
-        def compile_one(shape: Shape) -> None:
-            batch, remat = self.engine.blank(shape, index), self.engine.needs_remat(shape)
-            arguments = self.total, self.state.params, self.frozen, batch, self.engine, remat
-            accumulate.lower(*arguments).compile()
-
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(compile_one, shapes))
+    def warm_up(self, shapes: Iterable[Shape], index: Index) -> None:
+        """Readies all that a step runs, and leaves the state as it is."""
+        blanks = ((shape, self.engine.blank(shape, index, training=True)) for shape in shapes)
+        calls = [(accumulate, self._accumulating(*blank)) for blank in blanks]
+        compiling.warm_up(self.engine, [*calls, (update, self._updating())])
 
     @contextlib.contextmanager
     def reusing_memory(self) -> Iterator[None]:
@@ -134,14 +128,16 @@ class Stepper:
         return self.finish()
 
     def add(self, shape: Shape, batch: dict[str, Array]) -> None:
-        remat = self.engine.needs_remat(shape)
-        self.total = accumulate(
-            self.total, self.state.params, self.frozen, batch, self.engine, remat
-        )
+        self.total = accumulate(*self._accumulating(shape, batch))
         self._limit_memory()
 
     def finish(self) -> Report:
-        self.state, self.total, report = update(
-            self.state, self.total, self.engine, self.settings, self.steps
-        )
+        self.state, self.total, report = update(*self._updating())
         return report
+
+    def _accumulating(self, shape: Shape, batch: dict[str, Array]) -> tuple:
+        remat = self.engine.needs_remat(shape)
+        return self.total, self.state.params, self.frozen, batch, self.engine, remat
+
+    def _updating(self) -> tuple:
+        return self.state, self.total, self.engine, self.settings, self.steps

@@ -1,8 +1,11 @@
 import functools
+import json
+import sys
 
+import numpy as np
 import pytest
 
-from benchmarks import accelerator_check, turns, workload
+from benchmarks import accelerator_check, padding, turns, workload
 from benchmarks.workload import VILT, WORKLOADS
 
 
@@ -26,9 +29,41 @@ def test_useful_flops_are_near_the_rule_of_thumb():
 def test_the_accelerator_check_passes_on_a_cpu_and_can_fail():
     errors = accelerator_check.agreement(*accelerator_check.TINY, {})
     run = accelerator_check.short_run(*accelerator_check.TINY, {"train.test": False})
-    assert accelerator_check.failures(errors, run) == []
+    assert accelerator_check.failures(errors, {"plain": run}) == []
     errors["bfloat16 plain"]["prompts"] = float("nan")
-    assert len(accelerator_check.failures(errors, {**run, "last_loss": run["first_loss"]})) == 2
+    runs = {"plain": run, "cudnn": {**run, "last_loss": run["first_loss"]}}
+    assert accelerator_check.failures(errors, runs) == [
+        "bfloat16 plain: the error in prompts is nan",
+        "cudnn: the loss did not halve",
+    ]
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_the_sorted_baseline_sorts_within_batches_and_its_sample_pads_as_much(rows):
+    split = WORKLOADS["mmimdb"].split()
+    lengths = workload.real_tokens(split)[0]
+    expected = np.sort(lengths.reshape(-1, 256)).reshape(-1, rows).max(1)
+    members, padded = zip(*workload.sorted_micro_batches(split, rows), strict=True)
+    assert list(padded) == expected.tolist()
+    assert np.sort(np.reshape(members, (-1, 256))).ravel().tolist() == list(range(len(lengths)))
+
+    sample = workload.sorted_micro_batches(split, rows, examples=32)
+    assert len(sample) * rows == 32 and all(lengths[own].max() <= n for own, n in sample)
+    assert np.mean([length for _, length in sample]) == pytest.approx(expected.mean(), abs=0.5)
+
+
+def test_an_accelerator_gets_multiples_of_8_and_at_most_7_launches(tmp_path, monkeypatch):
+    monkeypatch.setattr(padding, "DEVICES", (1, 32))
+    monkeypatch.setattr(sys, "argv", ["padding", f"--out={tmp_path}/new/padding.json"])
+    padding.main()
+    results = json.loads((tmp_path / "new/padding.json").read_text())
+    assert results.keys() == WORKLOADS.keys()
+    for found in results.values():
+        # 256 examples with their prompts are over twice what one micro-batch may hold.
+        assert 3 <= found["1"]["launches"] <= 7
+        assert 0 < found["1"]["padding"] < found["32"]["padding"]
+        for devices, plan in found.items():
+            assert all(rows % int(devices) == 0 == length % 8 for rows, length in plan["shapes"])
 
 
 def write_letters(path, letter, count):

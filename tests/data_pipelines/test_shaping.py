@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.padding import padding
+from benchmarks import padding
 from benchmarks.workload import WORKLOADS
 from data_pipelines.batching import shaping
 from data_pipelines.batching.shaping import Budget, Shape, Sizes
@@ -18,9 +18,11 @@ def sizes_of(pairs):
 
 
 @settings(max_examples=40)
-@given(examples, examples, st.sampled_from([1, 2, 8]), st.integers(1, 8))
-def test_any_batch_of_the_population_fits_and_each_example_runs_once(sample, other, devices, limit):
-    budget = Budget(512, 16, devices, lambda group, length: length + group)
+@given(examples, examples, st.sampled_from([1, 2, 8]), st.integers(1, 8), st.sampled_from([1, 8]))
+def test_any_batch_of_the_population_fits_and_each_example_runs_once(
+    sample, other, devices, limit, multiple
+):
+    budget = Budget(512, 16, devices, lambda group, length: length + group, multiple)
     shapes = shaping.choose_shapes([sizes_of(sample)], sizes_of(sample + other), budget, limit)
     assert len(shapes) <= max(limit, 3)
     sizes = sizes_of(other)
@@ -29,6 +31,8 @@ def test_any_batch_of_the_population_fits_and_each_example_runs_once(sample, oth
     for shape, members in planned:
         assert shape.rows % devices == 0 and len(members) <= shape.rows
         assert budget.device_tokens(shape) <= 512
+        own_rows = shape.rows // devices
+        assert shape.length % multiple == 0 and (own_rows < multiple or own_rows % multiple == 0)
         assert (sizes.groups[members] == shape.group).all()
         assert sizes.lengths[members].max() <= shape.length
 
@@ -52,8 +56,7 @@ def test_the_padding_share_counts_short_rows_and_filler():
     assert share == pytest.approx(1 - 15 / 30)
 
 
-@pytest.mark.parametrize("machine", ["1 CPU", "1 accelerator"])
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_real_lengths_need_at_most_a_tenth_of_padding_in_8_shapes(name, machine):
-    share, shapes = padding(WORKLOADS[name], machine)
-    assert share <= 0.1 and shapes <= 8
+def test_on_a_cpu_real_lengths_need_at_most_a_tenth_of_padding_in_8_shapes(name):
+    found = padding.measure(WORKLOADS[name], devices=1, accelerated=False)
+    assert found["padding"] <= 0.1 and len(found["shapes"]) <= 8

@@ -9,9 +9,9 @@ from mmprompt_jax.models import attention
 from tests import harness
 
 rng = np.random.default_rng(0)
-QUERY, COTANGENT = rng.normal(size=(2, 2, 130, 2, 16)).astype(np.float32)
-KEY, VALUE = rng.normal(size=(2, 2, 138, 2, 16)).astype(np.float32)  # With 8 prompt keys.
-MASK = np.arange(138) < np.array([[138], [41]])
+QUERY, COTANGENT = rng.normal(size=(2, 2, 131, 2, 16)).astype(np.float32)
+KEY, VALUE = rng.normal(size=(2, 2, 139, 2, 16)).astype(np.float32)  # With 8 prompt keys.
+MASK = np.arange(139) < np.array([[139], [41]])
 
 
 def plain(q, k, v, mask):
@@ -39,12 +39,13 @@ def test_splash_attention_matches_the_plain_twin():
     harness.assert_close(output_and_gradients(splash), output_and_gradients(plain), 1e-5)
 
 
-def test_cudnn_is_given_the_lengths_that_the_mask_means(monkeypatch):
+def test_cudnn_is_given_even_sizes_and_the_lengths_that_the_mask_means(monkeypatch):
     """cuDNN itself runs in benchmarks/accelerator_check.py; XLA takes the same arguments."""
     call = jax.nn.dot_product_attention
 
     def with_xla(*arrays, implementation, **options):
         assert implementation == "cudnn"
+        assert [x.shape[1] for x in arrays] == [136, 144, 144]
         return call(*arrays, implementation="xla", **options)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", with_xla)

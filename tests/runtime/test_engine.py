@@ -52,6 +52,23 @@ def test_kernels_are_given_where_they_can_run_and_refused_elsewhere(engine_on):
         engine_on("cpu", attention="splash")
 
 
+@pytest.mark.parametrize(
+    ("platform", "capability", "options", "multiple"),
+    [
+        ("cpu", "", {}, 1),
+        ("gpu", "7.5", {"xla_gpu_enable_triton_gemm": False}, 8),
+        ("gpu", "9.0", {"xla_gpu_enable_triton_gemm": False}, 8),
+        ("gpu", "gfx942", {}, 8),
+        ("tpu", "", {}, 8),
+    ],
+)
+def test_triton_is_off_for_nvidia_and_every_accelerator_gets_multiples_of_8(
+    engine_on, platform, capability, options, multiple
+):
+    engine = engine_on(platform, capability)
+    assert (dict(engine.compiler_options), engine.budget.multiple) == (options, multiple)
+
+
 def test_the_token_budget_follows_the_memory(engine_on):
     assert (
         engine_on("gpu", "9.0", gigabytes=12).tokens * 4
