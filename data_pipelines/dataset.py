@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+import hashlib
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -12,6 +15,18 @@ from data_pipelines import seeding
 
 IMAGE_TEXT = ("text", "image")
 UNKNOWN_ANSWER = -1  # The label of an open question whose answer is no class, so is always missed.
+FULL_WHITE = 2**16 - 1
+
+# By modality, a number for each row that is equal for equal content, and 0 for none.
+ContentKeys = Mapping[str, UInt64[np.ndarray, "N"]]
+
+
+@dataclasses.dataclass(frozen=True)
+class DataRules:
+    """What a run fixes when it begins. The defaults are those of a run that recorded none."""
+
+    version: int = 1  # Of the rules that read rows and draw splits.
+    white_level: int = FULL_WHITE  # The value that is white in a 16-bit image.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,3 +134,37 @@ class Dataset:
     features: tuple[FeatureSpec, ...] = dataclasses.field(default=(), kw_only=True)
     # The splits that the data lacked, and that were drawn from its training rows.
     drawn: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
+    rules: DataRules = dataclasses.field(default=DataRules(), kw_only=True)
+    cut_texts: Mapping[str, int] = dataclasses.field(default_factory=dict, kw_only=True)
+    notes: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)  # What was chosen.
+    has_questions: bool = dataclasses.field(default=False, kw_only=True)  # As its texts.
+
+    def content_keys(self, split: str) -> ContentKeys:
+        examples = self.splits[split]
+        rows = [
+            row_keys(examples.text(position), {"image": example.image, **example.features})
+            for position, example in enumerate(examples.read(enumerate(examples.index.cases)))
+        ]
+        return stack_keys(rows, self.modalities, self.has_questions)
+
+
+def array_key(values: np.ndarray) -> int:
+    content = hashlib.sha256(repr(values.shape).encode())
+    content.update(np.ascontiguousarray(values).data)
+    return int.from_bytes(content.digest()[:8], "little")
+
+
+def row_keys(text: str, arrays: Mapping[str, np.ndarray | None]) -> dict[str, int]:
+    """Texts have equal keys if they differ only in case and spacing."""
+    words = re.findall(r"\w+|\S", unicodedata.normalize("NFC", text.casefold()))
+    keys = {name: array_key(values) for name, values in arrays.items() if values is not None}
+    return keys | {"text": seeding.key_of(" ".join(words)) if words else 0}
+
+
+def stack_keys(
+    rows: Sequence[Mapping[str, int]], modalities: Sequence[str], has_questions: bool
+) -> ContentKeys:
+    keys = {name: np.array([row.get(name, 0) for row in rows], np.uint64) for name in modalities}
+    if has_questions:  # The same question about something else is another question.
+        keys["text"] = np.sum(list(keys.values()), axis=0) * (keys["text"] != 0)
+    return keys

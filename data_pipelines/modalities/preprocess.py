@@ -3,18 +3,20 @@
 import dataclasses
 import functools
 import hashlib
+import json
 from collections.abc import Sequence
 
 import numpy as np
 import tokenizers
 from jaxtyping import Int, UInt8
 
-from data_pipelines.dataset import Example
+from data_pipelines.dataset import FULL_WHITE, DataRules, Example
 from data_pipelines.errors import UserError
 from data_pipelines.modalities import images
 from data_pipelines.modalities.templates import Template
 
 MAX_TEXT_CHARACTERS = 1_000_000
+_LONGEST_TOKEN = 100  # In characters.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Preprocessor:
     max_text_length: int
     image_rule: images.ImageRule | None  # None for a model that takes no images.
     template: str = ""
+    rules: DataRules | None = None  # A run's. None lets `prepare` choose them for a new one.
 
     def encode(self, text: str | None, image: images.ImageSource | None) -> Example:
         """Blank text, like None, is a missing modality."""
@@ -47,6 +50,12 @@ class Preprocessor:
         (encoding,) = self._truncating_tokenizer.encode_batch([text])
         return np.array(encoding.ids, np.int32), bool(encoding.overflowing)
 
+    def count_tokens(self, texts: Sequence[str]) -> tuple[int, int]:
+        """Returns how many tokens the texts give once cut, and how many of them are unknown."""
+        starts = [text[: _LONGEST_TOKEN * self.max_text_length] for text in texts if text]
+        encodings = self._truncating_tokenizer.encode_batch(starts, add_special_tokens=False)
+        return sum(map(len, encodings)), sum(x.ids.count(self._unknown_token) for x in encodings)
+
     def bare_tokens(self, choices: Sequence[str] = ()) -> Int[np.ndarray, "T"] | None:
         return self._template.encode(choices=choices)[0] if self.template else None
 
@@ -57,13 +66,21 @@ class Preprocessor:
             return None
         if self.image_rule is None:
             raise UserError("this model takes no images")
-        return self.image_rule.resize(images.decode(image))
+        white_level = self.rules.white_level if self.rules else FULL_WHITE
+        return self.image_rule.resize(images.decode(image, white_level))
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """Differs between preprocessors that could give different examples."""
         description = f"{self._truncating_tokenizer.to_str()} {self.image_rule}{self.template}"
-        return hashlib.sha256(description.encode()).hexdigest()
+        rules = "" if self.rules == DataRules() else f" {self.rules}"  # As before there were any.
+        return hashlib.sha256((description + rules).encode()).hexdigest()
+
+    @functools.cached_property
+    def _unknown_token(self) -> int | None:
+        model = json.loads(self.tokenizer.to_str())["model"]  # Unigram's is nowhere else.
+        name = model.get("unk_token")
+        return self.tokenizer.token_to_id(name) if name else model.get("unk_id")
 
     @functools.cached_property
     def _template(self) -> Template:

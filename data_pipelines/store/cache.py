@@ -17,6 +17,7 @@ import tempfile
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import filelock
 from etils import epath
@@ -35,24 +36,34 @@ class Cache:
     root: epath.Path
 
     def find(self, name: str) -> epath.Path | None:
-        """A folder counts once it has its manifest."""
         if files.is_local(self.root):
             return self.root / name if (self.root / name).exists() else None
-        return min((x.parent for x in self.root.glob(f"{name}-*/{MANIFEST}")), default=None)
+        return next(self.folders(f"{name}-"), None)
 
-    def recall(self, request: str) -> epath.Path | None:
+    def folders(self, prefix: str) -> Iterator[epath.Path]:
+        """A folder counts once it has its manifest."""
+        with contextlib.suppress(FileNotFoundError):
+            for folder in sorted(self.root.iterdir()):
+                if folder.name.startswith(prefix) and (folder / MANIFEST).exists():
+                    yield folder
+
+    def recall(self, request: str) -> tuple[epath.Path, dict[str, Any]] | None:
+        """Returns the folder, and what else was remembered about the request."""
         try:
             receipt = json.loads(self._receipt(request).read_bytes())
             unchanged = key_of(*_stamps(receipt["files"])) == receipt["stamps"]
-            return self.find(receipt["name"]) if unchanged else None
+            folder = self.find(receipt["name"]) if unchanged else None
+            return (folder, receipt.get("found", {})) if folder else None
         except (FileNotFoundError, ValueError):  # A half-written receipt only costs a new hash.
             return None
 
-    def remember(self, request: str, name: str, stamps: Mapping[str, str]) -> None:
+    def remember(
+        self, request: str, name: str, stamps: Mapping[str, str], found: Mapping[str, Any]
+    ) -> None:
         receipt = {"name": name, "files": list(stamps), "stamps": key_of(*stamps.values())}
         with contextlib.suppress(OSError):  # A read-only cache still serves what it has.
             self._receipt(request).parent.mkdir(parents=True, exist_ok=True)
-            self._receipt(request).write_text(json.dumps(receipt))
+            self._receipt(request).write_text(json.dumps({**receipt, "found": found}))
 
     def create(self, name: str, build: Callable[[epath.Path], epath.Path]) -> epath.Path:
         """`build` gets an empty local folder, and returns the folder within it to publish."""

@@ -7,25 +7,29 @@ import numpy as np
 from jaxtyping import Int
 
 from data_pipelines import missing
-from data_pipelines.dataset import UNKNOWN_ANSWER, Dataset, Index
+from data_pipelines.dataset import UNKNOWN_ANSWER, ContentKeys, Dataset, Index
+from data_pipelines.store import duplicates
+from data_pipelines.store.scanning import Entry
 from data_pipelines.store.stored import StoredDataset
-from data_pipelines.store.survey import Entry
 
 _NAMED = 10
 _WIDEST_NAME = 40
 
 
-def find_overlaps(splits: Mapping[str, Sequence[Entry]]) -> list[str]:
-    """Returns a line for each id, recording and image file's content that two splits share."""
+def find_overlaps(
+    splits: Mapping[str, Sequence[Entry]], keys: Mapping[str, ContentKeys]
+) -> list[str]:
+    """Returns a line for each id, recording and content that two splits share."""
     found = []
     for (first, earlier), (second, later) in itertools.combinations(splits.items(), 2):
         ids = {entry.id for entry in earlier}
-        owners = {entry.image_hash: entry.id for entry in reversed(earlier) if entry.image_hash}
-        for entry in later:
-            if entry.image_hash in owners:
-                owner = owners[entry.image_hash]
-                found.append(f"the image of {first} {owner!r} is that of {second} {entry.id!r}")
         known = {name for entry in earlier for name in entry.recordings}
+        for name, marks in duplicates.shared(keys[first], keys[second]).items():
+            owners = dict(zip(keys[first][name][::-1], reversed(earlier), strict=True))
+            for row in np.flatnonzero(marks):
+                owner, copy = owners[keys[second][name][row]].id, later[row].id
+                if known.isdisjoint(later[row].recordings):
+                    found.append(f"the {name} of {first} {owner!r} is that of {second} {copy!r}")
         shared = dict.fromkeys(name for x in later for name in x.recordings if name in known)
         found += [f"the {name} is in {first} and in {second}" for name in shared]
         found += [f"the id {x.id!r} is in {first} and in {second}" for x in later if x.id in ids]
@@ -38,8 +42,8 @@ def summarize(dataset: Dataset) -> str:
     rows: list[Sequence[object]] = [["", *dataset.splits], ["examples", *map(len, indexes)]]
     for case, name in enumerate(missing.case_names(dataset.modalities)):
         rows.append([f"  {name}", *(int((index.cases == case).sum()) for index in indexes)])
-    if isinstance(dataset, StoredDataset):
-        rows.append(["texts cut", *dataset.manifest.cut_texts.values()])
+    if dataset.cut_texts:
+        rows.append(["texts cut", *dataset.cut_texts.values()])
     if dataset.task.kind != "regression":
         rows.append(["classes"])
         counts = [_class_counts(index, len(dataset.task.classes)) for index in indexes]
@@ -58,6 +62,12 @@ def summarize(dataset: Dataset) -> str:
 
 def warnings(dataset: StoredDataset, named: int = _NAMED) -> list[str]:
     lines = []
+    if cut := sum(dataset.cut_texts.values()):
+        texts = sum(np.count_nonzero(x.index.text_lengths) for x in dataset.splits.values())
+        lines.append(
+            f"{cut:,} of {texts:,} texts ({cut / texts:.0%}) were too long and lost their ends. "
+            "The limit is data.max_text_length, or the model's own if that is lower."
+        )
     for title, findings in [
         ("Bad rows, skipped or counted as missing", dataset.manifest.bad_rows),
         ("In more than one split, which can flatter the scores", dataset.manifest.overlaps),

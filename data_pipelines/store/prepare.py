@@ -1,12 +1,16 @@
 """From a dataset as downloaded to one that training can read: built once, then only opened."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import logging
+from collections.abc import Callable
+from typing import Any
 
 from etils import epath
 
+from data_pipelines.dataset import FULL_WHITE, DataRules, Task
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files
 from data_pipelines.modalities import feature_files
@@ -15,16 +19,13 @@ from data_pipelines.settings import DataSettings, cache_root
 from data_pipelines.sources import demo, table, templated
 from data_pipelines.sources.benchmarks import food101, hateful_memes, mmimdb
 from data_pipelines.sources.rows import BadRows, Source
-from data_pipelines.store import cache, overview, stored, survey
+from data_pipelines.store import cache, overview, stored, survey, version_1
 from data_pipelines.store.overview import summarize
 from data_pipelines.store.tally import Tally
 
-__all__ = ["check", "prepare", "summarize", "unlabelled_help"]
+__all__ = ["check", "find", "prepare", "summarize", "unlabelled_help"]
 
 logger = logging.getLogger(__name__)
-
-# Raise it when the same files give other rows or splits, so that they are read again.
-_READING_RULES = 2
 
 
 def check(settings: DataSettings) -> tuple[str, ...]:
@@ -32,23 +33,27 @@ def check(settings: DataSettings) -> tuple[str, ...]:
     return _open_source(settings).modalities
 
 
-def prepare(settings: DataSettings, preprocessor: Preprocessor) -> stored.StoredDataset:
-    source = _open_source(settings)
-    store = cache.Cache(files.resolve(settings.cache_dir or f"{cache_root()}/data"))
+def prepare(
+    settings: DataSettings, preprocessor: Preprocessor, scored: tuple[str, Task] | None = None
+) -> stored.StoredDataset:
+    """`scored` asks for one split alone, with the labels of a run's task. Nothing is then drawn."""
+    is_version_1 = preprocessor.rules is not None and preprocessor.rules.version == 1
+    if is_version_1:
+        settings = version_1.reading(settings)
+    source, store = _open_source(settings), _cache(settings)
     # These two cannot change the result.
     essential = dataclasses.replace(settings, cache_dir="", workers=0)
-    descriptions = [part.description for part in source.parts.values()]
-    request = cache.key_of(
-        stored.FORMAT_VERSION,
-        _READING_RULES,
-        essential,
-        preprocessor.fingerprint,
-        descriptions,
-        *map(str, source.files),
-    )
+    asked: tuple[object, ...] = (survey.RULES_VERSION, (essential, scored))
+    if is_version_1 and not scored:
+        asked = version_1.READING_RULES, version_1.as_in_receipts(essential)
+
+    def request(preprocessor: Preprocessor) -> str:
+        read = [part.description for part in source.parts.values()], *map(str, source.files)
+        return cache.key_of(stored.FORMAT_VERSION, *asked, preprocessor.fingerprint, *read)
+
     try:
-        folder = store.recall(request) or _find_or_build(
-            store, request, source, settings, preprocessor
+        folder, found = store.recall(request(preprocessor)) or _find_or_build(
+            store, request, source, settings, preprocessor, scored
         )
     except OSError as error:
         raise UserError(
@@ -56,8 +61,19 @@ def prepare(settings: DataSettings, preprocessor: Preprocessor) -> stored.Stored
             "Make room there, or choose another folder with data.cache_dir."
         ) from None
     dataset = stored.open_dataset(folder)
-    for note in [*dataset.manifest.notes, *overview.warnings(dataset, named=3)]:
+    dataset = dataclasses.replace(
+        dataset,
+        rules=DataRules(**found.get("rules", {})),
+        notes=(*found.get("notes", ()), *source.unread, *dataset.notes),
+        has_questions="question" in settings.slots,
+    )
+    for note in [*dataset.notes, *overview.warnings(dataset, named=3)]:
         logger.info("%s", note)
+    if is_version_1 and dataset.drawn:
+        logger.info(
+            "This run keeps the splits that an earlier release drew for it, which may part rows "
+            "that share a text or pixels. A run in a new workdir keeps such rows together."
+        )
     if settings.template and settings.features == "auto" and not dataset.features:
         logger.warning(
             "There are no features beside the tables, so the model gets only the text. Each "
@@ -65,6 +81,15 @@ def prepare(settings: DataSettings, preprocessor: Preprocessor) -> stored.Stored
             feature_files.FORMS,
         )
     return dataset
+
+
+def find(settings: DataSettings, fingerprint: str | None) -> stored.StoredDataset | None:
+    """Opens these rows if they are prepared, for whichever backbone, without the source."""
+    for folder in _cache(settings).folders(f"{settings.name}-v{stored.FORMAT_VERSION}-"):
+        with contextlib.suppress(UserError):  # A damaged folder may be anyone's.
+            if files.read_json_object(folder / stored.MANIFEST).get("fingerprint") == fingerprint:
+                return stored.open_dataset(folder)
+    return None
 
 
 def unlabelled_help(settings: DataSettings, split: str) -> str:
@@ -77,7 +102,12 @@ def unlabelled_help(settings: DataSettings, split: str) -> str:
     return f"The {split} split has no labels, so it can be predicted but not scored. {advice}"
 
 
+def _cache(settings: DataSettings) -> cache.Cache:
+    return cache.Cache(files.resolve(settings.cache_dir or f"{cache_root()}/data"))
+
+
 def _open_source(settings: DataSettings) -> Source:
+    settings.refuse_unused()
     if settings.name == "demo":
         return demo.source(settings)
     if not settings.path:
@@ -98,30 +128,32 @@ def _open_source(settings: DataSettings) -> Source:
 
 def _find_or_build(
     store: cache.Cache,
-    request: str,
+    request: Callable[[Preprocessor], str],
     source: Source,
     settings: DataSettings,
     preprocessor: Preprocessor,
-) -> epath.Path:
+    scored: tuple[str, Task] | None,
+) -> tuple[epath.Path, dict[str, Any]]:
     bad_rows = BadRows(settings.bad_rows)
-    plan = survey.survey(source, settings, bad_rows)
-    tallies = {
-        split: Tally(plan, split, preprocessor, bad_rows, settings.workers) for split in plan.splits
-    }
+    plan = survey.survey(source, settings, preprocessor, bad_rows, scored)
+    # Kept out of the folder's name, so that equal rows and splits are stored once.
+    found = {"rules": dataclasses.asdict(plan.rules), "notes": source.notes()}
+    encoder = dataclasses.replace(preprocessor, rules=DataRules(white_level=plan.rules.white_level))
+    tallies = {name: Tally(plan, name, encoder, bad_rows, settings.workers) for name in plan.splits}
     if bad_rows.fatal or (plan.has_unreadable_images and settings.bad_rows == "error"):
         logger.info("Some rows are bad. Checking the others, so as to list them all.")
         for tally in tallies.values():
             collections.deque(tally.examples(), maxlen=0)
         raise UserError("The data changed while it was being prepared. Run again.")
-    key = cache.key_of(
-        plan.digest(), preprocessor.fingerprint, settings.bad_rows, *bad_rows.messages
-    )
+    key = cache.key_of(plan.digest(), encoder.fingerprint, settings.bad_rows, *bad_rows.messages)
     name = f"{settings.name}-v{stored.FORMAT_VERSION}-{key}"
     folder = store.find(name) or store.create(
-        name, functools.partial(_build, plan, tallies, preprocessor, bad_rows)
+        name, functools.partial(_build, plan, tallies, encoder, bad_rows)
     )
-    store.remember(request, name, plan.stamps)
-    return folder
+    # The run will ask again, with the rules that it now has.
+    for asker in (preprocessor, dataclasses.replace(preprocessor, rules=plan.rules)):
+        store.remember(request(asker), name, plan.stamps, found)
+    return folder, found
 
 
 def _build(
@@ -135,20 +167,25 @@ def _build(
 
     examples = {split: tally.examples for split, tally in tallies.items()}
     folder, located = builder.write(plan.task, examples, scratch)
+    keys = {split: tally.content_keys() for split, tally in tallies.items()}
     for split, tally in tallies.items():
         stored.save_index(folder, split, tally.index(), located[split])
+        stored.save_keys(folder, split, keys[split])
+    digests = [tally.digest() for tally in tallies.values()]
+    if plan.rules.white_level != FULL_WHITE:
+        digests.append(str(plan.rules.white_level))
     feature_names = plan.modalities[1:] if preprocessor.template else ()
     manifest = stored.Manifest(
         task=plan.task,
         modalities=plan.modalities,
-        fingerprint=cache.key_of(plan.task, *(tally.digest() for tally in tallies.values())),
+        fingerprint=cache.key_of(plan.task, *digests),
         sources={name: split.description for name, split in plan.splits.items()},
         cut_texts={split: tally.cut_texts for split, tally in tallies.items()},
         notes=plan.notes,
         drawn=[name for name, split in plan.splits.items() if split.drawn],
-        overlaps=overview.find_overlaps({split: tally.entries for split, tally in tallies.items()}),
+        overlaps=overview.find_overlaps({name: x.entries for name, x in tallies.items()}, keys),
         bad_rows=list(bad_rows.messages),
-        features=tallies["train"].feature_specs(feature_names),
+        features=next(iter(tallies.values())).feature_specs(feature_names),
     )
     stored.save_manifest(folder, manifest)
     return folder

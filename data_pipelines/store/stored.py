@@ -9,10 +9,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import safetensors.numpy
 from etils import epath
 from jaxtyping import Int
 
-from data_pipelines.dataset import Dataset, Example, FeatureSpec, Index, Task
+from data_pipelines.dataset import ContentKeys, Dataset, Example, FeatureSpec, Index, Task
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files
 
@@ -37,7 +38,7 @@ class Manifest:
     sources: Mapping[str, str]
     cut_texts: Mapping[str, int]
     notes: Sequence[str]  # What was chosen for the user.
-    overlaps: Sequence[str]  # Images and ids that are in more than one split.
+    overlaps: Sequence[str]  # Content and ids that are in more than one split.
     bad_rows: Sequence[str]  # Those that a lenient policy let pass.
     features: tuple[FeatureSpec, ...] = ()
     drawn: Sequence[str] = ()
@@ -47,6 +48,12 @@ class Manifest:
 class StoredDataset(Dataset):
     folder: epath.Path  # For `tfds.builder_from_directory`.
     manifest: Manifest
+
+    def content_keys(self, split: str) -> ContentKeys:
+        try:
+            return safetensors.numpy.load((self.folder / _keys_name(split)).read_bytes())
+        except (FileNotFoundError, safetensors.SafetensorError):  # They only save reading it all.
+            return super().content_keys(split)
 
 
 class StoredSplit:
@@ -96,6 +103,14 @@ def save_index(folder: epath.Path, split: str, index: Index, located: Sequence[L
     )
 
 
+def save_keys(folder: epath.Path, split: str, keys: ContentKeys) -> None:
+    (folder / _keys_name(split)).write_bytes(safetensors.numpy.save(dict(keys)))
+
+
+def _keys_name(split: str) -> str:
+    return f"keys-{split}.safetensors"
+
+
 def save_manifest(folder: epath.Path, manifest: Manifest) -> None:
     content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
     (folder / MANIFEST).write_text(json.dumps(content, indent=1))
@@ -123,6 +138,8 @@ def open_dataset(folder: epath.Path) -> StoredDataset:
         manifest,
         features=manifest.features,
         drawn=tuple(manifest.drawn),
+        cut_texts=manifest.cut_texts,
+        notes=tuple(manifest.notes),
     )
 
 

@@ -1,37 +1,24 @@
-"""A first pass over a source that decodes nothing: the task, the splits and a hash of it all."""
+"""A first pass over a source: the task, the splits and a hash of it all."""
 
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
-import tqdm
 
-from data_pipelines import parallel
-from data_pipelines.dataset import Task
+from data_pipelines.dataset import FULL_WHITE, DataRules, Task, stack_keys
 from data_pipelines.errors import UserError
-from data_pipelines.formats import files
+from data_pipelines.modalities import images
+from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import labels
-from data_pipelines.sources.rows import SPLITS, BadRows, Part, Row, Source, mark_repeated_ids
-from data_pipelines.store import holdout
+from data_pipelines.sources.rows import SPLITS, BadRows, Part, Row, Source
+from data_pipelines.store import duplicates, holdout, version_1
+from data_pipelines.store.scanning import Entry, Scanner
 
-_ROWS_FOR_A_THREAD = 8
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Entry:
-    """The little that is kept in memory about a row."""
-
-    ordinal: int  # Among the rows of its part.
-    where: str
-    id: str
-    labels: tuple[str, ...] | None
-    image_hash: bytes  # Empty without an image that can be read.
-    content_hash: bytes  # Of the text, image and features.
-    item: str = ""
-    recordings: tuple[str, ...] = ()
+# Raise it when the same files give other rows or splits. Stored runs keep the version they had.
+RULES_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +46,8 @@ class Plan:
     notes: list[str]  # What was chosen for the user.
     stamps: Mapping[str, str]  # Of every file that was looked at, taken before reading it.
     has_unreadable_images: bool
+    rules: DataRules
+    has_questions: bool
 
     def digest(self) -> str:
         content = hashlib.sha256(repr((self.task, self.modalities, self.notes)).encode())
@@ -70,81 +59,88 @@ class Plan:
         return content.hexdigest()
 
 
-def survey(source: Source, settings: DataSettings, bad_rows: BadRows) -> Plan:
-    scanner = _Scanner(source, settings, bad_rows)
-    splits = {
-        name: PlannedSplit(part.description, part, scanner.scan(name, part))
+def survey(
+    source: Source,
+    settings: DataSettings,
+    preprocessor: Preprocessor,
+    bad_rows: BadRows,
+    scored: tuple[str, Task] | None = None,
+) -> Plan:
+    parts = {
+        name: part
         for name, part in source.parts.items()
+        if next(part.rows(), None) is not None or (name == "train" and not scored)
     }
-    try:
-        task = source.task or labels.infer_task(
-            [entry.labels for entry in splits["train"].entries if entry.labels],
-            splits["train"].description,
-            settings,
-        )
-    except UserError:
-        bad_rows.settle()  # They are the likelier cause.
-        raise
+    if scored:
+        parts = {scored[0]: _part_to_score(parts, scored[0], settings)}
+    absent = [] if scored else [name for name in ("test", "val") if name not in parts]
+    version = preprocessor.rules.version if preprocessor.rules else RULES_VERSION
+    scanner = Scanner(source, preprocessor, bad_rows, settings.workers)
+    splits = {}
+    for name, part in parts.items():
+        entries = scanner.scan(name, part, keyed=name == "train" and bool(absent) and version > 1)
+        splits[name] = PlannedSplit(part.description, part, entries)
+
+    task = source.task or (scored[1] if scored else _task(splits["train"], settings, bad_rows))
     splits = {
         name: _with_usable_labels(name, split, task, settings, bad_rows, source.open_ended)
         for name, split in splits.items()
-        if name == "train" or name in scanner.splits_with_rows
     }
     notes = [labels.describe(task)]
-    if source.open_ended:
+    if source.open_ended and version == 1:
         notes += _drop_unknown_answers(splits, task)
+    has_questions = "question" in settings.slots
     if not bad_rows.fatal:
-        notes += _fill_absent_splits(splits, task, settings)
+        _check_unknown_tokens(scanner.unknown_tokens, scanner.tokens, settings)
+    if absent and not bad_rows.fatal:
+        rows = splits["train"].entries
+        keys = stack_keys([entry.keys for entry in rows], source.modalities, has_questions)
+        ties = [(*entry.recordings, *filter(None, [entry.item])) for entry in rows]
+        together = duplicates.groups(keys, ties) if version > 1 else None
+        notes += _draw_splits(splits, absent, together, task, settings)
+    if source.open_ended and version > 1:
+        notes += _drop_unknown_answers(splits, task)
+
+    peaks = [entry.peak for entry in splits["train"].entries] if "train" in splits else []
+    rules = preprocessor.rules or DataRules(version, images.white_level(max(peaks, default=0)))
+    if rules.white_level != FULL_WHITE:
+        notes.append(f"White is {rules.white_level:,} in 16-bit images, as in the training images.")
     splits = {name: splits[name] for name in SPLITS if name in splits}
-    return Plan(task, source.modalities, splits, notes, scanner.stamps, scanner.unreadable)
+    found = scanner.stamps, scanner.unreadable
+    return Plan(task, source.modalities, splits, notes, *found, rules, has_questions)
 
 
-class _Scanner:
-    def __init__(self, source: Source, settings: DataSettings, bad_rows: BadRows) -> None:
-        self.bad_rows = bad_rows
-        self.stamps = {str(path): files.stamp(path) for path in source.files}
-        self.splits_with_rows: set[str] = set()
-        self.unreadable = False
-        local = all(map(files.is_local, source.files))
-        self.threads = settings.workers or (parallel.cores() if local else parallel.NETWORK_THREADS)
+def _part_to_score(parts: Mapping[str, Part], split: str, settings: DataSettings) -> Part:
+    """A table that says nothing of splits is scored whole."""
+    if split not in parts and list(parts) != ["train"]:
+        others = f", only {' and '.join(parts)} rows" if parts else ""
+        raise UserError(f"{settings.path} has no {split} rows{others}.")
+    return parts.get(split) or parts["train"]
 
-    def scan(self, name: str, part: Part) -> list[Entry]:
-        batches = parallel.batched(enumerate(mark_repeated_ids(part.rows())), _ROWS_FOR_A_THREAD)
-        results = itertools.chain.from_iterable(
-            parallel.ordered_map(self._hash_rows, batches, self.threads)
-        )
-        entries = []
-        for row, entry in tqdm.tqdm(
-            results, f"Reading {name}", unit=" rows", leave=False, disable=None, delay=1
-        ):
-            self.splits_with_rows.add(name)
-            if row.problem:
-                self.bad_rows.add(row.where, row.problem)
-            else:
-                self.unreadable |= row.image is not None and not entry.image_hash
-                self.unreadable |= bool(row.flaw)
-                entries.append(entry)
-        return entries
 
-    def _hash_rows(self, rows: Iterable[tuple[int, Row]]) -> list[tuple[Row, Entry]]:
-        return [(row, self._entry(ordinal, row)) for ordinal, row in rows]
+def _task(train: PlannedSplit, settings: DataSettings, bad_rows: BadRows) -> Task:
+    try:
+        known = [entry.labels for entry in train.entries if entry.labels]
+        return labels.infer_task(known, train.description, settings)
+    except UserError:
+        bad_rows.settle()  # They are the likelier cause.
+        raise
 
-    def _entry(self, ordinal: int, row: Row) -> Entry:
-        for path in (row.file, row.image, *row.feature_files):
-            if path and isinstance(path, str) and path not in self.stamps:
-                self.stamps[path] = files.stamp(path)
-        if isinstance(row.image, bytes):
-            image_hash = hashlib.sha256(row.image).digest()
-        else:
-            image_hash = (row.image and files.digest(row.image)) or b""
-        text = (row.text or "").strip()
-        content = hashlib.sha256(repr((text, row.image is None, image_hash)).encode())
-        if any(extras := (row.choices, row.subtitles, row.kind, row.flaw)):
-            content.update(repr(extras).encode())
-        for name, values in sorted(row.features.items()):
-            content.update(repr((name, values.shape)).encode() + values.tobytes())
-        hashes = image_hash, content.digest()
-        return Entry(ordinal, row.where, row.id, row.labels, *hashes, row.item, row.recordings)
+
+def _check_unknown_tokens(unknown: int, tokens: int, settings: DataSettings) -> None:
+    if unknown <= settings.max_unknown_share * tokens:
+        return
+    model = (
+        "--config.backbone.name=FacebookAI/xlm-roberta-base"
+        if settings.template
+        else "--config=recipes/best "
+        "--config.backbone.text=sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+    )
+    raise UserError(
+        f"{unknown / tokens:.0%} of the tokens in {settings.path or settings.name} are unknown to "
+        f"this model's tokenizer, so it cannot read the texts. Train a multilingual model, as with "
+        f"{model}, or raise data.max_unknown_share from {settings.max_unknown_share:g}."
+    )
 
 
 def _with_usable_labels(
@@ -186,30 +182,36 @@ def _drop_unknown_answers(splits: dict[str, PlannedSplit], task: Task) -> list[s
     return notes
 
 
-def _fill_absent_splits(
-    splits: dict[str, PlannedSplit], task: Task, settings: DataSettings
+def _draw_splits(
+    splits: dict[str, PlannedSplit],
+    names: list[str],
+    together: duplicates.Groups | None,  # None under the first rules.
+    task: Task,
+    settings: DataSettings,
 ) -> list[str]:
-    notes = []
+    notes, classes = [], frozenset(() if task.kind == "regression" else task.classes)
     total = len(splits["train"].entries)
     origin = splits["train"].description
-    for name, share in [("test", settings.test_share), ("val", settings.val_share)]:
-        if name in splits:
-            continue
-        train = splits["train"]
+    for name in names:
+        train, share = splits["train"], getattr(settings, f"{name}_share")
+        of_rest = share * total / max(len(train.entries), 1)
         held_out = holdout.choose(
             [entry.id for entry in train.entries],
-            [() if task.kind == "regression" else entry.labels or () for entry in train.entries],
-            [x.image_hash or x.item.encode() or x.content_hash for x in train.entries],
-            recordings=[entry.recordings for entry in train.entries],
-            share=share * total / max(len(train.entries), 1),
+            # Answers that are no class form one stratum, of which training need keep nothing.
+            [tuple(filter(classes.__contains__, entry.labels or ())) for entry in train.entries],
+            version_1.groups(train.entries, of_rest) if together is None else together,
+            share=of_rest,
             seed=settings.split_seed,
             split=name,
         )
         if held_out.all() or not held_out.any():
             few = "separate recordings" if any(x.recordings for x in train.entries) else "rows"
             raise UserError(
-                f"There is no {name} split, and {origin} has too few {few} to spare any."
+                f"There is no {name} split, and {origin} has too few {few} to spare any: training "
+                "keeps every class, and rows that share a text or an image stay together. "
+                "Add rows, or give the splits yourself."
             )
+        together = None if together is None else together[~held_out]
         description = f"{100 * share:g}% of {origin}, stratified, with seed {settings.split_seed}"
         taken = list(itertools.compress(train.entries, held_out))
         rest = list(itertools.compress(train.entries, np.logical_not(held_out)))

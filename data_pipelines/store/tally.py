@@ -8,15 +8,16 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import tqdm
 
-from data_pipelines import missing
-from data_pipelines.dataset import UNKNOWN_ANSWER, Example, FeatureSpec, Index
+from data_pipelines import dataset, missing
+from data_pipelines.dataset import UNKNOWN_ANSWER, ContentKeys, Example, FeatureSpec, Index
 from data_pipelines.errors import UserError
 from data_pipelines.modalities import features
 from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.sources.labels import number_in
 from data_pipelines.sources.row_encoding import encode_rows
 from data_pipelines.sources.rows import BadRows
-from data_pipelines.store.survey import Entry, Plan
+from data_pipelines.store.scanning import Entry
+from data_pipelines.store.survey import Plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Tally:
         self._shapes: list[tuple[int, ...]] = []  # Case, text length, height and width.
         self._bare_lengths: list[int] = []
         self._kinds: list[str] = []
+        self._keys: list[dict[str, int]] = []
         self._moments: dict[str, features.Moments] = {}
         self.entries: list[Entry] = []
         self.cut_texts = 0
@@ -71,7 +73,8 @@ class Tally:
                 self._moments.setdefault(name, features.Moments(frames)).add(frames)
             self.entries.append(entry)
             self.cut_texts += result.text_was_cut
-            text = (result.row.text or "").encode(errors="replace").decode() if length else ""
+            text = (result.row.text or "") if length else ""
+            self._keys.append(dataset.row_keys(text, {"image": example.image, **example.features}))
             yield Ready(entry.id, text, self._class_numbers(entry), example, self._value(entry))
         if self._bad_rows.fatal and self._split == list(self._plan.splits)[-1]:
             self._bad_rows.settle()
@@ -98,6 +101,9 @@ class Tally:
             bare_lengths=np.array(self._bare_lengths, np.int32) if self._bare_lengths else None,
             kinds=np.array(self._kinds) if any(self._kinds) else None,
         )
+
+    def content_keys(self) -> ContentKeys:
+        return dataset.stack_keys(self._keys, self._plan.modalities, self._plan.has_questions)
 
     def feature_specs(self, names: Sequence[str]) -> tuple[FeatureSpec, ...]:
         for name in names:

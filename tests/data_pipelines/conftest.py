@@ -15,6 +15,7 @@ def prepared(tmp_path_factory):
     cache_dir = str(tmp_path_factory.mktemp("cache"))
 
     def run(path, preprocessor=PREPROCESSOR, **settings):
+        settings = {"max_unknown_share": 1.0, **settings}  # The vocabulary has few words.
         return prepare(DataSettings(path=str(path), cache_dir=cache_dir, **settings), preprocessor)
 
     run.cache_dir = cache_dir

@@ -139,7 +139,7 @@ def test_data_and_cache_in_a_bucket(tmp_path, prepared, builds):
     samples.pet_tables(tmp_path)
     for path in tmp_path.rglob("*.*"):
         Bucket().pipe_file(f"pets/data/{path.relative_to(tmp_path)}", path.read_bytes())
-    settings = DataSettings(path="s3://pets/data", cache_dir="s3://pets/cache")
+    settings = DataSettings(path="s3://pets/data", cache_dir="s3://pets/cache", max_unknown_share=1)
     remote = prepare(settings, PREPROCESSOR)
     assert str(remote.folder).startswith("s3://pets/cache/")
     assert (prepare(settings, PREPROCESSOR).folder, len(builds)) == (remote.folder, 1)

@@ -2,16 +2,15 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_pipelines.store import holdout
+from data_pipelines import seeding
+from data_pipelines.store import duplicates, holdout
 
 
-def choose(labels, twins=None, share=0.2, seed=0, recordings=None):
+def choose(labels, pictures=None, share=0.2, seed=0, recordings=None):
     ids = [str(number) for number in range(len(labels))]
-    twins = [str(twin).encode() for twin in twins or ids]
-    recordings = recordings or [()] * len(ids)
-    return holdout.choose(
-        ids, labels, twins, recordings=recordings, share=share, seed=seed, split="val"
-    )
+    keys = {"image": seeding.keys_of(map(str, pictures or ids))}
+    together = duplicates.groups(keys, recordings or [()] * len(ids))
+    return holdout.choose(ids, labels, together, share=share, seed=seed, split="val")
 
 
 @given(
@@ -27,8 +26,8 @@ def test_every_class_gives_its_share(sizes, percent, seed):
 
 @given(st.lists(st.tuples(st.sets(st.sampled_from("abcdefgh")), st.integers(0, 40)), min_size=10))
 def test_training_keeps_every_class(rows):
-    labels, twins = [tuple(sorted(x)) for x, _ in rows], [twin for _, twin in rows]
-    kept = [x for x, out in zip(labels, choose(labels, twins, share=0.5), strict=True) if not out]
+    labels, images = [tuple(sorted(x)) for x, _ in rows], [image for _, image in rows]
+    kept = [x for x, out in zip(labels, choose(labels, images, share=0.5), strict=True) if not out]
     assert set().union(*kept) == set().union(*labels)
 
 
