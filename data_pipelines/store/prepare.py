@@ -23,14 +23,14 @@ from data_pipelines.store import cache, overview, stored, survey, version_1
 from data_pipelines.store.overview import summarize
 from data_pipelines.store.tally import Tally
 
-__all__ = ["check", "find", "prepare", "summarize", "unlabelled_help"]
+__all__ = ["check", "find", "open_source", "prepare", "summarize", "unlabelled_help"]
 
 logger = logging.getLogger(__name__)
 
 
 def check(settings: DataSettings) -> tuple[str, ...]:
     """Returns the modalities, or fails at once if the path does not hold the named kind of data."""
-    return _open_source(settings).modalities
+    return open_source(settings).modalities
 
 
 def prepare(
@@ -40,7 +40,7 @@ def prepare(
     is_version_1 = preprocessor.rules is not None and preprocessor.rules.version == 1
     if is_version_1:
         settings = version_1.reading(settings)
-    source, store = _open_source(settings), _cache(settings)
+    source, store = open_source(settings), _cache(settings)
     # These two cannot change the result.
     essential = dataclasses.replace(settings, cache_dir="", workers=0)
     asked: tuple[object, ...] = (survey.RULES_VERSION, (essential, scored))
@@ -106,7 +106,7 @@ def _cache(settings: DataSettings) -> cache.Cache:
     return cache.Cache(files.resolve(settings.cache_dir or f"{cache_root()}/data"))
 
 
-def _open_source(settings: DataSettings) -> Source:
+def open_source(settings: DataSettings) -> Source:
     settings.refuse_unused()
     if settings.name == "demo":
         return demo.source(settings)
