@@ -15,6 +15,7 @@ _TIME = "2026-01-01T00:00:00.000Z"
 
 class Bucket(http.server.ThreadingHTTPServer):
     request_queue_size = 256
+    is_private = False
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -101,6 +102,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def route(self, path, query, body):
         bucket = self.server
+        if bucket.is_private:
+            return 401, {"error": {"code": 401, "message": "Anonymous caller has no access."}}
         match = re.fullmatch(rf"(/\w+)?/storage/v1/b/{NAME}(/o)?(?:/([^/]+))?(.*)", path)
         if not match:
             return 404, {}

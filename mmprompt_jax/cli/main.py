@@ -38,12 +38,26 @@ def run(arguments: Sequence[str]) -> int:
         return FAILED
     except KeyboardInterrupt:
         return INTERRUPTED
-    except RuntimeError as error:
-        if not str(error).startswith("RESOURCE_EXHAUSTED"):
+    except Exception as error:
+        if not (advice := _advice(error)):
             raise
-        advice = "Lower runtime.token_budget, or share the backbone with runtime.fsdp."
-        print(f"error: A device ran out of memory. {advice}\n{error}", file=sys.stderr)
+        print(f"error: {advice}\n{error}", file=sys.stderr)
         return FAILED
+
+
+def _advice(error: Exception) -> str:
+    """Says what to do about those errors of libraries that are no fault of a program."""
+    if type(error).__module__.startswith(("gcsfs.", "google.auth.")):
+        return (
+            "Cloud Storage refused a request. If this machine has not signed in, run "
+            "`gcloud auth application-default login`."
+        )
+    if isinstance(error, RuntimeError) and str(error).startswith("RESOURCE_EXHAUSTED"):
+        return (
+            "A device ran out of memory. "
+            "Lower runtime.token_budget, or share the backbone with runtime.fsdp."
+        )
+    return ""
 
 
 def main() -> NoReturn:
@@ -85,8 +99,8 @@ def _quiet_console() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     libraries = logging.StreamHandler()
     libraries.setLevel(logging.ERROR)
-    # Orbax logs a traceback from each of its threads before it raises the same error.
-    libraries.addFilter(lambda record: record.name != "absl")
+    # Orbax and gcsfs log tracebacks before they raise the same error.
+    libraries.addFilter(lambda record: record.name not in ("absl", "gcsfs"))
     logging.getLogger().addHandler(libraries)
     sys.unraisablehook = _report_unraisable
     for package in ("mmprompt_jax", "data_pipelines"):

@@ -5,11 +5,16 @@ and everything else is replicated.
 """
 
 import functools
+import logging
+import os
+import re
+import subprocess
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, PyTree
 
@@ -26,12 +31,29 @@ def make_mesh(fsdp: int = 1, devices: Sequence[Any] | None = None) -> Mesh:
     devices = devices or jax.devices()
     if len(devices) % fsdp:
         raise UserError(f"runtime.fsdp={fsdp} must divide the number of devices, {len(devices)}.")
+    if devices[0].platform == "cpu":
+        _warn_of_idle_gpu()
     shape = (len(devices) // fsdp, fsdp)
     if len({_island(device) for device in devices}) == 1:
-        return jax.make_mesh(shape, AXES, axis_types=_AXIS_TYPES, devices=devices)
-    # `jax.make_mesh` refuses several islands. This order keeps FSDP's traffic within each.
-    ordered = sorted(devices, key=lambda device: (_island(device), device.id))
-    return Mesh(np.reshape(ordered, shape), AXES, axis_types=_AXIS_TYPES)
+        # Without splitting, `fsdp` would have to be a product of whole sides of a TPU slice.
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    else:  # This order keeps FSDP's traffic within each island.
+        grid = np.reshape(sorted(devices, key=lambda device: (_island(device), device.id)), shape)
+    return Mesh(grid, AXES, axis_types=_AXIS_TYPES)
+
+
+@functools.cache
+def _warn_of_idle_gpu() -> None:
+    if jax.config.values["jax_platforms"] or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return  # The CPU was asked for.
+    query = "timeout 10 nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader"
+    if gpu := re.match(r"(\d+)[\d.]*, (\d+\.\d+)", subprocess.getoutput(query)):
+        # CUDA 13 dropped older drivers, and cards before the T4.
+        extra = "cuda" if int(gpu[1]) >= 580 and float(gpu[2]) >= 7.5 else "cuda12"
+        logging.getLogger(__name__).warning(
+            f"This machine has an NVIDIA GPU (driver {gpu[1]}), but JAX runs on the CPU. Install "
+            f"the extra `{extra}`: pip install '.[{extra}]', or with make, JAX={extra}."
+        )
 
 
 def _island(device: Any) -> int:

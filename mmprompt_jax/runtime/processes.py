@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src.xla_bridge import backends_are_initialized
 from jax.experimental import multihost_utils
 from jaxtyping import Array, Bool
 
@@ -28,25 +29,31 @@ _SMALLEST_MESSAGE = 4096
 
 
 def start(runtime: RuntimeSettings) -> None:
-    """Joins the other hosts, if there are any. Call it before anything touches a device."""
-    use_compilation_cache(runtime)
+    """Joins the other hosts, if there are any. On several, nothing may touch a device before."""
     # A CPU's buffers then come from the main thread's heap, which `allocator` can keep.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    coordinator = os.environ.get("MMPROMPT_COORDINATOR") or ("auto" if in_cluster() else "")
-    if not coordinator or jax.distributed.is_initialized():
-        return
+    in_slurm_step = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
+    coordinator = os.environ.get("MMPROMPT_COORDINATOR") or ("auto" if in_slurm_step else "")
+    if (coordinator or _may_be_tpu_pod()) and not jax.distributed.is_initialized():
+        if not backends_are_initialized():
+            _join(coordinator or "auto")
+        elif coordinator or jax.process_count() > 1:  # Once started, a TPU knows of its peers.
+            raise UserError(
+                "This job has several hosts, but a device was used before they met. "
+                "Call jax.distributed.initialize() before anything else uses JAX."
+            )
+    if jax.distributed.is_initialized() and not is_leader():
+        for package in ("mmprompt_jax", "data_pipelines"):
+            logging.getLogger(package).setLevel(logging.ERROR)
+    use_compilation_cache(runtime)
+
+
+def _join(coordinator: str) -> None:
     # The training loop handles SIGTERM itself, in the same way on one host as on many.
     jax.config.update("jax_enable_preemption_service", False)
     if coordinator == "auto":
         jax.distributed.initialize(heartbeat_timeout_seconds=HEARTBEAT_SECONDS)
-    else:
-        _join(coordinator)
-    if not is_leader():
-        for package in ("mmprompt_jax", "data_pipelines"):
-            logging.getLogger(package).setLevel(logging.ERROR)
-
-
-def _join(coordinator: str) -> None:
+        return
     host, _, port = coordinator.rpartition(":")
     if not (host and re.fullmatch("[0-9]+", port) and 0 < int(port) < 2**16):
         raise UserError(f"MMPROMPT_COORDINATOR must be ADDRESS:PORT or auto, not {coordinator!r}.")
@@ -87,10 +94,8 @@ def _bind_address(host: str, port: int) -> str | None:
     return f"{host}:{port}"
 
 
-def in_cluster() -> bool:
+def _may_be_tpu_pod() -> bool:
     """Looks only at this machine, so that a run on a single one contacts nothing."""
-    if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
-        return True
     # When it is imported, JAX puts "tpu" here if it finds both the chips and their library.
     if "tpu" not in (jax.config.values["jax_platforms"] or "").split(","):
         return False
@@ -103,10 +108,14 @@ def in_cluster() -> bool:
 
 
 def use_compilation_cache(runtime: RuntimeSettings) -> None:
-    if runtime.compilation_cache and not jax.config.values["jax_compilation_cache_dir"]:
+    # Only process 0 writes the cache, but GPU processes autotune together: one that misses it
+    # would wait for ever for one that hits it.
+    together = jax.distributed.is_initialized() and jax.default_backend() == "gpu"
+    wanted = runtime.compilation_cache and not (together and jax.process_count() > 1)
+    if wanted and not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", os.path.join(cache_root(), "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    jax.config.update("jax_enable_compilation_cache", runtime.compilation_cache)
+    jax.config.update("jax_enable_compilation_cache", wanted)
 
 
 def is_leader() -> bool:
@@ -189,10 +198,8 @@ class Poll:
             return list(flags)
         local = np.tile(flags, (len(self._mesh.local_devices), 1))
         # The answer is that of the call before, so that no host has to wait for its devices.
-        answer, self._earlier = (
-            self._earlier,
-            _any(meshes.place_rows(local, self._mesh), self._mesh),
-        )
+        answer = self._earlier
+        self._earlier = _any(meshes.place_rows(local, self._mesh), self._mesh)
         return [False] * len(flags) if answer is None else np.asarray(answer).tolist()
 
 

@@ -1,4 +1,6 @@
 import dataclasses
+import itertools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -80,6 +82,62 @@ def test_fsdp_stays_within_each_host_of_a_gpu_cluster():
     gpus = [Gpu(number, slice_index=number % 2) for number in range(8)]
     grid = mesh.make_mesh(4, gpus).devices
     assert [[gpu.id for gpu in row] for row in grid] == [[0, 2, 4, 6], [1, 3, 5, 7]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Tpu:
+    id: int
+    coords: tuple[int, ...]
+    device_kind: str
+    platform: str = "tpu"
+    process_index: int = 0
+    core_on_chip: int = 0
+    core_count: int = 1
+
+
+@pytest.mark.parametrize("fsdp", [1, 2, 4, 8, 16])
+@pytest.mark.parametrize(
+    ("kind", "sides"),
+    [
+        ("TPU v4", (4, 4, 4)),
+        ("TPU v5 lite", (4, 4, 1)),
+        ("TPU v5p", (2, 4, 4)),
+        ("TPU v6 lite", (4, 4, 1)),
+        ("TPU v6 lite", (16, 16, 1)),
+    ],
+)
+def test_any_fsdp_fits_a_tpu_slice(kind, sides, fsdp):
+    places = itertools.product(*map(range, sides))
+    chips = [Tpu(number, place, kind) for number, place in enumerate(places)]
+    grid = mesh.make_mesh(fsdp, chips).devices
+    assert grid.shape == (len(chips) // fsdp, fsdp) and set(grid.flat) == set(chips)
+
+
+@pytest.mark.parametrize(
+    ("answer", "platforms", "extra"),
+    [
+        ("580.65.06, 9.0", None, "cuda"),
+        ("575.57.08, 9.0", None, "cuda12"),
+        ("580.65.06, 7.0", None, "cuda12"),
+        ("No devices were found", None, ""),
+        ("580.65.06, 9.0", "cpu", ""),
+    ],
+)
+def test_a_gpu_that_jax_does_not_use_is_reported_once(
+    tmp_path, monkeypatch, caplog, answer, platforms, extra
+):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{answer}'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    devices = jax.devices()
+    mesh._warn_of_idle_gpu.cache_clear()
+    jax.config.update("jax_platforms", platforms)
+    try:
+        mesh.make_mesh(1, devices), mesh.make_mesh(1, devices)
+    finally:
+        jax.config.update("jax_platforms", "cpu")
+    assert [message.split("`")[1] for message in caplog.messages] == [extra] * bool(extra)
 
 
 def test_fsdp_must_divide_the_devices():

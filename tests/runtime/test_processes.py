@@ -16,6 +16,7 @@ from mmprompt_jax.runs.checkpoints import Checkpoints, Progress
 from mmprompt_jax.runs.folder import RunFolder
 from mmprompt_jax.runtime import mesh, processes
 from mmprompt_jax.training import job
+from tests import bucket as buckets
 from tests import forks, tiny
 
 
@@ -26,7 +27,8 @@ def starts(monkeypatch):
         if name.startswith(("TPU_", "SLURM_", "MMPROMPT_COORD", "MMPROMPT_PROC", "JAX_COORD")):
             monkeypatch.delenv(name)
 
-    def start(platforms="cpu", **variables):
+    def start(platforms="cpu", processes_seen=0, **variables):
+        """`processes_seen` is what JAX reports if a device has been used already."""
         calls = []
         fake = types.SimpleNamespace(
             config=types.SimpleNamespace(
@@ -35,9 +37,10 @@ def starts(monkeypatch):
             distributed=types.SimpleNamespace(
                 is_initialized=bool, initialize=lambda *_, **keywords: calls.append(keywords)
             ),
-            process_index=int,
+            process_count=lambda: processes_seen,
         )
         monkeypatch.setattr(processes, "jax", fake)
+        monkeypatch.setattr(processes, "backends_are_initialized", lambda: processes_seen > 0)
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
         processes.start(RuntimeSettings(compilation_cache=False))
@@ -68,6 +71,39 @@ def joining(coordinator, count="2", number="0"):
 )
 def test_only_a_pod_or_a_slurm_step_looks_for_peers(starts, platforms, variables, joins):
     assert len(starts(platforms, **variables)) == joins
+
+
+def test_a_device_may_have_been_used_on_one_tpu_vm_but_not_on_several_hosts(starts):
+    assert starts("tpu,cpu", processes_seen=1) == []
+    for settings in {"processes_seen": 4}, {"processes_seen": 1, "SLURM_STEP_NUM_TASKS": "2"}:
+        with pytest.raises(UserError, match=r"Call jax.distributed.initialize\(\) before"):
+            starts("tpu,cpu", **settings)
+
+
+def test_jax_itself_agrees_that_a_tpu_vm_in_use_is_not_joined(monkeypatch):
+    jax.devices()
+    monkeypatch.setattr(processes, "_may_be_tpu_pod", lambda: True)
+    processes.start(RuntimeSettings())
+    assert not jax.distributed.is_initialized()
+
+
+@pytest.mark.parametrize(
+    ("platform", "count", "cached"), [("gpu", 1, True), ("gpu", 2, False), ("tpu", 2, True)]
+)
+def test_gpu_processes_that_autotune_together_use_no_cache(monkeypatch, platform, count, cached):
+    fake = mock.MagicMock(default_backend=lambda: platform, process_count=lambda: count)
+    monkeypatch.setattr(processes, "jax", fake)
+    processes.use_compilation_cache(RuntimeSettings())
+    fake.config.update.assert_called_with("jax_enable_compilation_cache", cached)
+
+
+def test_a_bucket_that_wants_a_login_is_explained_without_a_traceback(table, tmp_path):
+    with buckets.serve() as bucket:
+        bucket.is_private = True
+        arguments = table, f"{buckets.URL}/run", {}, [buckets.sign_in_anonymously]
+        fork = forks.Fork(tmp_path / "log", forks.train, *arguments, env=bucket.env).ends_with(1)
+    assert "gcloud auth application-default login" in fork.output
+    assert "Anonymous caller" in fork.output and "Traceback" not in fork.output
 
 
 @pytest.mark.parametrize(
