@@ -1,6 +1,6 @@
 PYTHON ?= python3
 OUT ?= bench.json
-# JAX's extra for this machine's accelerator: cuda13, cuda12 or tpu.
+# The extra for this machine's accelerator: cuda (driver 580 or later), cuda12 or tpu.
 JAX ?= cpu
 ATTENTION ?= auto
 BIN := .venv/bin
@@ -27,12 +27,12 @@ check-accelerator: .venv/runtime-$(JAX)
 	$(BIN)/python -m benchmarks.accelerator_check
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
+	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 14) else "Python 3.11, 3.12 or 3.13 is needed: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 
 # Each of these empty files records that a set of packages is installed.
 .venv/runtime-$(JAX): requirements.txt | $(BIN)/python
-	$(INSTALL) -r requirements.txt "jax[$(JAX)]"
+	$(INSTALL) -r requirements.txt "jax[$(JAX:cuda=cuda13)]"
 	touch $@
 
 .venv/dev: requirements-dev.txt .venv/runtime-$(JAX)

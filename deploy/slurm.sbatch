@@ -16,7 +16,8 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-srun mmprompt "$@"
+# From Slurm 22.05 to 23.11, srun does not inherit this option.
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" mmprompt "$@"
 status=$?
 
 # 143 is a stop on SIGTERM. The count ends a job that makes no progress within its time limit.

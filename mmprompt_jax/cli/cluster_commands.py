@@ -63,7 +63,7 @@ def _status(shell: Shell, args: argparse.Namespace) -> int:
             return int(found.phase != "pending")
     workers = Workers(shell, cluster)
     reports = watch.survey(workers)
-    state = watch.job_state(reports, bool(cluster.job and cluster.job.split_grid))
+    state = watch.job_state(workers, reports)
     if cluster.job:
         shell.say(f"Job ({state}): {shlex.join(cluster.job.arguments)}")
     shell.say(watch.table(workers, reports))
@@ -111,7 +111,7 @@ def _delete(shell: Shell, args: argparse.Namespace) -> None:
         tpu.delete(shell, cluster)
         outcome = f"Deleted the {tpu.describe(cluster)}."
     else:
-        if any(entry.state == "running" for entry in watch.survey(Workers(shell, cluster))):
+        if any(entry.state in watch.ACTIVE for entry in watch.survey(Workers(shell, cluster))):
             raise UserError(f"A job is still running. End it with `cluster stop {cluster.name}`.")
         outcome = f"Forgot {cluster.name}. Its machines stay, as does ~/.mmprompt on them."
     if not shell.dry_run:

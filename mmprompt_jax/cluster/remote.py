@@ -1,11 +1,12 @@
 """Calls the actions of `worker.py` on a cluster's hosts, several hosts at a time."""
 
-import concurrent.futures
 import dataclasses
 import json
 import pathlib
 import shlex
+import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from mmprompt_jax.cluster import tpu, worker
@@ -16,7 +17,9 @@ Reply = dict[str, Any]
 T = TypeVar("T")
 
 _PARALLEL_CALLS = 16  # Each gcloud is a Python process of its own.
-_SSH = ["ssh", "-T", "-oBatchMode=yes", "-oConnectTimeout=20", "-oServerAliveInterval=30"]
+# A dead host refuses no connection and closes none. gcloud tries to connect ten times.
+_TIMEOUTS = ["-oConnectTimeout=10", "-oServerAliveInterval=30"]
+QUIET_SECONDS = 45.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,15 +42,21 @@ class Workers:
         """Returns the action's reply, which in a dry run is empty."""
         remote_command = shlex.join(["python3", "-", action, self.folder(index), *arguments])
         if self.cluster.slice:
-            command = tpu.ssh_command(self.cluster, index, remote_command)
+            command = tpu.ssh_command(self.cluster, index, _TIMEOUTS, remote_command)
         else:
-            command = [*_SSH, "--", self.cluster.hosts[index], remote_command]
+            host = self.cluster.hosts[index]
+            command = ["ssh", "-T", "-oBatchMode=yes", *_TIMEOUTS, "--", host, remote_command]
         program = pathlib.Path(worker.__file__).read_bytes()
         program += f"\nmain({json.dumps(options)!r})\n".encode()
+        delay = f"Still waiting for {self.label(index)} ({action})."
+        notice = threading.Timer(QUIET_SECONDS, self.shell.say, [delay])
+        notice.start()
         try:
             output = self.shell.run(command, stdin=program)
         except CommandError as error:
             raise CommandError(f"On {self.label(index)}, {error}") from None
+        finally:
+            notice.cancel()
         if self.shell.dry_run:
             return {}
         replies = [line for line in output.splitlines() if line.startswith(worker.REPLY_PREFIX)]
@@ -59,12 +68,6 @@ class Workers:
         return reply
 
     def each(self, task: Callable[[int], T], indices: Iterable[int] | None = None) -> list[T]:
-        """Runs `task` for every worker, and only then raises the lowest-numbered one's error."""
-        threads = 1 if self.shell.dry_run else _PARALLEL_CALLS
-        pool = concurrent.futures.ThreadPoolExecutor(threads)
-        try:
-            futures = [pool.submit(task, i) for i in (self.indices if indices is None else indices)]
-            concurrent.futures.wait(futures)
-        finally:
-            pool.shutdown(cancel_futures=True)  # After Ctrl-C, no further host is called.
-        return [future.result() for future in futures]
+        """Raises the lowest-numbered worker's error, once the calls under way have ended."""
+        with ThreadPoolExecutor(1 if self.shell.dry_run else _PARALLEL_CALLS) as pool:
+            return list(pool.map(task, self.indices if indices is None else indices))

@@ -5,8 +5,12 @@ import shlex
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 
 from data_pipelines.errors import UserError
+
+# A preempted slice can refuse connections for a while before the service reports it.
+PATIENCE = 30  # Polls.
 
 _INSTALL_ADVICE = {
     "gcloud": "Install the Google Cloud CLI (https://cloud.google.com/sdk/docs/install).",
@@ -61,3 +65,13 @@ class Shell:
 
     def pause(self) -> None:
         time.sleep(self.poll_seconds)
+
+    def insist(self, work: Callable[[], None]) -> None:
+        """Repeats `work` for a while if a program fails."""
+        for _ in range(PATIENCE):
+            try:
+                return work()
+            except CommandError as error:
+                self.say(f"{error}\nTrying again.")
+                self.pause()
+        return work()

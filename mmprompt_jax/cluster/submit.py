@@ -9,10 +9,8 @@ from data_pipelines.errors import UserError
 from mmprompt_jax.cluster import jobs, known_clusters, tpu, watch
 from mmprompt_jax.cluster.known_clusters import Cluster, Job
 from mmprompt_jax.cluster.remote import Workers
-from mmprompt_jax.cluster.shell import CommandError, Shell, last_lines
+from mmprompt_jax.cluster.shell import PATIENCE, CommandError, Shell, last_lines
 
-# A preempted slice can refuse connections for a while before the service reports it.
-_POLLS_WITHOUT_ANSWER = 30
 _SECONDS_TO_SAVE = 180
 
 
@@ -20,9 +18,11 @@ def _check_free(workers: Workers) -> None:
     # Worker 0 goes alone, because gcloud's first connection makes and uploads an SSH key.
     replies = [workers.call(0, "status")]
     replies += workers.each(lambda index: workers.call(index, "status"), workers.indices[1:])
-    if any(reply.get("state") == "running" for reply in replies):
-        name = workers.cluster.name
+    states, name = {reply.get("state") for reply in replies}, workers.cluster.name
+    if "running" in states:
         raise UserError(f"A job is still running on {name}. End it with `cluster stop {name}`.")
+    if "installing" in states:
+        raise CommandError(f"An earlier installation is still running on {name}.")
 
 
 def _check_storage(workers: Workers, job: Job) -> None:
@@ -70,13 +70,12 @@ def _coordinator(workers: Workers, job: Job) -> str:
 def start(shell: Shell, cluster: Cluster, job: Job, code: bytes) -> None:
     """Checks the workers, sends `code`, installs what it needs and leaves `job` running."""
     environment = jobs.resolve_environment(job.environment)
-    if cluster.slice:
-        cluster = tpu.wait_until_ready(shell, cluster)
-        if job.split_grid and cluster.worker_count > 1:
-            raise UserError(
-                "The hosts of a TPU slice work as one. Without --split-grid, each cell of the "
-                "sweep runs over all of them."
-            )
+    cluster = tpu.wait_until_ready(shell, cluster)
+    if cluster.slice and job.split_grid and cluster.worker_count > 1:
+        raise UserError(
+            "The hosts of a TPU slice work as one. Without --split-grid, each cell of the sweep "
+            "runs over all of them."
+        )
     workers, count = Workers(shell, cluster), cluster.worker_count
     _check_free(workers)
     _check_storage(workers, job)
@@ -96,36 +95,62 @@ def start(shell: Shell, cluster: Cluster, job: Job, code: bytes) -> None:
     try:
         workers.each(start_one)
     except CommandError:
-        watch.signal_all(workers, "KILL")  # The others would wait for the one that is absent.
+        watch.signal_all(workers, "KILL", for_good=False)  # They would wait for the absent one.
         raise
     shell.say(f"Started. Watch it with `cluster logs {cluster.name} --follow`.")
 
 
+def _stored_code(cluster: Cluster) -> bytes:
+    """Also checks all else that this machine must supply, before anything is billed."""
+    if not cluster.job:
+        raise UserError(f"No job has been started on {cluster.name}.")
+    jobs.resolve_environment(cluster.job.environment)
+    return known_clusters.load_code(cluster.name)
+
+
 def resubmit(shell: Shell, cluster: Cluster) -> None:
     """Starts the latest job again with the code it had, on a new slice if the old one is lost."""
-    if cluster.slice:
-        tpu.replace_if_lost(shell, cluster)
-        cluster = tpu.wait_until_ready(shell, cluster)
-    if not cluster.job:
-        if not cluster.slice:
-            raise UserError(f"No job has been started on {cluster.name}.")
+    code = _stored_code(cluster) if cluster.job or not cluster.slice else None
+    tpu.replace_if_lost(shell, cluster)
+    if code:
+        _restart(shell, cluster, code, unattended=False)
+    else:
+        tpu.wait_until_ready(shell, cluster)
         shell.say(f"The slice is ready. Give it a job with `cluster start {cluster.name}`.")
-        return
-    workers = Workers(shell, cluster)
+
+
+def _restart(shell: Shell, cluster: Cluster, code: bytes, unattended: bool) -> None:
+    workers = Workers(shell, tpu.wait_until_ready(shell, cluster))
     reports = watch.survey(workers)
-    state = watch.job_state(reports, cluster.job.split_grid)
-    if state in ("preempted", "failed") and any(entry.state == "running" for entry in reports):
+    states = {entry.state for entry in reports}
+    if unattended and (states == {"finished"} or "stopped" in states):
+        return
+    assert cluster.job
+    lost_a_peer = states & {"preempted", "failed", "idle"} and not cluster.job.split_grid
+    if "running" in states and lost_a_peer:
         # The survivors may be saving a checkpoint, or waiting for a peer that will never answer.
         try:
             watch.stop(workers, force=False, timeout=_SECONDS_TO_SAVE, for_good=False)
         except UserError:
             watch.stop(workers, force=True, timeout=_SECONDS_TO_SAVE, for_good=False)
-    start(shell, cluster, cluster.job, known_clusters.load_code(cluster.name))
+    start(shell, workers.cluster, cluster.job, code)
+
+
+def _resubmit_unattended(shell: Shell, name: str, code: bytes) -> None:
+    """Outlasts errors that pass, which would leave a new slice billed and idle."""
+    try:
+        shell.insist(lambda: tpu.replace_if_lost(shell, known_clusters.load(name)))
+        shell.insist(lambda: _restart(shell, known_clusters.load(name), code, unattended=True))
+    except UserError as error:
+        # It was preempted again meanwhile, or it started although the answer was lost.
+        state, _ = _observe(shell, known_clusters.load(name))
+        if isinstance(error, CommandError) or state not in ("preempted", "running"):
+            raise
+        shell.say(str(error))
 
 
 def _observe(shell: Shell, cluster: Cluster) -> tuple[str, str]:
     """Returns the job's state, and the words that go with it."""
-    assert cluster.job
     workers = Workers(shell, cluster)
     if cluster.slice:
         try:
@@ -136,7 +161,7 @@ def _observe(shell: Shell, cluster: Cluster) -> tuple[str, str]:
             state = {"pending": "unreachable", "preempted": "preempted"}.get(found.phase, "gone")
             return state, f"The {tpu.describe(cluster)} is {found}."
     reports = watch.survey(workers)
-    match state := watch.job_state(reports, cluster.job.split_grid):
+    match state := watch.job_state(workers, reports):
         case "failed":
             return state, watch.first_failure(workers, reports)
         case "unreachable":
@@ -151,42 +176,38 @@ def _observe(shell: Shell, cluster: Cluster) -> tuple[str, str]:
 def wait(shell: Shell, name: str, resubmissions: int) -> None:
     """Returns when the job has finished. Only a preemption is resubmitted, never a failure."""
     cluster = known_clusters.load(name)
+    if resubmissions and cluster.job:
+        _stored_code(cluster)
     if resubmissions and cluster.slice:
         shell.confirm(
             f"Replace the {tpu.describe(cluster)} with a new, billed one after each of up to "
             f"{resubmissions} preemptions?"
         )
         shell = dataclasses.replace(shell, assume_yes=True)
+    try:
+        _follow(shell, name, resubmissions)
+    finally:
+        if cluster.slice and name in known_clusters.names():
+            shell.say(f"A slice is billed until it is deleted: `cluster delete {name}`.")
+
+
+def _follow(shell: Shell, name: str, resubmissions: int) -> None:
     unanswered = 0
-    while True:
-        cluster = known_clusters.load(
-            name
-        )  # Again each time: another terminal may have deleted it.
-        if not cluster.job:
-            raise UserError(f"No job has been started on {name}.")
+    while (cluster := known_clusters.load(name)).job:  # Another terminal may have deleted it.
         state, words = _observe(shell, cluster)
-        if shell.dry_run:
-            return
         unanswered = unanswered + 1 if state == "unreachable" else 0
-        if state == "finished":
+        if state == "finished" or shell.dry_run:
             shell.say(f"{words}\nFinished. The results are in {cluster.job.workdir}".lstrip("\n"))
-            if cluster.slice:
-                shell.say(f"The slice is billed until it is deleted: `cluster delete {name}`.")
             return
         if state == "preempted" and resubmissions:
             resubmissions -= 1
             shell.say(f"{words} Resubmitting.")
-            try:
-                resubmit(shell, cluster)
-            except UserError as error:
-                if _observe(shell, known_clusters.load(name))[0] not in (
-                    "preempted",
-                    "unreachable",
-                ):
-                    raise
-                shell.say(str(error))  # Preempted again meanwhile, which the next poll handles.
+            _resubmit_unattended(shell, name, _stored_code(cluster))
         elif state in ("preempted", "stopped", "idle"):
             raise UserError(f"{words} `cluster resubmit {name}` resumes it.")
-        elif state in ("failed", "gone") or unanswered > _POLLS_WITHOUT_ANSWER:
+        elif state in ("failed", "gone") or unanswered > PATIENCE:
             raise UserError(words)
+        elif unanswered == 1:
+            shell.say(f"{words}\nTrying again.")
         shell.pause()
+    raise UserError(f"No job has been started on {name}.")

@@ -59,19 +59,16 @@ def request_flags(accelerator_type: str, runtime_version: str | None) -> list[st
 
 def _gcloud(cluster: Cluster, *words: str) -> list[str]:
     assert cluster.slice
+    track = ["alpha"] if "--autocheckpoint-enabled" in words else []  # No other has this flag.
     place = [f"--project={cluster.slice.project}", f"--zone={cluster.slice.zone}"]
-    return ["gcloud", "compute", "tpus", *words, *place, "--quiet"]
+    return ["gcloud", *track, "compute", "tpus", *words, *place, "--quiet"]
 
 
-def ssh_command(cluster: Cluster, worker: int, remote_command: str) -> list[str]:
-    assert cluster.slice
-    return [
-        *_gcloud(cluster, "tpu-vm", "ssh", cluster.name),
-        *(["--internal-ip"] if cluster.slice.internal_ip else []),
-        "--ssh-flag=-oServerAliveInterval=30",  # A preempted VM closes no connection.
-        f"--worker={worker}",
-        f"--command={remote_command}",
-    ]
+def ssh_command(cluster: Cluster, worker: int, options: list[str], command: str) -> list[str]:
+    flags = ["--internal-ip"] if cluster.slice and cluster.slice.internal_ip else []
+    flags += [f"--ssh-flag={option}" for option in options]
+    ssh = _gcloud(cluster, "tpu-vm", "ssh", cluster.name)
+    return [*ssh, *flags, f"--worker={worker}", f"--command={command}"]
 
 
 def _find(shell: Shell, cluster: Cluster, group: str) -> dict[str, Any] | None:
@@ -98,11 +95,14 @@ def inspect(shell: Shell, cluster: Cluster) -> SliceState:
         return SliceState("ready", "READY", worker_count=cluster.worker_count)
     if not node:  # The two lists need not change at the same moment.
         return SliceState("pending", "ACTIVE") if request else SliceState("deleted", "ABSENT")
+    if node["state"] == "READY" and node.get("health") == "UNHEALTHY_MAINTENANCE":
+        return SliceState("pending", node["health"])
+    networks = len(node.get("networkConfigs", [])) or 1  # A worker has an endpoint in each.
     scheduling = node.get("schedulingConfig", {})
     return SliceState(
         _PHASES.get(node["state"], "pending"),
         node["state"],
-        worker_count=len(node.get("networkEndpoints", [])),
+        worker_count=len(node.get("networkEndpoints", [])) // networks,
         spot=bool(scheduling.get("spot") or scheduling.get("preemptible")),
     )
 
@@ -136,10 +136,8 @@ def create(shell: Shell, cluster: Cluster) -> None:
             f"{cluster.name} --project=... --zone=...`, or choose another name."
         )
     shell.confirm(f"Create the {describe(cluster)}? It is billed until you delete it.")
-    if not shell.dry_run:
-        known_clusters.save(
-            cluster
-        )  # First, so that an interruption leaves no billed slice unlisted.
+    if not shell.dry_run:  # First, so that an interruption leaves no billed slice unlisted.
+        known_clusters.save(cluster)
     try:
         request(shell, cluster)
     except CommandError:
@@ -171,6 +169,8 @@ def wait_while(shell: Shell, cluster: Cluster, *passing: str) -> SliceState:
 
 def wait_until_ready(shell: Shell, cluster: Cluster) -> Cluster:
     """Returns the cluster with its number of workers, and records that number."""
+    if not cluster.slice:
+        return cluster
     state = wait_while(shell, cluster, "pending")
     if state.phase != "ready":
         raise UserError(
@@ -185,7 +185,8 @@ def wait_until_ready(shell: Shell, cluster: Cluster) -> Cluster:
 
 def replace_if_lost(shell: Shell, cluster: Cluster) -> None:
     """Requests a slice anew, since one that was preempted cannot be restarted."""
-    assert cluster.slice
+    if not cluster.slice:
+        return
     state = inspect(shell, cluster)
     if shell.dry_run and cluster.slice.request:
         print("# The next three commands run only if the slice is lost.")

@@ -10,13 +10,17 @@ from data_pipelines.errors import UserError
 from mmprompt_jax.cluster.remote import Workers
 from mmprompt_jax.cluster.shell import CommandError, last_lines
 
+ACTIVE = ("running", "installing")
+# An earlier state explains the later ones: workers fail when a peer is taken away.
+STATES = ("stopped", "unreachable", "preempted", "failed", *ACTIVE, "idle", "finished")
+
 
 @dataclasses.dataclass(frozen=True)
 class Report:
     """One worker's account of the job."""
 
     index: int
-    state: str = "idle"  # Or running, finished, failed, stopped, preempted, unreachable.
+    state: str = "idle"  # One of STATES.
     exit_code: int | None = None  # Negative for a signal.
     ended: float | None = None
     log: str = ""  # For an unreachable worker, the reason.
@@ -34,11 +38,9 @@ def survey(workers: Workers) -> list[Report]:
     return workers.each(lambda index: report(workers, index))
 
 
-def job_state(reports: Sequence[Report], split_grid: bool = False) -> str:
-    """Returns the state that explains the others': workers fail when a peer is taken away."""
-    order = ["stopped", "unreachable", "preempted", "failed", "running", "idle", "finished"]
-    if split_grid:  # These workers do not depend on each other.
-        order.insert(0, "running")
+def job_state(workers: Workers, reports: Sequence[Report]) -> str:
+    independent = workers.cluster.job and workers.cluster.job.split_grid
+    order = (*ACTIVE, *STATES) if independent else STATES
     return min((report.state for report in reports), key=order.index)
 
 
@@ -77,7 +79,7 @@ def print_logs(workers: Workers, indices: Sequence[int], line_count: int, follow
             for line in lines[-line_count:] if is_first else lines:
                 print(f"[{entry.index}] {line}" if len(indices) > 1 else line, flush=True)
             offsets[entry.index] = entry.log_offset
-        if not (follow and any(entry.state == "running" for entry in reports)):
+        if not (follow and any(entry.state in ACTIVE for entry in reports)):
             break
         is_first = False
         workers.shell.pause()
@@ -85,7 +87,7 @@ def print_logs(workers: Workers, indices: Sequence[int], line_count: int, follow
         raise CommandError(reason)
 
 
-def signal_all(workers: Workers, signal_name: str, for_good: bool = True) -> None:
+def signal_all(workers: Workers, signal_name: str, for_good: bool) -> None:
     """Signals the workers that can be reached."""
 
     def signal_one(index: int) -> None:
@@ -101,8 +103,7 @@ def stop(workers: Workers, force: bool, timeout: float, for_good: bool = True) -
     deadline = time.monotonic() + timeout
     while True:
         reports = survey(workers)
-        running = [workers.label(entry.index) for entry in reports if entry.state == "running"]
-        if not running:
+        if not (running := [workers.label(r.index) for r in reports if r.state == "running"]):
             break
         if time.monotonic() > deadline:
             raise UserError(

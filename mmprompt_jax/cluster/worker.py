@@ -21,44 +21,43 @@ import subprocess
 import sys
 import time
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
 REPLY_PREFIX = "mmprompt-reply "  # Sets the reply apart from what a login script prints.
 MAX_LOG_BYTES = 2**20
+# Files that say why a job was ended. Each also keeps one that is being installed from starting.
+STOPPED, INTERRUPTED = "stop-requested", "interrupted"
 
 
 class WorkerError(Exception):
     """A failure to report to the user as it stands."""
 
 
-def _try_lock(folder: Path, mode: int) -> IO[str] | None:
+def _lock(folder: Path, mode: int) -> IO[str]:
     """The job holds this lock while it lives. Unlike a process id, it cannot outlast a reboot."""
     lock = (folder / "lock").open("a+")
     try:
         fcntl.flock(lock, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         lock.close()
-        return None
+        raise
     return lock
 
 
 def _is_busy(folder: Path) -> bool:
-    if not folder.exists():
-        return False
-    lock = _try_lock(folder, fcntl.LOCK_SH)
-    if lock:
-        lock.close()
-    return lock is None
+    try:
+        _lock(folder, fcntl.LOCK_SH).close()
+    except (BlockingIOError, FileNotFoundError) as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _claim(folder: Path) -> IO[str]:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     for _ in range(20):  # A status call holds the lock for an instant.
-        lock = _try_lock(folder, fcntl.LOCK_EX)
-        if lock:
-            return lock
+        with contextlib.suppress(BlockingIOError):
+            return _lock(folder, fcntl.LOCK_EX)
         time.sleep(0.05)
     raise WorkerError("a job or an installation is already running here")
 
@@ -111,7 +110,7 @@ def _install_dependencies(folder: Path) -> None:
 
 def install(folder: Path, archive: str, python: str) -> dict[str, Any]:
     with _claim(folder):
-        for name in ("job.json", "stop-requested"):
+        for name in ("job.json", STOPPED, INTERRUPTED):
             (folder / name).unlink(missing_ok=True)
         shutil.rmtree(folder / "code", ignore_errors=True)
         zipfile.ZipFile(io.BytesIO(base64.b64decode(archive))).extractall(folder / "code")
@@ -126,6 +125,8 @@ def install(folder: Path, archive: str, python: str) -> dict[str, Any]:
 def _supervise(folder: Path, job: subprocess.Popen[bytes], ready: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A shutdown must leave time to record the end.
     _write_job(folder, pid=job.pid)
+    if (folder / STOPPED).exists():  # It came just too early to find the process id.
+        job.terminate()
     os.write(ready, b"started")
     os.close(ready)
     _write_job(folder, pid=job.pid, exit_code=job.wait(), ended=time.time())
@@ -134,6 +135,8 @@ def _supervise(folder: Path, job: subprocess.Popen[bytes], ready: int) -> None:
 def start(folder: Path, *command: str, environment: dict[str, str]) -> dict[str, Any]:
     """Leaves the job running, under a process that records how it ends."""
     lock = _claim(folder)
+    if (folder / STOPPED).exists() or (folder / INTERRUPTED).exists():
+        raise WorkerError("the job was stopped before it started")
     with contextlib.suppress(FileNotFoundError):
         (folder / "job.log").replace(folder / "previous.log")
     log = (folder / "job.log").open("ab")
@@ -168,17 +171,19 @@ def start(folder: Path, *command: str, environment: dict[str, str]) -> dict[str,
 
 def _state(folder: Path, busy: bool, job: dict[str, Any]) -> str:
     exit_code = job.get("exit_code")
-    if busy:
+    if busy and job:
         return "running"
-    if not job:
-        return "idle"
     if exit_code == 0:
         return "finished"
-    if (folder / "stop-requested").exists():
+    if (folder / STOPPED).exists():
         return "stopped"
+    if busy:
+        return "installing"
     # Without a recorded end, the host went down under the job.
-    terminated = exit_code in (None, -signal.SIGTERM, 128 + signal.SIGTERM)
-    return "preempted" if terminated else "failed"
+    terminated = job and exit_code in (None, -signal.SIGTERM, 128 + signal.SIGTERM)
+    if terminated or (folder / INTERRUPTED).exists():
+        return "preempted"
+    return "failed" if job else "idle"
 
 
 def status(folder: Path, log_offset: int = 0) -> dict[str, Any]:
@@ -202,16 +207,15 @@ def status(folder: Path, log_offset: int = 0) -> dict[str, Any]:
 
 
 def stop(folder: Path, signal_name: str, for_good: bool) -> dict[str, Any]:
-    """Signals the job. One stopped `for_good` is not mistaken for a preempted one afterwards."""
-    busy, job = _is_busy(folder), _read_job(folder)
-    if for_good and _state(folder, busy, job) in ("running", "preempted"):
-        (folder / "stop-requested").touch()
-    if busy and job and "exit_code" not in job:
+    """Signals the job. Unless that is `for_good`, it counts as preempted afterwards."""
+    busy = _is_busy(folder)
+    if folder.exists() and _state(folder, busy, _read_job(folder)) not in ("finished", "failed"):
+        (folder / (STOPPED if for_good else INTERRUPTED)).touch()
+    job = _read_job(folder)  # After the file, which a job that starts later than this will see.
+    if job and "exit_code" not in job and _is_busy(folder):
         with contextlib.suppress(ProcessLookupError):
-            if signal_name == "KILL":
-                os.killpg(job["pid"], signal.SIGKILL)
-            else:
-                os.kill(job["pid"], signal.SIGTERM)
+            send = os.killpg if signal_name == "KILL" else os.kill
+            send(job["pid"], signal.Signals[f"SIG{signal_name}"])
     return {}
 
 
@@ -236,10 +240,9 @@ def look(_folder: Path, *paths: str, marker: str) -> dict[str, Any]:
 
 
 def unmark(_folder: Path, *paths: str, marker: str) -> dict[str, Any]:
-    for path in paths:
-        for parent in _lineage(path):
-            with contextlib.suppress(OSError):
-                (parent / marker).unlink()
+    for parent in [parent for path in paths for parent in _lineage(path)]:
+        with contextlib.suppress(OSError):
+            (parent / marker).unlink()
     return {}
 
 
@@ -264,12 +267,9 @@ def address(_folder: Path) -> dict[str, Any]:
 
 def main(options_json: str) -> None:
     """Runs `ACTION FOLDER [ARGUMENT ...]`. Options stay off the command line, which others see."""
-    actions: list[Callable[..., dict[str, Any]]]
-    actions = [install, start, status, stop, mark, look, unmark, exists, address]
-    name, folder, *arguments = sys.argv[1:]
-    action = next(action for action in actions if action.__name__ == name)
+    action, folder, *arguments = sys.argv[1:]
     try:
-        reply = action(Path(folder), *arguments, **json.loads(options_json))
+        reply = globals()[action](Path(folder), *arguments, **json.loads(options_json))
     except (WorkerError, OSError) as error:
         reply = {"error": str(error)}
     print(f"\n{REPLY_PREFIX}{json.dumps(reply)}")

@@ -22,14 +22,13 @@ class World:
         self.root, self.capsys = root, capsys
         self.config = root / "my config.py"
         self.config.write_text("def get_config(): ...\n")
-        self.set_cloud(slices={}, outcome={"state": "ACTIVE"}, refusal="")
+        self.set_cloud(slices={}, outcome={"state": "ACTIVE"}, refusal="", node={})
         (root / "calls").touch()
         (root / "bin").mkdir()
         python = os.path.realpath(sys.executable)
-        (root / "bin" / "python3").symlink_to(python)
-        for name in ["gcloud", "ssh", "uv", "job"]:
+        for name in ["gcloud", "ssh", "uv", "job", "python3"]:
             program = root / "bin" / name
-            command = shlex.join([python, "-S", str(STAND_INS), name])
+            command = shlex.join([python, "-S", *[str(STAND_INS), name] * (name != "python3")])
             program.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
             program.chmod(0o755)
 
@@ -66,6 +65,11 @@ class World:
         while not condition():
             assert time.monotonic() < deadline
             time.sleep(0.01)
+
+    def fail_once(self, *calls):
+        """Each is a gcloud command such as `tpu-vm list`, or ACTION-HOST for a call to a host."""
+        for call in calls:
+            (self.root / f"fail-{call}").touch()
 
     def started(self, host):
         """Waits for a stand-in job to start on the host, and returns its record, once."""

@@ -8,7 +8,6 @@ import argparse
 import json
 import os
 import pathlib
-import shutil
 import signal
 import sys
 import time
@@ -17,9 +16,19 @@ ROOT = pathlib.Path(os.environ["STAND_IN_ROOT"])
 CLOUD = ROOT / "cloud.json"
 
 
+def fails_once(name):
+    """A file `fail-NAME` makes one call fail."""
+    try:
+        (ROOT / f"fail-{name}").unlink()
+    except FileNotFoundError:
+        return False
+    return True
+
+
 def log_in(host, words):
     """As sshd does: joins the words, and hands them to a shell in the home folder."""
-    if (ROOT / f"down-{host}").exists():
+    action = " ".join(words).split()[2]
+    if (ROOT / f"down-{host}").exists() or fails_once(f"{action}-{host}"):
         print(f"ssh: connect to host {host} port 22: Connection refused", file=sys.stderr)
         sys.exit(255)
     home = ROOT / "homes" / host
@@ -52,15 +61,20 @@ GCLOUD_FLAGS = {  # A trailing "=" takes a value, and "!" is required.
 
 
 def gcloud(arguments):
+    alpha = arguments[0] == "alpha"
+    arguments = arguments[alpha:]
     assert arguments[:2] == ["compute", "tpus"]
     command = " ".join(arguments[2:4])
     parser = argparse.ArgumentParser(allow_abbrev=False)
     if not command.endswith("list"):
         parser.add_argument("name")
-    for flag in f"project=! zone=! quiet {GCLOUD_FLAGS[command]}".split():
+    flags = f"project=! zone=! quiet {GCLOUD_FLAGS[command]}" + " autocheckpoint-enabled" * alpha
+    for flag in flags.split():
         action = "store" if "=" in flag else "store_true"
         parser.add_argument(f"--{flag.rstrip('=!')}", action=action, required="!" in flag)
     args = parser.parse_args(arguments[4:])
+    if fails_once(command):
+        sys.exit("ERROR: (gcloud) UNAVAILABLE: The service is currently unavailable.")
     cloud = json.loads(CLOUD.read_text())
     slices, place = cloud["slices"], f"projects/{args.project}/locations/{args.zone}"
 
@@ -73,14 +87,13 @@ def gcloud(arguments):
             elif state["state"] == "SUSPENDING":
                 state["state"] = "SUSPENDED"
     elif command == "tpu-vm list":
-        node = {"state": "READY", "networkEndpoints": [{"ipAddress": "127.0.0.1"}] * 2}
+        node = {"state": "READY", "networkEndpoints": [{}] * 2, **cloud["node"]}
         active = [name for name, state in slices.items() if state["state"] == "ACTIVE"]
         print(json.dumps([{"name": f"{place}/nodes/{name}", **node} for name in active]))
     elif command == "tpu-vm ssh":
         if slices.get(args.name, {}).get("state") != "ACTIVE":
             sys.exit("ERROR: (gcloud.compute.tpus.tpu-vm.ssh) NOT_FOUND")
-        host, words = f"{args.name}-{args.worker}", args.command.split(" ")
-        os.execv(ROOT / "bin" / "ssh", ["ssh", "-T", args.ssh_flag, "--", host, *words])
+        log_in(f"{args.name}-{args.worker}", args.command.split(" "))
     elif command == "queued-resources create":
         if args.name in slices or cloud["refusal"]:
             sys.exit(f"ERROR: {cloud['refusal'] or 'ALREADY_EXISTS'}")
@@ -90,7 +103,7 @@ def gcloud(arguments):
         if state == "SUSPENDING" or (state == "ACTIVE" and not args.force):
             sys.exit(f"ERROR: cannot delete a queued resource that is {state}")
         for home in ROOT.glob(f"homes/{args.name}-*"):
-            shutil.rmtree(home)
+            home.rename(ROOT / f"deleted-{os.getpid()}-{home.name}")
     if cloud != json.loads(CLOUD.read_text()):
         CLOUD.write_text(json.dumps(cloud))
 
@@ -102,6 +115,9 @@ def uv(arguments):
         (folder / "python").symlink_to(ROOT / "bin" / "job")
     elif (ROOT / "no-packages").exists():
         sys.exit("error: Failed to fetch the package index")
+    else:
+        while (ROOT / "slow-packages").exists():
+            time.sleep(0.01)
 
 
 def job(arguments):

@@ -5,10 +5,12 @@ import os
 import shlex
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from data_pipelines.errors import UserError
+from mmprompt_jax.cluster import remote
 
 AWKWARD = """it's a  "run" $(echo x) `echo y`; * \\ é\nnext line"""
 
@@ -162,6 +164,36 @@ def test_nothing_starts_unless_every_host_is_ready(lab):
     with pytest.raises(UserError, match=r"(?s)worker 0.*Failed to fetch the package index"):
         lab.start("lab")
     assert not lab.calls("job")
+
+
+def test_a_host_lost_during_start_is_a_preemption_and_not_a_stop(lab):
+    lab.fail_once("start-b")
+    with pytest.raises(UserError, match=r"worker 1 \(b\)"):
+        lab.start("lab")
+    lab.until_ended("a")
+    assert "Job (preempted)" in lab.cluster("status", "lab")
+    lab.end("a"), lab.end("b")
+    assert "Resubmitting.\n" in (output := lab.cluster("wait", "lab", "--resubmit=1"))
+    assert "Finished" in output
+
+
+def test_stop_during_installation_keeps_the_job_from_starting(lab, monkeypatch):
+    monkeypatch.setattr(remote, "QUIET_SECONDS", 0.01)
+    (slow := lab.root / "slow-packages").touch()
+    with ThreadPoolExecutor(1) as pool:
+        starting = pool.submit(lab.start, "lab")
+        try:
+            lab.until(lambda: len(lab.calls("uv", "install")) == 2)
+            assert "Still waiting for worker 1 (b) (install)" in lab.capsys.readouterr().out
+            assert "Job (installing)" in lab.cluster("status", "lab")
+            with pytest.raises(UserError, match="installation is still running"):
+                lab.start("lab")
+            assert "Nothing runs" in lab.cluster("stop", "lab")
+        finally:
+            slow.unlink()
+    with pytest.raises(UserError, match="stopped before it started"):
+        starting.result()
+    assert not lab.calls("job") and "Job (stopped)" in lab.cluster("status", "lab")
 
 
 def test_a_dry_run_prints_the_commands_that_a_real_one_runs(lab):

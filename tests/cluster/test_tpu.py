@@ -6,6 +6,7 @@ import shlex
 import pytest
 
 from data_pipelines.errors import UserError
+from mmprompt_jax.cluster import shell, tpu
 
 CREATE = ["create", "pod", "--tpu=v5litepod-16", "--project=p", "--zone=z"]
 HOSTS = ["pod-0", "pod-1"]
@@ -124,6 +125,58 @@ def test_wait_replaces_a_preempted_slice_and_the_job_finishes(pod):
         started = pod.started(host)
         assert "--workdir=gs://bucket/run" in started["arguments"]
         assert started["environment"]["MMPROMPT_COORDINATOR"] == "auto"
+
+
+def test_wait_outlasts_an_error_in_each_step_of_one_resubmission(pod, monkeypatch):
+    pod.start("pod")
+    preempt(pod)
+    for host in HOSTS:
+        pod.end(host)
+    request = tpu.request
+
+    def request_and_lose_contact(*arguments):
+        request(*arguments)
+        pod.fail_once("queued-resources list", "tpu-vm list", "install-pod-0", "start-pod-1")
+
+    monkeypatch.setattr(tpu, "request", request_and_lose_contact)
+    pod.fail_once("queued-resources delete", "queued-resources create")
+    assert "Finished" in pod.cluster("wait", "pod", "--resubmit=1", "--yes")
+    assert not list(pod.root.glob("fail-*"))
+    assert len(pod.calls("create")) == 3  # The first slice, the failed call and the new slice.
+
+
+def test_wait_gives_up_on_a_lasting_error_and_says_what_is_billed(pod, monkeypatch):
+    monkeypatch.setattr(shell, "PATIENCE", 1)
+    pod.start("pod")
+    preempt(pod)
+    (pod.root / "no-packages").touch()
+    with pytest.raises(UserError, match="Failed to fetch"):
+        pod.cluster("wait", "pod", "--resubmit=5", "--yes")
+    assert "billed until it is deleted" in pod.capsys.readouterr().out
+    assert len(pod.calls("create")) == 2
+
+
+def test_no_slice_is_requested_for_a_job_that_this_machine_cannot_start(pod, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    pod.start("pod", "--env=HF_TOKEN")
+    preempt(pod)
+    calls = pod.calls()
+    next(pod.root.glob("state/**/pod.zip")).unlink()
+    for complaint in "pod.zip is gone", "HF_TOKEN .* not set":
+        for action in ["resubmit"], ["wait", "--resubmit=1"]:
+            with pytest.raises(UserError, match=complaint):
+                pod.cluster(*action, "pod", "--yes")
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+    assert pod.calls() == calls
+
+
+def test_a_slice_with_two_networks_and_autocheckpoint(world):
+    world.set_cloud(node={"networkEndpoints": [{}] * 8, "networkConfigs": [{}] * 2})
+    assert "workers: 4" in world.cluster(*CREATE, "--gcloud-flag=--autocheckpoint-enabled", "--yes")
+    assert world.calls("alpha") == world.calls("create", "--autocheckpoint-enabled") != []
+    assert "--ssh-flag=-oConnectTimeout=10" in world.cluster("logs", "pod", "--dry-run")
+    world.set_cloud(node={"health": "UNHEALTHY_MAINTENANCE"})
+    assert "pending (UNHEALTHY_MAINTENANCE)" in world.cluster("status", "pod")
 
 
 def test_wait_does_not_bring_back_a_slice_that_its_owner_deletes(pod):
