@@ -18,8 +18,8 @@ MMIMDB_CLASSES = (
 def read_class_names(path: files.Location) -> tuple[str, ...]:
     """Reads one name on each line, a JSON list, or a JSON object from name to number."""
     source = files.resolve(path)
-    with files.reading(source), files.open_text(source) as file:
-        text = file.read().strip("\ufeff\x1a \t\n")
+    with files.open_text(source) as file:
+        text = file.read().strip()
     if source.suffix.lower() == ".json" or text.startswith(("{", '["', "[\n")):
         try:
             names = _in_order(json.loads(text))

@@ -1,15 +1,20 @@
 """Reading users' files, on a disk or in a bucket."""
 
+import bz2
+import codecs
 import contextlib
+import gzip
 import hashlib
 import io
 import json
-import logging
+import lzma
 import os
-from collections.abc import Iterator
-from typing import Any, TextIO
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any, TextIO
 
-import charset_normalizer
+import chardet
 import fsspec
 from etils import epath
 
@@ -17,8 +22,9 @@ from data_pipelines.errors import UserError
 
 Location = str | os.PathLike[str]
 
-_USUAL_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-_SET_ENCODING = "Save it as UTF-8, or name its encoding in data.encoding."
+_UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+_SET_ENCODING = "Mend it, or name the right encoding in data.encoding."
 
 
 def is_local(path: Location) -> bool:
@@ -29,24 +35,48 @@ def resolve(path: Location) -> epath.Path:
     return epath.Path(os.path.abspath(os.path.expanduser(path)) if is_local(path) else path)
 
 
-def encoding_of(path: epath.Path) -> str:
-    match = charset_normalizer.from_bytes(
-        path.read_bytes(), cp_isolation=_USUAL_ENCODINGS, preemptive_behaviour=False
-    ).best()
-    if match is None:
-        raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. {_SET_ENCODING}")
-    if match.encoding == "cp1252":  # The one choice that the bytes cannot prove.
-        logging.getLogger(__name__).info("Reading %s as Windows-1252 (data.encoding).", path)
-    return "utf-8-sig" if match.encoding == "utf_8" else match.encoding
+def unpacked(path: epath.Path) -> epath.Path:
+    """Returns train.csv for train.csv.gz."""
+    return path.with_suffix("") if path.suffix.lower() in _UNPACKERS else path
+
+
+def visible(folder: epath.Path) -> list[epath.Path]:
+    """Lists a folder in order, without the ~$ and ._ files that Excel and macOS leave behind."""
+    with reading(folder):
+        paths = sorted(folder.iterdir()) if folder.is_dir() else []
+    return [path for path in paths if not path.name.startswith((".", "~", "__MACOSX"))]
 
 
 @contextlib.contextmanager
-def open_text(path: epath.Path, encoding: str = "") -> Iterator[TextIO]:
+def _open_unpacked(path: epath.Path) -> Iterator[IO[bytes]]:
+    unpack = _UNPACKERS.get(path.suffix.lower(), contextlib.nullcontext)
+    with reading(path), path.open("rb") as packed, unpack(packed) as file:
+        yield file
+
+
+def encoding_of(path: epath.Path) -> str:
+    with _open_unpacked(path) as file:
+        content = file.read()
+    era = chardet.EncodingEra.MODERN_WEB  # The older ones often win on a short file.
+    found = chardet.detect(content, encoding_era=era, max_bytes=len(content) + 1)
+    return found["encoding"] or "utf-8"
+
+
+@contextlib.contextmanager
+def open_text(path: epath.Path, encoding: str = "", errors: str = "strict") -> Iterator[TextIO]:
+    encoding = encoding or encoding_of(path)
+    codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     try:
-        with io.TextIOWrapper(path.open("rb"), encoding or encoding_of(path)) as text:
+        with _open_unpacked(path) as file, io.TextIOWrapper(file, codec, errors) as text:
             yield text
-    except UnicodeError as error:
-        raise UserError(f"{path} is not valid {encoding} text. {_SET_ENCODING}") from error
+    except UnicodeError:
+        raise UserError(f"{path} is not valid {encoding} text. {_SET_ENCODING}") from None
+
+
+def require_decoded(text: str, where: str, encoding: str) -> None:
+    """Text opened with "surrogateescape" fails here, where its row is known."""
+    if not text.isascii() and _ESCAPED_BYTE.search(text):
+        raise UserError(f"{where} is not valid {encoding} text. {_SET_ENCODING}")
 
 
 @contextlib.contextmanager
@@ -56,8 +86,9 @@ def reading(path: Location) -> Iterator[None]:
         yield
     except FileNotFoundError:
         raise UserError(f"{path} does not exist.") from None
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror or error}.") from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"{path} cannot be read: {cause}.") from None
 
 
 def read_json_object(path: epath.Path) -> dict[str, Any]:

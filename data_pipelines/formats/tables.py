@@ -1,30 +1,38 @@
-"""Streams the records of CSV, TSV, JSON Lines, Parquet and Arrow files.
+"""Streams the records of a table: delimited text, JSON, a workbook, Parquet or Arrow.
 
-PyArrow reads the binary formats. Text goes through `csv` and `json`, since PyArrow's parsers let
+PyArrow reads the columnar formats. Text goes through `csv` and `json`, since PyArrow's parsers let
 one stray quote swallow the rows after it, and refuse a column that mixes 7 and "007".
 """
 
 import contextlib
 import csv
 import dataclasses
+import functools
 import itertools
 import json
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import python_calamine
 from etils import epath
 
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files
 
 _DELIMITED = (".csv", ".tsv", ".tab", ".txt")
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
-SUFFIXES = (*_DELIMITED, *_JSON_LINES, ".parquet", ".arrow")
+_JSON = (".jsonl", ".ndjson", ".json")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+_COLUMNAR = (".parquet", ".arrow")
 _HEADER_SEARCH_LINES = 50
 _ROWS_AT_ONCE = 64  # Few, since they may hold images.
+_parse_json = functools.partial(json.loads, parse_int=str, parse_float=str)  # 1.10 stays so.
+
+_Grid = Iterable[tuple[str, Sequence[Any]]]  # Each row's place and cells.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,134 +46,213 @@ class Record:
 class Table:
     path: epath.Path
     columns: list[str]  # As `column_key` gives them.
-    records: Callable[[], Iterator[Record]]  # Streams anew at each call, without empty rows.
+    records: Callable[[], Iterator[Record]]  # Streams anew at each call. Some may be all blank.
+    note: str = ""  # What was chosen in reading it.
 
 
-def column_key(name: str) -> str:
+def column_key(name: Any) -> str:
     """Makes "Image Path", "image_path" and " imagepath" the same."""
-    return "".join(name.casefold().replace("_", " ").replace("\ufeff", "").split())
+    return "".join(x for x in str(name).casefold() if x.isprintable() and x not in " _")
 
 
 def is_blank(cell: Any) -> bool:
-    return cell is None or cell != cell or (isinstance(cell, str) and not cell.strip())
+    if isinstance(cell, str):
+        return not cell.strip()
+    if isinstance(cell, float | np.floating):
+        return bool(np.isnan(cell))
+    return cell is None or type(cell).__name__ in ("NAType", "NaTType")  # Those of pandas.
+
+
+def is_table(path: epath.Path) -> bool:
+    is_text = files.unpacked(path).suffix.lower() in _DELIMITED + _JSON
+    return is_text or path.suffix.lower() in _WORKBOOKS + _COLUMNAR
 
 
 def open_table(path: epath.Path, expected: Collection[str], encoding: str = "") -> Table:
-    """The header of a CSV file is the early line that names most of the `expected` columns."""
-    suffix = path.suffix.lower()
-    with files.reading(path):
-        if suffix in _DELIMITED:
-            keys = {column_key(name) for name in expected if name}
-            return _open_delimited(path, keys, encoding or files.encoding_of(path))
-        if suffix in _JSON_LINES:
-            return _open_json_lines(path, encoding or files.encoding_of(path))
-        if suffix in SUFFIXES:
-            with _open_columnar(path) as (schema, _):
-                columns = [column_key(name) for name in schema.names]
-            return Table(path, columns, lambda: columnar_records(path))
-    raise UserError(
-        f"{path} is not a .csv, .tsv, .jsonl or .parquet file. Save it as one of those."
-    )
+    """The header of a grid is the early row that names most of the `expected` columns."""
+    if not is_table(path):
+        raise UserError(
+            f"{path} is not a .csv, .tsv, .xlsx, .jsonl or .parquet file. Save it as one of those."
+        )
+    suffix, keys = files.unpacked(path).suffix.lower(), {column_key(x) for x in expected if x}
+    if suffix in _WORKBOOKS:
+        return _open_workbook(path, keys)
+    if suffix in _COLUMNAR:
+        with files.reading(path), _open_columnar(path) as (schema, _):
+            return Table(path, [*map(column_key, schema.names)], lambda: columnar_records(path))
+    encoding = encoding or files.encoding_of(path)
+    table = _open_json(path, encoding) if suffix in _JSON else _open_delimited(path, keys, encoding)
+    return dataclasses.replace(table, note=f"read as {encoding} text (data.encoding)")
+
+
+def _header(
+    path: epath.Path, rows: Sequence[Sequence[Any]], expected: set[str]
+) -> tuple[int, list[str]]:
+    """Returns which of the rows is the header, and its columns."""
+    filled = [row for row in rows if not all(map(is_blank, row))]
+    if not filled:
+        raise UserError(f"{path} is empty.")
+    best = max(filled, key=lambda row: len(expected.intersection(map(column_key, row))))
+    columns = list(map(column_key, best))
+    if not expected.intersection(columns):
+        raise UserError(
+            f"{path} has no header with any of the columns {', '.join(sorted(expected))}: it "
+            f"starts with {','.join(map(str, best))[:100]!r}. Add one, or give your names in "
+            "data.columns."
+        )
+    while not columns[-1]:
+        columns.pop()
+    return rows.index(best), columns
+
+
+def _under_header(columns: list[str], rows: _Grid, advice: str) -> Iterator[Record]:
+    """An empty line is a row only where it has every column, and is not padding at the end."""
+    width, empty = len(columns), []
+    for where, cells in rows:
+        if all(map(is_blank, cells)) and not (width == 1 and cells == [""]):
+            empty += [Record(where, {})] * (max(len(cells), 1) >= width)
+            continue
+        yield from empty
+        empty = []
+        if not all(map(is_blank, cells[width:])):
+            yield Record(
+                where, {}, f"it has {len(cells)} cells, but the header has {width}; {advice}"
+            )
+        elif width == 1 or [column_key(str(cell)[:60]) for cell in cells[:width]] != columns:
+            # Files that were joined end to end repeat their header.
+            yield Record(where, dict(zip(columns, cells, strict=False)))
+
+
+def _open_workbook(path: epath.Path, expected: set[str]) -> Table:
+    try:
+        with files.reading(path), path.open("rb") as file:
+            book = python_calamine.CalamineWorkbook.from_filelike(file)
+            sheets = {
+                name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(
+                    skip_empty_area=False
+                )
+                for name in book.sheet_names
+            }
+    except python_calamine.CalamineError as error:
+        raise UserError(f"{path} is damaged, locked or no workbook: {error}.") from None
+    matches = {
+        name: max(
+            (len(expected & {*map(column_key, row)}) for row in rows[:_HEADER_SEARCH_LINES]),
+            default=0,
+        )
+        for name, rows in sheets.items()
+    }
+    name, *rivals = [name for name in sheets if matches[name] == max(matches.values())]
+    above, columns = _header(path, sheets[name][:_HEADER_SEARCH_LINES], expected)
+    if rivals:
+        raise UserError(
+            f"{path} has a table on sheet {name!r} and on {rivals[0]!r}. Give each its own file."
+        )
+    rows = [(f"{path}, row {number}", row) for number, row in enumerate(sheets[name], start=1)]
+    records = functools.partial(_under_header, columns, rows[above + 1 :], "name every column")
+    others = ", ".join(repr(other) for other, cells in sheets.items() if other != name and cells)
+    return Table(path, columns, records, others and f"read sheet {name!r}, and not {others}")
 
 
 def _open_delimited(path: epath.Path, expected: set[str], encoding: str) -> Table:
     csv.field_size_limit(2**31 - 1)  # Long texts are refused later, with their row.
-    with files.open_text(path, encoding) as text:
-        head = list(itertools.islice(text, _HEADER_SEARCH_LINES))
-    if not "".join(head).strip("\ufeff \t\n"):
-        raise UserError(f"{path} is empty.")
-    candidates = [
-        (above, separator, list(map(column_key, next(_split([line], separator, strict=False)))))
-        for above, line in enumerate(head)
-        for separator in (",;\t|" if path.suffix.lower() == ".csv" else "\t,;|")
-    ]
-    above, separator, columns = max(candidates, key=lambda c: len(expected.intersection(c[2])))
-    if not expected.intersection(columns):
-        raise UserError(
-            f"{path} has no header with any of the columns {', '.join(sorted(expected))}: it "
-            f"starts with {head[0].strip()[:100]!r}. Add one, or give your names in data.columns."
-        )
-    while not columns[-1]:
-        columns.pop()
-    quoted = separator != "\t" or _is_well_quoted(path, encoding, above)
-
-    def records() -> Iterator[Record]:
-        for where, cells in delimited_rows(path, encoding, separator, above + 1, quoted):
-            if any(cell.strip() for cell in cells[len(columns) :]):
-                cause = f"it has {len(cells)} cells, but the header has {len(columns)}"
-                yield Record(where, {}, f"{cause}; put quotes round text that holds {separator!r}")
-            elif not _repeats_header(cells, columns):
-                yield Record(where, dict(zip(columns, cells, strict=False)))
-
-    return Table(path, columns, records)
+    separators = ",;\t|" if files.unpacked(path).suffix.lower() == ".csv" else "\t,;|"
+    with files.open_text(path, encoding, "surrogateescape") as text:
+        head = itertools.product(itertools.islice(text, _HEADER_SEARCH_LINES), separators)
+        candidates = [next(csv.reader([x], delimiter=y, skipinitialspace=True)) for x, y in head]
+    best, columns = _header(path, candidates, expected)
+    above, separator = best // len(separators), separators[best % len(separators)]
+    rows = functools.partial(_delimited, path, encoding, separator, above + 1)
+    quoted = True
+    try:
+        _check_quotes(path, encoding, separator, above + 1, len(columns))
+    except UserError:
+        if separator != "\t":
+            raise
+        quoted = False  # Spreadsheets quote a TSV file's cells; most other programs do not.
+    advice = f"put quotes round text that holds {separator!r}"
+    return Table(path, columns, lambda: _under_header(columns, rows(quoted), advice))
 
 
-def _repeats_header(cells: list[str], columns: list[str]) -> bool:
-    """As in files that were joined end to end."""
-    return len(columns) > 1 and list(map(column_key, cells[: len(columns)])) == columns
+def _check_quotes(path: epath.Path, encoding: str, separator: str, skip: int, width: int) -> None:
+    """Two stray quotes can pair up, and make one cell of lines that are each a whole row."""
+    with files.open_text(path, encoding, "surrogateescape") as text:
+        counts = {x.count(separator) for x in itertools.islice(text, skip, None) if x.strip()}
+    lines_are_rows = 0 not in counts and (separator == "\t" or counts == {width - 1})
+    holds_cells = re.compile(re.escape(separator) + r"\S")
+    for where, cells in _delimited(path, encoding, separator, skip):
+        if lines_are_rows and any("\n" in cell and holds_cells.search(cell) for cell in cells):
+            raise _stray_quote(where)
 
 
-def _split(
-    lines: Iterable[str], separator: str, strict: bool = True, quoted: bool = True
-) -> Iterator[list[str]]:
-    quote = '"' if quoted else None
-    return csv.reader(
-        lines, delimiter=separator, quotechar=quote, strict=strict, skipinitialspace=True
+def _stray_quote(where: str) -> UserError:
+    return UserError(
+        f"{where}: a cell starts with a quote but does not end with one. "
+        'Put the whole cell in quotes, and write a quote inside it as "".'
     )
 
 
-def _is_well_quoted(path: epath.Path, encoding: str, above: int) -> bool:
-    """Spreadsheets quote the cells of a TSV file; most other programs write quotes as they are."""
-    try:
-        with files.open_text(path, encoding) as text:
-            for _ in _split(itertools.islice(text, above, None), "\t"):
-                pass
-    except csv.Error:
-        return False
-    return True
+def _delimited(
+    path: epath.Path, encoding: str, separator: str, skip: int = 0, quoted: bool = True
+) -> Iterator[tuple[str, list[str]]]:
+    number, quote = skip, '"' if quoted else None
+    with files.open_text(path, encoding, "surrogateescape") as text:
+        lines = itertools.islice(text, skip, None)
+        try:
+            for cells in csv.reader(
+                lines, delimiter=separator, quotechar=quote, strict=True, skipinitialspace=True
+            ):
+                number += 1
+                files.require_decoded("".join(cells), f"{path}, row {number}", encoding)
+                yield f"{path}, row {number}", cells
+        except csv.Error:
+            raise _stray_quote(f"{path}, row {number + 1}") from None
 
 
 def delimited_rows(
-    path: epath.Path, encoding: str = "", separator: str = ",", skip: int = 0, quoted: bool = True
+    path: epath.Path, encoding: str = "", separator: str = ","
 ) -> Iterator[tuple[str, list[str]]]:
-    """Yields the place and the cells of each row that is not empty, after `skip` lines."""
-    number = skip
-    with files.reading(path), files.open_text(path, encoding) as text:
-        try:
-            for cells in _split(itertools.islice(text, skip, None), separator, quoted=quoted):
-                number += 1
-                if any(cell.strip(" \t\n\xa0\x1a") for cell in cells):  # DOS ends a file in 1A.
-                    yield f"{path}, row {number}", cells
-        except csv.Error:
-            raise UserError(
-                f"{path}, row {number + 1}: a cell starts with a quote but does not end with one. "
-                'Put the whole cell in quotes, and write a quote inside it as "".'
-            ) from None
+    """Yields the place and the cells of each row that is not empty, for a file without a header."""
+    rows = _delimited(path, encoding or files.encoding_of(path), separator)
+    return (row for row in rows if not all(map(is_blank, row[1])))
 
 
-def _open_json_lines(path: epath.Path, encoding: str) -> Table:
-    def records() -> Iterator[Record]:
-        with files.reading(path), files.open_text(path, encoding) as text:
-            for number, line in enumerate(text, start=1):
-                if line := line.strip("\ufeff\x1a \t\n"):
-                    record = _parse_json_line(f"{path}, line {number}", line)
-                    if record.problem or not all(map(is_blank, record.cells.values())):
-                        yield record
-
+def _open_json(path: epath.Path, encoding: str) -> Table:
+    with files.open_text(path, encoding, "surrogateescape") as text:
+        is_array = text.read(1000).lstrip().startswith("[")
+    records = functools.partial(_json_array if is_array else _json_lines, path, encoding)
     columns = list({key: None for record in records() for key in record.cells})
     if not columns:
-        first = next(records(), None)
+        first = next((record for record in records() if record.problem), None)
         if first is None:
             raise UserError(f"{path} is empty.")
-        raise UserError(f"{first.where}: {first.problem}. JSON Lines has one object on each line.")
+        raise UserError(
+            f"{first.where}: {first.problem}. Give an array of objects, or one object on each line."
+        )
     return Table(path, columns, records)
 
 
-def _parse_json_line(where: str, line: str) -> Record:
+def _json_array(path: epath.Path, encoding: str) -> Iterator[Record]:
     try:
-        content = json.loads(line, parse_int=str, parse_float=str)  # Numbers stay as written.
+        with files.open_text(path, encoding) as text:
+            entries = _parse_json(text.read())
     except (ValueError, RecursionError) as error:
-        return Record(where, {}, f"it is not valid JSON ({getattr(error, 'msg', error)})")
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    return (_json_record(f"{path}, entry {n}", x) for n, x in enumerate(entries, start=1))
+
+
+def _json_lines(path: epath.Path, encoding: str) -> Iterator[Record]:
+    with files.open_text(path, encoding, "surrogateescape") as text:
+        for number, line in enumerate(text, start=1):
+            files.require_decoded(line, where := f"{path}, line {number}", encoding)
+            try:
+                if line.strip():
+                    yield _json_record(where, _parse_json(line))
+            except (ValueError, RecursionError) as error:
+                yield Record(where, {}, f"it is not valid JSON ({getattr(error, 'msg', error)})")
+
+
+def _json_record(where: str, content: Any) -> Record:
     if not isinstance(content, dict):
         return Record(where, {}, "it is not a JSON object")
     cells = {column_key(key): value for key, value in content.items()}
@@ -220,8 +307,7 @@ def columnar_records(path: epath.Path, columns: Collection[str] = ()) -> Iterato
                         cells[key] = (
                             [*map(names.get, cell)] if isinstance(cell, list) else names.get(cell)
                         )
-                    if not all(map(is_blank, cells.values())):
-                        yield Record(where, cells)
+                    yield Record(where, cells)
 
 
 def _hugging_face_classes(schema: pa.Schema) -> dict[str, dict[Any, str]]:

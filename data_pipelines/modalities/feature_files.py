@@ -59,19 +59,22 @@ def locate(given: str, folder: epath.Path) -> epath.Path:
 def present_in(folder: epath.Path, names: Collection[str] | None = None) -> dict[str, epath.Path]:
     """Returns a folder's feature files, or those of these modalities, by their lower-case stems."""
     found: dict[str, epath.Path] = {}
-    with files.reading(folder):
-        for path in sorted(folder.iterdir(), key=lambda path: path.name.lower()):
-            name = path.stem.lower()
-            if path.name[0] in ".~" or (names is not None and name not in names):
-                continue
-            if path.suffix.lower() in SUFFIXES or (path.is_dir() and any(path.glob("*.npy"))):
-                if name in found:
-                    raise UserError(
-                        f"{folder} has both {found[name].name} and {path.name}. "
-                        f"Choose one with {name}=FILE in data.features."
-                    )
-                found[name] = path
+    for path in sorted(files.visible(folder), key=lambda path: path.name.lower()):
+        name = path.stem.lower()
+        if names is not None and name not in names:
+            continue
+        if path.suffix.lower() in SUFFIXES or _arrays_in(path):
+            if name in found:
+                raise UserError(
+                    f"{folder} has both {found[name].name} and {path.name}. "
+                    f"Choose one with {name}=FILE in data.features."
+                )
+            found[name] = path
     return found
+
+
+def _arrays_in(folder: epath.Path) -> list[epath.Path]:
+    return [path for path in files.visible(folder) if path.suffix == ".npy"]
 
 
 def read_array(path: epath.Path) -> np.ndarray:
@@ -142,7 +145,7 @@ class FeatureFile:
     def _readers(self) -> dict[str, Callable[[], Any]]:
         with files.reading(self.path):
             if self._is_folder:
-                paths = [x for x in sorted(self.path.glob("*.npy")) if x.name[0] != "."]
+                paths = _arrays_in(self.path)
                 readers = {x.stem: functools.partial(_lazily, read_array, x) for x in paths}
             else:
                 arrays = _load(self.path)

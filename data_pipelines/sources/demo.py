@@ -1,5 +1,6 @@
 """The demo's data: 1,914 emoji from OpenMoji, in nine groups. See openmoji/README.md."""
 
+import dataclasses
 import pathlib
 
 from data_pipelines.settings import DataSettings
@@ -10,4 +11,4 @@ PATH = pathlib.Path(__file__).parent.parent / "openmoji" / "openmoji.parquet"
 
 
 def source(settings: DataSettings) -> Source:
-    return table.source(DataSettings(name="table", path=str(PATH)))
+    return dataclasses.replace(table.source(DataSettings(path=str(PATH))), notes=list)

@@ -51,6 +51,15 @@ class Extras:
     choices: int  # 0 unless the task is multiple choice.
     _without_subtitles: set[str] = dataclasses.field(default_factory=set)
 
+    @property
+    def columns(self) -> list[str]:
+        """Those that `with_cells` reads."""
+        return ["type", *choice_task(self.choices).classes, *["subtitles"] * self._has_subtitles]
+
+    @property
+    def files(self) -> list[epath.Path]:
+        return [self.folder / SUBTITLES, *(file.path for file in self.feature_files)]
+
     def check(self, table: tables.Table) -> None:
         if self.choices and (found := count_choices(table)) != self.choices:
             raise UserError(
@@ -114,7 +123,7 @@ class Extras:
                 for line in self._subtitles[place.key]
                 if whole or not (line["end"] < place.start or line["start"] > place.end)
             ]
-            return dataclasses.replace(row, subtitles=" ".join(lines))
+            return dataclasses.replace(row, subtitles=text_in(" ".join(lines), "subtitles"))
         except (KeyError, TypeError, IndexError):
             raise BadCell(
                 f"the subtitles of {place.key!r} are no list of dicts with start, end and text"

@@ -1,7 +1,7 @@
 """Tables whose rows have features by id: a user's own, and CMU-MOSEI's label.csv."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from etils import epath
 
@@ -44,6 +44,7 @@ def open_rows(path: epath.Path, extras: Extras, labelled: bool = True) -> RowTab
         for file in extras.feature_files
         if tables.column_key(file.name) in opened.table.columns
     }
+    _refuse_images(opened.table, extras.settings, own_columns.values())
     by_id = [file.name for file in extras.feature_files if file.name not in own_columns]
     if by_id and "id" not in opened.columns:
         raise UserError(
@@ -54,7 +55,9 @@ def open_rows(path: epath.Path, extras: Extras, labelled: bool = True) -> RowTab
     def extend(row: Row, cells: Cells) -> Row:
         if by_id and tables.is_blank(cells.get(opened.columns["id"])):
             raise BadCell("it has no id to find its features by")
-        keys = {name: name_in(cells.get(column), name) for name, column in own_columns.items()}
+        keys = {
+            name: name_in(opened.cell(row, cells, key), name) for name, key in own_columns.items()
+        }
         places = {name: [Place(key)] if key else [] for name, key in keys.items()}
         recordings = tuple(f"{name} key {key!r}" for name, key in keys.items() if key)
         item = next(filter(None, keys.values()), "")
@@ -62,7 +65,19 @@ def open_rows(path: epath.Path, extras: Extras, labelled: bool = True) -> RowTab
         row = extras.with_cells(row, cells)
         return extras.with_features(row, places | {name: [Place(row.id)] for name in by_id})
 
-    return dataclasses.replace(opened, extend=extend)
+    also_read = [*own_columns.values(), *extras.columns]
+    return dataclasses.replace(opened, extend=extend, also_read=also_read)
+
+
+def _refuse_images(table: tables.Table, settings: DataSettings, read: Collection[str]) -> None:
+    names = [settings.columns.image, "image", "img"] if settings.columns.image else []
+    for key in {*map(tables.column_key, names)}.intersection(table.columns).difference(read):
+        if not all(tables.is_blank(record.cells.get(key)) for record in table.records()):
+            raise UserError(
+                f"{table.path} has images in its column {key!r}, and a config with data.template "
+                "cannot use them. Choose a config for images, such as recipes/best, or leave them "
+                "out by setting data.columns.image to nothing."
+            )
 
 
 def open_mosei(path: epath.Path, extras: Extras, labelled: bool = True) -> RowTable:
@@ -79,4 +94,4 @@ def open_mosei(path: epath.Path, extras: Extras, labelled: bool = True) -> RowTa
         row = dataclasses.replace(row, id=places[0].key, recordings=(f"video {video!r}",))
         return extras.with_features(row, {file.name: places for file in extras.feature_files})
 
-    return dataclasses.replace(opened, extend=extend)
+    return dataclasses.replace(opened, markers=(), extend=extend, also_read=opened.table.columns)

@@ -12,10 +12,15 @@ from data_pipelines.settings import DataSettings
 
 Labels = tuple[str, ...]
 
+FLAGS = {"0", "1", "0.", "1.", "0.0", "1.0", "false", "true"}
+NOT_FLAGS = "a 0 or 1 for each class; give the names of those that apply"
+
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 _SCORE = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _LARGEST_SCORE = 1e30
+_FEW_CLASSES = 20
+_NO_LABEL = "it has no label (the cell is empty, or one of data.missing_markers such as NA)"
 
 
 def infer_task(training: Sequence[Labels], where: str, settings: DataSettings) -> Task:
@@ -28,11 +33,15 @@ def infer_task(training: Sequence[Labels], where: str, settings: DataSettings) -
         raise UserError(f"Training needs at least two classes, but {where} has {found}.")
     if not settings.allow_similar_labels:
         _refuse_similar(counts, where)
-    classes = tuple(sorted(counts, key=_sort_key))
+    several = any(len(labels) > 1 for labels in training)
+    if several:
+        _refuse_vectors(training, counts, where, settings)
     kind = settings.task
-    if kind == "auto":
+    if kind == "auto" or (kind == "multi_label" and not several):
         _refuse_other_separators(counts, where, settings.label_separator)
-        kind = "multi_label" if any(len(labels) > 1 for labels in training) else "single_label"
+    if kind == "auto":
+        kind = "multi_label" if several else "single_label"
+    classes = tuple(sorted(counts, key=_sort_key))
     return Task(kind, classes, "macro_f1" if kind == "multi_label" else "accuracy")
 
 
@@ -47,9 +56,9 @@ def number_in(labels: Labels) -> float:
 def problem_with(labels: Labels | None, task: Task, classes: Collection[str]) -> str:
     """Returns why a row's labels cannot be used, or "" if they can."""
     if labels is None and task.kind == "multi_label":
-        return "it has no label (set data.task=multi_label if that means that no class applies)"
+        return f"{_NO_LABEL}; set data.task=multi_label if that means that no class applies"
     if labels is None or (not labels and task.kind != "multi_label"):
-        return "it has no label"
+        return _NO_LABEL
     if task.kind == "regression":
         is_number = not math.isnan(number_in(labels))
         return "" if is_number else f"its label {'|'.join(labels)!r} is not a number like -1500.25"
@@ -72,12 +81,20 @@ def describe(task: Task) -> str:
 
 def _are_scores(training: Sequence[Labels], where: str, settings: DataSettings) -> bool:
     """Whole numbers are taken for classes, and numbers of which some have a fraction for scores."""
-    if settings.task != "auto" or settings.name != "table" or not settings.template:
+    if settings.task != "auto" or settings.name != "table":
         return False
     # Most is enough, so that a stray "n/a" is reported and does not turn scores into classes.
     numbers = {labels: x for labels in training if not math.isnan(x := number_in(labels))}
     fractions = [labels[0] for labels, number in numbers.items() if not number.is_integer()]
-    if not fractions or 2 * sum(labels in numbers for labels in training) <= len(training):
+    if 2 * sum(labels in numbers for labels in training) <= len(training):
+        return False
+    if not fractions:
+        low, high, count = min(numbers.values()), max(numbers.values()), len(numbers)
+        if count > _FEW_CLASSES and (low not in (0, 1) or high > 2 * count):  # Not 0, 1, 2, ...
+            raise UserError(
+                f"The labels in {where} are {count:,} whole numbers from {low:g} to {high:g}. Set "
+                "data.task to regression for amounts, or to single_label for classes."
+            )
         return False
     if all("," in label for label in fractions):
         raise UserError(
@@ -117,12 +134,36 @@ def _refuse_similar(counts: collections.Counter[str], where: str) -> None:
         )
 
 
+def _refuse_vectors(
+    training: Sequence[Labels], counts: collections.Counter[str], where: str, settings: DataSettings
+) -> None:
+    """Read as names, [1, 0] and [0, 1] are the same two classes, and any model scores 100%."""
+    if min(counts.values()) == len(training):
+        cause = (
+            NOT_FLAGS if counts.keys() <= FLAGS else "all the same, so there is nothing to learn"
+        )
+        raise UserError(f"The labels in {where} are {cause}.")
+    weights = [number_in((label,)) for label in counts]
+    if settings.task == "auto" and len(weights) > 2 and all(0 <= x <= 1 for x in weights):
+        raise UserError(
+            f"The labels in {where} look like a weight for each class. Give the names of those "
+            "that apply or, if these numbers are the names, set data.task=multi_label."
+        )
+
+
 def _refuse_other_separators(classes: Collection[str], where: str, separator: str) -> None:
-    for label in classes:
-        for other in {",", ";", "|"}.difference(separator):
-            parts = [part.strip() for part in label.split(other)]
-            if len(parts) > 1 and all(part in classes for part in parts):
-                raise UserError(
-                    f"In {where}, {label!r} looks like several labels. If it is, set "
-                    f"data.label_separator='{other}'; if it is one class, set data.task."
-                )
+    """Labels are joined ones if their parts also stand alone, or swap places, or mix freely."""
+    for other in ",;|/+& ".replace(separator, ""):
+        pieces = {x: [part.strip() for part in x.split(other)] for x in sorted(classes)}
+        joined = {label: parts for label, parts in pieces.items() if len(parts) > 1}
+        firsts, lasts = ({parts[end] for parts in pieces.values()} for end in (0, -1))
+        every = [part for parts in joined.values() for part in parts]
+        free = sum(part in firsts and part in lasts for part in every)
+        mixed = len(joined) > 2 * len(set(every)) and len(set(map(len, pieces.values()))) > 1
+        # The last four are common within a name, as in "very good" beside "good".
+        if mixed or free > (0 if other in ",;|" else len(every) / 2):
+            example = max(joined, key=lambda label: len(firsts & lasts & {*joined[label]}))
+            raise UserError(
+                f"In {where}, {example!r} looks like several labels. If it is, set "
+                f"data.label_separator='{other}'; if it is one class, set data.task=single_label."
+            )

@@ -37,7 +37,7 @@ def _encode_item(preprocessor: Preprocessor, keep_rest: bool, rows: list[Row]) -
     pixels_of = functools.lru_cache(1)(preprocessor.pixels)  # A film's plots share a poster.
 
     def encode(row: Row) -> Encoded:
-        if row.problem:
+        if row.problem or row.is_empty:
             return Encoded(row, None, problem=row.problem)
         tokens, was_cut, image, problems = None, False, None, [row.flaw] * bool(row.flaw)
         try:

@@ -30,6 +30,7 @@ class Row:
     )
     file: str = ""  # A file read for this row that is neither its image nor in `Source.files`.
     problem: str = ""  # Why the row cannot be used.
+    is_empty: bool = False  # It only keeps its place among the rows to predict.
     choices: tuple[str, ...] = ()  # The candidates of a multiple-choice question.
     subtitles: str = ""  # Part of the text modality.
     kind: str = ""  # The type of the question.

@@ -1,19 +1,24 @@
-"""A user's own tables: a file for each split, or one file for all of them."""
+"""A user's own data: a table for each split, one for all of them, or folders of images."""
 
 import collections
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from etils import epath
 
 from data_pipelines.errors import UserError
-from data_pipelines.formats import files, tables
+from data_pipelines.formats import files, image_folders, tables
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import table_rows
 from data_pipelines.sources.rows import SPLITS, Part, Row, Source
 
-_SHARD = re.compile(r"-\d+-of-\d+(-[0-9a-f]+)?$")  # As in train-00000-of-00002.parquet.
+_SHARD = re.compile(
+    r"-(\d+)-of-(\d+)(?:-[0-9a-f]+)?(?=\.|$)"
+)  # As in train-00000-of-00002.parquet.
+_SPLIT_LIKE = re.compile(r"(?<![a-z])(test|e?val(id(ation)?)?|dev|hold.?out)(set)?(?![a-z])", re.I)
+_OUTPUT_LIKE = re.compile("pred|result|submission|score|output", re.I)
+_DESCRIPTIONS = ("readme", "license", "dataset_info", "dataset_infos")
 
 
 def source(settings: DataSettings) -> Source:
@@ -26,60 +31,154 @@ def source_of(
     settings: DataSettings,
     open_rows: Callable[[epath.Path], table_rows.RowTable],
 ) -> Source:
-    paths = [path for shards in found.values() for path in shards]
+    """Data without a training table can still be scored."""
+    root, paths = files.resolve(settings.path), [x for shards in found.values() for x in shards]
 
     @functools.cache
     def opened(path: epath.Path) -> table_rows.RowTable:
         table = open_rows(path)
-        if path in found["train"]:
+        if path in found.get("train", ()):
             table_rows.require(table, settings, ["label"])
         return table
 
     def rows(shards: list[epath.Path], split: str | None = None) -> Iterator[Row]:
+        if not shards:
+            raise _no_training_table(root, paths)
         for path in shards:
-            yield from opened(path).rows(f"{path.stem}:", split)
+            yield from opened(path).rows(f"{files.unpacked(path).stem}:", split)
 
-    if len(found) > 1:
-        parts = {
-            split: Part(_describe(shards), functools.partial(rows, shards))
-            for split, shards in found.items()
-        }
-    else:
+    def notes() -> list[str]:
+        named = collections.defaultdict(list)
+        for path in paths:
+            for note in opened(path).notes():
+                named[note].append(path)
+        return [f"{_names(same)}: {note}." for note, same in named.items()]
+
+    if list(found) == ["train"]:
         parts = {s: Part(_describe(paths), functools.partial(rows, paths, s)) for s in SPLITS}
-    return Source(parts, paths)
-
-
-def find_tables(path: epath.Path) -> dict[str, list[epath.Path]]:
-    """Returns each split's files. A lone table counts as train, whatever its name."""
-    if not path.is_dir():
-        return {"train": [path]}
-    candidates = _tables_in(path) or _tables_in(path / "data")
-    found = collections.defaultdict(list)
-    for candidate in candidates:
-        if split := table_rows.SPLIT_NAMES.get(_SHARD.sub("", candidate.stem).casefold()):
-            found[split].append(candidate)
-    for split, shards in found.items():
-        if len({_SHARD.sub("", shard.stem) + shard.suffix for shard in shards}) > 1:
-            names = " and ".join(shard.name for shard in shards)
-            raise UserError(f"{path} has {names} for the {split} split. Keep only one there.")
-    if "train" in found:
-        return {split: found[split] for split in SPLITS if split in found}
-    lone = [x for x in candidates if x.suffix.lower() not in (".txt", ".json")]
-    if len(lone) == 1 and not found:
-        return {"train": lone}
-    present = f" It has {', '.join(x.name for x in candidates[:10])}." if candidates else ""
-    raise UserError(
-        f"{path} has no train.csv, train.tsv, train.jsonl or train.parquet.{present} "
-        "Set data.path to a folder with such a file, or to one table that holds all the rows."
+    else:
+        parts = {
+            split: Part(_describe(shards or paths), functools.partial(rows, shards))
+            for split, shards in {"train": [], **found}.items()
+        }
+    unread = _passed_over(root, paths)
+    if settings.name == "table" and "train" in found:
+        _refuse_to_draw_beside(unread, parts, settings)
+    return Source(
+        parts,
+        [
+            x
+            for path in paths
+            for x in (image_folders.files_under(path) if path.is_dir() else [path])
+        ],
+        notes=notes,
+        unread=(f"Unread, in {root}: {', '.join(x.name for x in unread)}.",) if unread else (),
     )
 
 
-def _tables_in(folder: epath.Path) -> list[epath.Path]:
-    with files.reading(folder):
-        paths = sorted(folder.iterdir()) if folder.is_dir() else []
-    # Excel and macOS leave ~$ and ._ files behind, and some downloads hold only a description.
-    paths = [x for x in paths if x.suffix.lower() in tables.SUFFIXES and x.name[0] not in ".~"]
-    return [x for x in paths if x.stem.casefold() not in ("readme", "license", "dataset_infos")]
+def find_tables(path: epath.Path) -> dict[str, list[epath.Path]]:
+    """Returns each split's files, or its folder of images. A lone table counts as train."""
+    if not path.is_dir():
+        return {"train": [path]}
+    candidates = tables_in(path) or tables_in(path / "data")
+    groups = collections.defaultdict(list)
+    for candidate in candidates:
+        groups[_SHARD.sub("", candidate.name)].append(candidate)
+    lone = [x for name, x in groups.items() if not name.lower().endswith((".txt", ".json"))]
+    lone = lone or [x for name, x in groups.items() if name.lower().endswith(".json")]
+    found = _by_split(path, list(groups.values()))
+    if not found and len(lone) == 1:
+        found = {"train": lone[0]}
+    elif not (found or lone) and any(map(image_folders.is_image, image_folders.files_under(path))):
+        found = _by_split(path, [[x] for x in files.visible(path) if x.is_dir()]) or {
+            "train": [path]
+        }
+    if not found:
+        raise _no_training_table(path, candidates)
+    for shards in found.values():
+        _require_every_shard(shards)
+    return found
+
+
+def tables_in(folder: epath.Path) -> list[epath.Path]:
+    paths = filter(tables.is_table, files.visible(folder))
+    return [path for path in paths if path.stem.casefold() not in _DESCRIPTIONS]
+
+
+def _by_split(folder: epath.Path, groups: list[list[epath.Path]]) -> dict[str, list[epath.Path]]:
+    found: dict[str, list[epath.Path]] = {}
+    for shards in groups:
+        name = _SHARD.sub("", files.unpacked(shards[0]).stem).casefold()
+        if (split := table_rows.SPLIT_NAMES.get(name)) in found:
+            names = f"{found[split][0].name} and {shards[0].name}"
+            raise UserError(f"{folder} has {names} for the {split} split. Keep only one there.")
+        if split:
+            found[split] = shards
+    return {split: found[split] for split in SPLITS if split in found}
+
+
+def _require_every_shard(shards: list[epath.Path]) -> None:
+    matches = [match for path in shards if (match := _SHARD.search(path.name))]
+    if not matches:
+        return
+    first, numbers = matches[0], {int(match[1]) for match in matches}
+    total = int(first[2])
+    if len(numbers) < len(shards) or len(numbers) > total or len({x[2] for x in matches}) > 1:
+        raise UserError(f"{shards[0].parent} mixes two sets of shards: {_names(shards)}. Keep one.")
+    if len(numbers) < total:
+        start = int(total in numbers)  # Some programs count from 1.
+        absent = next(number for number in range(start, start + total) if number not in numbers)
+        name = _SHARD.sub(f"-{absent:0{len(first[1])}}-of-{first[2]}", first.string)
+        raise UserError(
+            f"{shards[0].parent} has {len(numbers)} of {total} shards: {name} is absent."
+        )
+
+
+def _passed_over(root: epath.Path, read: Sequence[epath.Path]) -> list[epath.Path]:
+    """Naming one table, and not its folder, says that the others there do not matter."""
+    if root in read:
+        return []
+    others = tables_in(root) + tables_in(root / "data")
+    if read[0].is_dir():
+        others += [path for path in files.visible(root) if path.is_dir()]
+    return [path for path in others if path not in read]
+
+
+def _refuse_to_draw_beside(
+    unread: Sequence[epath.Path], parts: Mapping[str, Part], settings: DataSettings
+) -> None:
+    absent = [s for s in SPLITS[1:] if unread and not (s in parts and next(parts[s].rows(), None))]
+    likely = [path for path in unread if absent and _may_be_a_split(path, settings)]
+    if likely:
+        raise UserError(
+            f"{settings.path} has no {' or '.join(absent)} split, and none is drawn from the "
+            f"training rows while one of these may be it: {', '.join(x.name for x in likely)}. "
+            "Rename each split to train, val or test, and move the others away; or set data.path "
+            "to the one table to use."
+        )
+
+
+def _may_be_a_split(path: epath.Path, settings: DataSettings) -> bool:
+    """Goes by the name, or else by labels beside inputs. A table of predictions has no inputs."""
+    if _SPLIT_LIKE.search(path.name) and not _OUTPUT_LIKE.search(path.name):
+        return True
+    try:
+        roles = table_rows.open_rows(path, settings).columns.keys()
+    except UserError:
+        return False
+    return "label" in roles and bool(roles & {"text", "image"})
+
+
+def _no_training_table(folder: epath.Path, present: Sequence[epath.Path]) -> UserError:
+    return UserError(
+        f"{folder} has no train.csv, train.xlsx, train.jsonl or train.parquet."
+        f"{f' It has {_names(present)}.' if present else ''} Set data.path to a folder with such a "
+        "file, to one table that holds all the rows, or to folders of images named by class."
+    )
+
+
+def _names(paths: Sequence[epath.Path]) -> str:
+    return ", ".join(path.name for path in paths[:10]) + ", ..." * (len(paths) > 10)
 
 
 def _describe(shards: list[epath.Path]) -> str:

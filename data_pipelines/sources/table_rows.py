@@ -1,20 +1,23 @@
 """From a table's records to rows: which column is which, and what each cell means."""
 
 import ast
+import base64
+import collections
 import dataclasses
 import itertools
 import os
 import posixpath
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from etils import epath
 
 from data_pipelines.errors import UserError
-from data_pipelines.formats import files, tables
+from data_pipelines.formats import files, image_folders, tables
 from data_pipelines.settings import Columns, DataSettings
+from data_pipelines.sources.labels import FLAGS, NOT_FLAGS
 from data_pipelines.sources.rows import MAX_NAME_CHARACTERS, Row
 
 SPLIT_NAMES = {
@@ -23,7 +26,10 @@ SPLIT_NAMES = {
     **dict.fromkeys(["test", "testing"], "test"),
 }
 _OTHER_NAMES = {"image": ["img"], "label": ["labels"]}
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+# A data URL, or the start of a PNG, JPEG, GIF or WebP file, or more than a path could be.
+_BASE64 = re.compile(
+    r"(?:data:[^,]*;base64,|(?=iVBORw0KGgo|/9j/|R0lGOD|UklGR|\S{1000}))([A-Za-z0-9+/=_\s-]+)"
+)
 _PROSE = re.compile(r"[^\W\d][,.:;!?]? [^\W\d]|[^\x00-\x7f]{5}")  # Some scripts have no spaces.
 _SAMPLED_ROWS = 100
 
@@ -37,32 +43,80 @@ class RowTable:
     table: tables.Table
     columns: Mapping[str, str]  # From a field of `Columns` to the table's column, if it has one.
     label_separator: str
+    markers: Collection[str] = ()  # Cells that stand for an empty one.
+    labelled: bool = True  # False for a table to predict.
     extend: Callable[[Row, Mapping[str, Any]], Row] | None = None  # Reads the other cells.
+    also_read: Collection[str] = ()  # The columns that `extend` reads.
+    files: Sequence[epath.Path] = ()  # And the files.
+    # By column, the rows with a marker: a set, since rows are read several times.
+    marked: dict[str, set[str]] = dataclasses.field(
+        default_factory=lambda: collections.defaultdict(set)
+    )
 
     def rows(self, id_prefix: str = "", split: str | None = None) -> Iterator[Row]:
         """Rows without an id are numbered from 1. `split` selects by the split column."""
-        folder = os.fspath(self.table.path.parent)
-        for number, record in enumerate(self.table.records(), start=1):
-            cells = {role: record.cells.get(column) for role, column in self.columns.items()}
+        # Only its position ties the prediction for a row without an id to that row.
+        keeps_places = not (self.labelled or split or "id" in self.columns)
+        records = (
+            record
+            for record in self.table.records()
+            if keeps_places
+            or record.problem
+            or not all(map(tables.is_blank, record.cells.values()))
+        )
+        for number, record in enumerate(records, start=1):
             row = Row(record.where, f"{id_prefix}{number}", problem=record.problem)
             found = "train"  # Where a row of no known split is reported.
             try:
                 if not row.problem:
-                    if split and "split" in cells:
-                        found = _split(cells["split"])
-                    row = dataclasses.replace(row, id=name_in(cells.get("id"), "id") or row.id)
-                    row = dataclasses.replace(
-                        row,
-                        text=text_in(cells.get("text"), "text") or None,
-                        image=_image(cells.get("image"), folder),
-                        labels=_labels(cells.get("label"), self.label_separator),
-                    )
-                    if self.extend and split in (None, found):
-                        row = self.extend(row, record.cells)
+                    if split and "split" in self.columns:
+                        found = _split(record.cells.get(self.columns["split"]))
+                    if split in (None, found):
+                        row = self._filled(row, record.cells, keeps_places)
             except BadCell as error:
                 row = dataclasses.replace(row, problem=str(error))
             if split in (None, found):
                 yield row
+
+    def cell(self, row: Row, cells: Mapping[str, Any], column: str | None) -> Any:
+        """Returns None for a marker of a missing value, and counts it."""
+        if column is None:
+            return None
+        if self._is_marker(cells.get(column)):
+            self.marked[column].add(row.where)
+            return None
+        return cells.get(column)
+
+    def notes(self) -> list[str]:
+        """Says what was chosen or passed over in the rows that have been read."""
+        read = {*self.columns.values(), *self.also_read, ""}
+        unread = ", ".join(repr(key) for key in self.table.columns if key not in read)
+        marked = ", ".join(f"{len(rows):,} in {key!r}" for key, rows in self.marked.items())
+        notes = [
+            self.table.note,
+            unread and f"unread columns: {unread} (data.columns)",
+            marked and f"cells such as NA count as missing: {marked} (data.missing_markers)",
+        ]
+        return list(filter(None, notes))
+
+    def _is_marker(self, cell: Any) -> bool:
+        return isinstance(cell, str) and cell.strip() in self.markers
+
+    def _filled(self, row: Row, cells: Mapping[str, Any], may_be_empty: bool) -> Row:
+        text, image, label = (
+            self.cell(row, cells, self.columns.get(role)) for role in ("text", "image", "label")
+        )
+        if may_be_empty and all(tables.is_blank(x) or self._is_marker(x) for x in cells.values()):
+            return dataclasses.replace(row, is_empty=True)
+        name = name_in(cells.get(self.columns["id"]), "id") if "id" in self.columns else ""
+        row = dataclasses.replace(
+            row,
+            id=name or row.id,
+            text=text_in(text, "text") or None,
+            image=_image(image, os.fspath(self.table.path.parent)),
+            labels=_labels(label, self.label_separator) if self.labelled else None,
+        )
+        return self.extend(row, cells) if self.extend else row
 
 
 def open_rows(path: epath.Path, settings: DataSettings, labelled: bool = True) -> RowTable:
@@ -72,7 +126,11 @@ def open_rows(path: epath.Path, settings: DataSettings, labelled: bool = True) -
         for role, chosen in dataclasses.asdict(settings.columns).items()
         if chosen
     }
-    table = tables.open_table(path, set().union(*names.values()), settings.encoding)
+    if path.is_dir():
+        table, markers = image_folders.open_table(path), set()
+    else:
+        table = tables.open_table(path, set().union(*names.values()), settings.encoding)
+        markers = set(filter(None, map(str.strip, settings.missing_markers.split(","))))
     columns: dict[str, str] = {}
     # The configured names first, so that a column called "label" can be set as the text.
     for attempt in range(3):
@@ -87,9 +145,7 @@ def open_rows(path: epath.Path, settings: DataSettings, labelled: bool = True) -
     _refuse_overlooked_columns(table, columns, names)
     if not (settings.template or "image" in columns or "text" in columns):
         raise UserError(f"{_lacks(table, 'text')} It needs a text or an image column.")
-    if not labelled:
-        columns.pop("label", None)
-    return RowTable(table, columns, settings.label_separator)
+    return RowTable(table, columns, settings.label_separator, markers, labelled)
 
 
 def require(opened: RowTable, settings: DataSettings, roles: Collection[str]) -> None:
@@ -125,7 +181,9 @@ def _refuse_overlooked_columns(
 def _looks_like(column: str, cell: Any) -> str | None:
     if isinstance(cell, bytes) or (isinstance(cell, dict) and "bytes" in cell):
         return "image"
-    if isinstance(cell, str) and cell.strip().lower().endswith(_IMAGE_SUFFIXES):
+    if isinstance(cell, str) and (
+        cell.strip().lower().endswith(image_folders.SUFFIXES) or _BASE64.fullmatch(cell[:2000])
+    ):
         return "image"
     if isinstance(cell, str) and _PROSE.search(cell):
         return "text"
@@ -141,7 +199,7 @@ def text_in(cell: Any, role: str) -> str:
         return str(cell).lower()
     if isinstance(cell, float) and cell.is_integer():  # As pandas saves integers beside a gap.
         return str(int(cell))
-    return str(cell).encode(errors="replace").decode()
+    return str(cell).encode(errors="replace").decode()  # Scraped JSON can hold half an emoji.
 
 
 def name_in(cell: Any, role: str) -> str:
@@ -163,12 +221,22 @@ def _image(cell: Any, folder: str) -> str | bytes | None:
         cell = cell.get("bytes") or cell.get("path")
     if isinstance(cell, bytes):
         return cell
-    path = text_in(cell, "image").strip().replace("\\", "/")
-    if not path:
-        return None
+    path = text_in(cell, "image").strip()
+    if encoded := _BASE64.fullmatch(path):
+        try:
+            return base64.urlsafe_b64decode(encoded[1] + "==")
+        except ValueError:
+            raise BadCell("its image is base64 that has been cut short") from None
+    if len(path) > MAX_NAME_CHARACTERS:
+        raise BadCell(f"its image, {path[:30]!r}..., is too long for a path and is not base64")
+    if not (files.is_local(path) or path.startswith("gs://")):
+        raise BadCell(f"its image {path[:200]} is a web address; download it and give its path")
+    return path_in(path, folder) if path else None
+
+
+def path_in(cell: str, folder: str) -> str:
+    path = cell.strip().replace("\\", "/")
     if not files.is_local(path):
-        if not path.startswith("gs://"):
-            raise BadCell(f"its image {path[:200]} is a web address; download it and give its path")
         return path
     joined = posixpath.join(folder, path)
     if files.is_local(joined):
@@ -184,8 +252,8 @@ def _labels(cell: Any, separator: str) -> tuple[str, ...] | None:
         cell = _parse_list(cell)
     parts = cell if isinstance(cell, list) else text_in(cell, "label").split(separator)
     names = [" ".join(unicodedata.normalize("NFC", name_in(x, "label")).split()) for x in parts]
-    if len(set(names)) < len(names) and set(names) <= {"0", "1", "0.0", "1.0"}:
-        raise BadCell("its labels are a 0 or 1 for each class; give the names of those that apply")
+    if len(set(names)) < len(names) and set(names) <= FLAGS:
+        raise BadCell(f"its labels are {NOT_FLAGS}")
     return tuple(dict.fromkeys(filter(None, names)))
 
 

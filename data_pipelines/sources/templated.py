@@ -26,22 +26,20 @@ def source(settings: DataSettings) -> Source:
     path = files.resolve(settings.path)
     is_video_qa = settings.name in video_qa.CHOICES
     found = video_qa.find_tables(path, settings.name) if is_video_qa else table.find_tables(path)
-    folder = found["train"][0].parent
+    first = next(iter(found.values()))[0]
+    folder = first.parent
     paths = feature_files.find(settings.features, folder)
-    others = [folder / feature_rows.SUBTITLES, *paths.values()]
+    vocabularies = [folder / name for name in _VOCABULARIES]
 
     task, choices = None, video_qa.CHOICES.get(settings.name, 0)
     if settings.name == "table" and "choice" in settings.slots:
-        first = feature_table.open_plain(found["train"][0], settings)
-        choices = feature_rows.count_choices(first.table)
+        choices = feature_rows.count_choices(feature_table.open_plain(first, settings).table)
     if choices:
         task = feature_rows.choice_task(choices)
     elif settings.name == "mosei":
         task = feature_table.MOSEI_TASK
-    elif is_video_qa:
-        others += [folder / name for name in _VOCABULARIES]
-        if vocabulary := next((x for x in others[-len(_VOCABULARIES) :] if x.exists()), None):
-            task = Task("single_label", class_names.read_class_names(vocabulary), "accuracy")
+    elif is_video_qa and (vocabulary := next((x for x in vocabularies if x.exists()), None)):
+        task = Task("single_label", class_names.read_class_names(vocabulary), "accuracy")
 
     extras = Extras(settings, folder, [FeatureFile(*item) for item in paths.items()], choices)
     if settings.name == "table" and paths:
@@ -49,7 +47,8 @@ def source(settings: DataSettings) -> Source:
     tables = table.source_of(found, settings, functools.partial(_open_rows, extras=extras))
     return dataclasses.replace(
         tables,
-        files=[*tables.files, *others],
+        files=[*tables.files, *extras.files, *vocabularies],
+        unread=() if is_video_qa else tables.unread,  # Their downloads hold much else.
         task=task,
         modalities=("text", *paths),
         open_ended=is_video_qa and not choices,
@@ -68,7 +67,8 @@ def open_inputs(
     paths = _beside(path, settings, widths) if paths is None else paths
     chosen = [FeatureFile(name, paths[name], widths[name]) for name in paths]
     choices = len(task.classes) if task.kind == "multiple_choice" else 0
-    return _open_rows(path, Extras(settings, path.parent, chosen, choices), labelled=False)
+    extras = Extras(settings, path.parent, chosen, choices)
+    return dataclasses.replace(_open_rows(path, extras, labelled=False), files=extras.files)
 
 
 def given_paths(given: str, specs: Sequence[FeatureSpec]) -> dict[str, epath.Path]:

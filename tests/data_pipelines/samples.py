@@ -6,6 +6,7 @@ import json
 import pathlib
 
 import numpy as np
+import openpyxl
 import pyarrow as pa
 import tokenizers
 from PIL import Image
@@ -48,6 +49,16 @@ def write_csv(path, rows):
 
 def write_json_lines(path, rows):
     return write(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def write_workbook(path, **sheets):
+    book = openpyxl.Workbook(write_only=True)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
 
 
 def write_arrow(path, rows):

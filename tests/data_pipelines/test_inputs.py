@@ -10,7 +10,7 @@ from data_pipelines.errors import UserError
 from data_pipelines.formats.class_names import MMIMDB_CLASSES, read_class_names
 from data_pipelines.formats.spreadsheet import write_csv
 from data_pipelines.settings import Columns, DataSettings
-from data_pipelines.sources.inputs import read_inputs
+from data_pipelines.sources.inputs import files_named, read_inputs
 from tests.data_pipelines import samples
 from tests.data_pipelines.samples import PREPROCESSOR, noise, plain, write
 
@@ -37,6 +37,34 @@ def test_rows_are_numbered_and_can_be_selected_by_split(tmp_path):
     assert [name for name, _ in read(path, "val")] == ["2", "3"]
     with pytest.raises(UserError, match="no test rows"):
         read(path, "test")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "text\na farm\n\na farm\n\n"),
+        ("a.csv", 'text\na farm\n""\na farm\n'),
+        ("a.csv", "text\na farm\nNA\na farm\n"),
+        ("a.csv", "image,text\n,a farm\n,\n\n,a farm\n,\n"),
+        ("a.jsonl", '{"text": "a farm"}\n{"text": null}\n\n{"text": "a farm"}\n'),
+        ("a.xlsx", [["text"], ["a farm"], [], ["a farm"]]),
+    ],
+)
+def test_an_empty_row_without_an_id_keeps_its_place(tmp_path, name, content):
+    path, farm = tmp_path / name, {"text": samples.TOKENIZER.encode("a farm").ids}
+    samples.write_workbook(path, a=content) if name == "a.xlsx" else write(path, content)
+    assert read(path) == [("1", farm), ("2", None), ("3", farm)]
+
+
+def test_a_folder_of_images_is_predicted_by_file_name(tmp_path):
+    samples.pets(tmp_path, [4])
+    assert read(tmp_path / "images") == [("4.png", {"image": noise(4).tolist()})]
+
+
+def test_every_file_that_a_table_names_is_listed(tmp_path):
+    path = write(tmp_path / "a.csv", "image,mask,split\nx\\a.png,/masks/a.png,train\nb.png,,what\n")
+    expected = {str(path), f"{tmp_path}/x/a.png", "/masks/a.png", f"{tmp_path}/b.png"}
+    assert expected <= set(files_named(path, DataSettings()))
 
 
 def test_the_usual_column_names_work_for_a_run_trained_on_others(tmp_path):
@@ -74,7 +102,8 @@ def test_lenient_policies_keep_one_result_for_each_row(tmp_path, policy, second)
 
 
 def test_only_the_builder_and_the_pipeline_need_tensorflow():
-    code = "import sys, data_pipelines.inputs, data_pipelines.prepare; print(*sys.modules)"
+    code = "import sys, data_pipelines.sources.inputs, data_pipelines.store.prepare\n"
+    code += "print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "data_pipelines.store.stored" in modules
     assert not {"tensorflow", "jax"}.intersection(modules)

@@ -13,6 +13,7 @@ from data_pipelines.formats.class_names import read_class_names
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources.benchmarks import authors_arrow, folders
 from data_pipelines.sources.rows import SPLITS, Part, Row, Source
+from data_pipelines.sources.table_rows import text_in
 
 _KAGGLE = "texts/train_titles.csv"
 _AUTHORS = "text.json with split.json"
@@ -77,7 +78,13 @@ def _dish_of(name: str) -> str:
 
 def _row(root: epath.Path, where: str, split: str, name: str, title: str | None, dish: str) -> Row:
     image = os.fspath(root / "images" / ("test" if split == "test" else "train") / dish / name)
-    return Row(where, name, text=title, image=image, labels=(dish,) if dish else None)
+    return Row(
+        where,
+        name,
+        text=title and text_in(title, "title"),
+        image=image,
+        labels=(dish,) if dish else None,
+    )
 
 
 def _arrow_source(root: epath.Path) -> Source:

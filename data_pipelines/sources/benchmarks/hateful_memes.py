@@ -8,6 +8,7 @@ from etils import epath
 
 from data_pipelines.dataset import Task
 from data_pipelines.errors import UserError
+from data_pipelines.formats import files
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import table_rows
 from data_pipelines.sources.benchmarks import authors_arrow, folders
@@ -48,7 +49,7 @@ def _choose(root: epath.Path, names: Sequence[str]) -> epath.Path:
     for path in paths:
         if path.exists():
             return path
-    present = ", ".join(sorted(path.name for path in root.glob("*.jsonl")))
+    present = ", ".join(path.name for path in files.visible(root) if path.suffix == ".jsonl")
     raise UserError(
         f"{root} has no {' or '.join(path.name for path in paths)}, only {present}. "
         "Choose among them with data.memes_val and data.memes_test."
@@ -56,7 +57,7 @@ def _choose(root: epath.Path, names: Sequence[str]) -> epath.Path:
 
 
 def _rows(path: epath.Path) -> Iterator[Row]:
-    for row in table_rows.open_rows(path, DataSettings()).rows(f"{path.stem}:"):
+    for row in table_rows.open_rows(path, DataSettings(missing_markers="")).rows(f"{path.stem}:"):
         labels = row.labels and tuple(_CLASS_OF.get(label, label) for label in row.labels)
         # One release writes the id 01235 as text and the other as the number 1235.
         meme = row.id.zfill(5) if row.id.isdigit() else row.id

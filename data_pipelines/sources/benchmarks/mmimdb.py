@@ -16,6 +16,7 @@ from data_pipelines.formats.class_names import MMIMDB_CLASSES
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources.benchmarks import authors_arrow, folders
 from data_pipelines.sources.rows import Part, Row, Source
+from data_pipelines.sources.table_rows import text_in
 
 TASK = Task("multi_label", MMIMDB_CLASSES, "macro_f1")
 _OFFICIAL = "split.json with dataset"
@@ -76,9 +77,9 @@ def _film_rows(film: Row, plots: Any, genres: Any, choice: str) -> list[Row]:
         return [dataclasses.replace(film, problem="it has no list of genres")]
     film = dataclasses.replace(film, labels=tuple(x for x in MMIMDB_CLASSES if x in genres))
     if choice == "longest":
-        return [dataclasses.replace(film, text=max(plots, key=len))]
+        return [dataclasses.replace(film, text=text_in(max(plots, key=len), "plot"))]
     # A blank plot beside real ones would split the film between two cases.
-    plots = [plot for plot in plots if plot.strip()] or [""]
+    plots = [text_in(plot, "plot") for plot in plots if plot.strip()] or [""]
     return [
         dataclasses.replace(film, id=f"{film.id}-{number}", text=plot)
         for number, plot in enumerate(plots, start=1)

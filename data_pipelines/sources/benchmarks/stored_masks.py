@@ -28,7 +28,7 @@ def stored_cases(
     paths = [root / f"{prefix}{missing_type}_{spelling}.pt" for spelling in spellings]
     path = next((path for path in paths if path.exists()), None)
     if path is None:
-        others = ", ".join(sorted(x.name for x in root.glob(f"{prefix}*.pt")))
+        others = ", ".join(x.name for x in files.visible(root) if x.name.startswith(prefix))
         raise UserError(f"{paths[0]} does not exist." + (f" There is {others}." if others else ""))
 
     table = torch_file.load(path)

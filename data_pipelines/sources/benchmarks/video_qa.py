@@ -1,5 +1,6 @@
 """Music-AVQA, How2QA and TVQA: as their authors publish them, or as FrozenBiLM's CSV files."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -69,8 +70,9 @@ def open_rows(path: epath.Path, extras: Extras, labelled: bool = True) -> RowTab
     if "text" not in columns or not set(_VIDEO_COLUMNS) & set(table.columns):
         raise UserError(f"{path} needs the columns video_id and question.")
     extras.check(table)
-    if not labelled:
-        columns.pop("label", None)
+    if settings.name == "music_avqa" and "id" in columns:
+        records = functools.partial(_with_distinct_ids, table, columns["id"])
+        table = dataclasses.replace(table, records=records)
 
     def extend(row: Row, cells: Cells) -> Row:
         video = next(filter(None, (name_in(cells.get(x), "video") for x in _VIDEO_COLUMNS)), "")
@@ -84,37 +86,40 @@ def open_rows(path: epath.Path, extras: Extras, labelled: bool = True) -> RowTab
         row = extras.with_subtitles(row, places)
         return extras.with_features(row, {file.name: places for file in extras.feature_files})
 
-    return RowTable(table, columns, label_separator="\0", extend=extend)
+    return RowTable(table, columns, "\0", (), labelled, extend, also_read=table.columns)
+
+
+def _with_distinct_ids(table: Table, column: str) -> Iterator[Record]:
+    """The published files give some ids to several questions. The second 7 becomes 7#2."""
+    seen: collections.Counter[str] = collections.Counter()
+    for record in table.records():
+        seen[name := str(record.cells.get(column))] += 1
+        if seen[name] > 1 and not tables.is_blank(record.cells.get(column)):
+            record = Record(record.where, record.cells | {column: f"{name}#{seen[name]}"})
+        yield record
 
 
 def _open_table(path: epath.Path, name: str, encoding: str) -> Table:
-    if name == "music_avqa" and path.suffix.lower() == ".json":
-        columns = ["videoid", "questionid", "type", "question", "answer"]
-        return Table(path, columns, functools.partial(_avqa_records, path, encoding))
     if name == "how2qa":
-        with files.reading(path), files.open_text(path, encoding) as text:
+        with files.open_text(path, encoding, "surrogateescape") as text:
             raw = next(filter(None, map(_HOW2QA_ROW.search, itertools.islice(text, 50))), None)
         if raw:
             records = functools.partial(_how2qa_records, path, encoding, raw[1])
             return Table(path, [*_HOW2QA_COLUMNS, "answerid"], records)
     expected = [*_VIDEO_COLUMNS, *itertools.chain(*_COLUMNS.values())]
-    return tables.open_table(path, expected, encoding)
+    table = tables.open_table(path, expected, encoding)
+    if name == "music_avqa" and "questioncontent" in table.columns:
+        columns = [*table.columns, "question", "answer"]
+        return Table(path, columns, functools.partial(_avqa_records, table), table.note)
+    return table
 
 
-def _avqa_records(path: epath.Path, encoding: str) -> Iterator[Record]:
-    try:
-        with files.reading(path), files.open_text(path, encoding) as text:
-            entries = json.loads(text.read().strip("\ufeff\x1a \t\n"))
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(entries, list):
-        raise UserError(f"{path} should hold a JSON list of questions.")
-    for number, entry in enumerate(entries, start=1):
-        where = f"{path}, question {number}"
+def _avqa_records(table: Table) -> Iterator[Record]:
+    for record in table.records():
+        where, cells = record.where, record.cells
         try:
-            cells = {tables.column_key(key): value for key, value in entry.items()}
             if cells.get("questiondeleted") not in (1, "1"):
-                yield Record(where, cells | _avqa_cells(cells))
+                yield record if record.problem else Record(where, cells | _avqa_cells(cells))
         except KeyError as error:
             yield Record(where, {}, f"it has no {error}")
         except (AttributeError, TypeError, ValueError) as error:

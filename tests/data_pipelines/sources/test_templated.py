@@ -12,8 +12,10 @@ from data_pipelines.dataset import UNKNOWN_ANSWER, FeatureSpec, Task
 from data_pipelines.errors import UserError
 from data_pipelines.modalities import templates
 from data_pipelines.modalities.preprocess import Preprocessor
-from data_pipelines.settings import DataSettings
+from data_pipelines.settings import Columns, DataSettings
 from data_pipelines.sources import templated
+from data_pipelines.sources.inputs import files_named
+from data_pipelines.sources.rows import mark_repeated_ids
 from data_pipelines.store import prepare
 from tests import tiny_language
 from tests.tiny_language import write_csv
@@ -49,7 +51,45 @@ def test_music_avqa_fills_its_slots(tmp_path):
     assert (good.id, good.text) == ("7", "Is the electric bass on the left?")
     assert (good.labels, good.kind) == (("yes",), "Audio/Comparative")
     assert times(good) == list(range(0, 130, 13))
-    assert bad.where.endswith("question 3") and "0 templ_values for 2 slots" in bad.problem
+    assert bad.where.endswith("entry 3") and "0 templ_values for 2 slots" in bad.problem
+
+
+def test_music_avqa_loads_whole_although_it_repeats_question_ids(tmp_path):
+    question = {"video_id": VIDEO, "type": "[]", "templ_values": "[]", "anser": "yes"}
+    ids = [7, 8, 7, 7]
+    entries = [
+        question | {"question_id": x, "question_content": f"q{n}"} for n, x in enumerate(ids)
+    ]
+    (tmp_path / "avqa-val.json").write_text(json.dumps(entries))
+    rows = mark_repeated_ids(read(tmp_path, "music_avqa", "{question} [MASK]"))
+    assert [(row.id, row.text, row.problem) for row in rows] == [
+        ("7", "q0", ""), ("8", "q1", ""), ("7#2", "q2", ""), ("7#3", "q3", ""),
+    ]  # fmt: skip
+
+
+def test_images_are_refused_by_a_config_that_cannot_use_them(tmp_path):
+    write_csv(
+        tmp_path / "train.csv", [["id", "image", "text", "label"], [VIDEO, "a.png", "cat", "a"]]
+    )
+    with pytest.raises(UserError, match=r"images in its column 'image'.*data\.columns\.image"):
+        read(tmp_path, "table", "{text}")
+    settings = DataSettings(path=str(tmp_path), template="{text}", columns=Columns(image=""))
+    source = templated.source(settings)
+    assert [row.text for row in source.parts["train"].rows()] == ["cat"]
+    assert "train.csv: unread columns: 'image' (data.columns)." in source.notes()
+
+
+def test_a_folder_of_arrays_is_found_and_listed_whatever_its_path_holds(tmp_path):
+    folder = tmp_path / "run[1]"
+    (folder / "audio").mkdir(parents=True)
+    np.save(folder / "audio" / "a.npy", [3.0])
+    path = epath.Path(write_csv(folder / "new.csv", [["id", "text"], ["a", "cat"]]))
+    settings, specs = DataSettings(template="{text}"), [FeatureSpec("audio", 1, (0,), (1,))]
+    opened = templated.open_inputs(
+        path, settings, Task("regression", ("value",), "mae"), specs, None
+    )
+    assert [row.features["audio"].tolist() for row in opened.rows()] == [[[3.0]]]
+    assert f"{folder}/audio/a.npy" in files_named(path, settings, lambda _: opened)
 
 
 def test_unknown_answers_are_dropped_in_training_and_wrong_elsewhere(tmp_path):
