@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 import time
+import types
 
 from tests import tiny
 
@@ -103,6 +104,7 @@ def train(table, workdir, changes, *preparations):
 
 def _enter(log, devices, env, task, arguments):
     import jax
+    from jax._src import compiler
 
     from mmprompt_jax.runtime import processes
 
@@ -113,6 +115,9 @@ def _enter(log, devices, env, task, arguments):
     logging.root.handlers.clear()  # In a real launch, the libraries come after our own set-up.
     sys.addaudithook(_refuse_other_machines)
     jax.config.update("jax_num_cpu_devices", devices)
+    # JAX lets only process 0 write to the cache. On CPUs each has keys of its own, so all may.
+    as_leader = types.SimpleNamespace(process_id=0, client=None)
+    compiler.distributed = types.SimpleNamespace(global_state=as_leader)
     processes.HEARTBEAT_SECONDS = 10
     try:
         task(*arguments)

@@ -8,24 +8,19 @@ from mmprompt_jax.cluster import bundle
 from tests import tiny
 
 
-def test_two_hosts_train_one_model_in_a_workdir_with_spaces_and_quotes(world, monkeypatch):
+def test_two_hosts_train_one_model_in_a_workdir_with_spaces_and_quotes(world, table, monkeypatch):
     monkeypatch.setattr(bundle, "ROOT", tiny.ROOT)
     workdir = world.root / """it's a "first"  run"""
-    table = tiny.write_table(world.root / "table")
-    flags = tiny.flags(
-        table,
-        data__cache_dir=world.root / "prepared",
-        train__epochs=1,
-        train__validations_per_epoch=1,
-    )
+    flags = tiny.flags(table, train__epochs=1, train__validations_per_epoch=1)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
 
     world.cluster("create", "pod", "--tpu=v6e-16", "--project=p", "--zone=z", "--yes")
     options = [f"--python={sys.executable}", f"--coordinator=127.0.0.1:{port}"]
+    options += ["--env=MMPROMPT_CACHE", "--env=JAX_DISABLE_MOST_OPTIMIZATIONS"]
     world.cluster("start", "pod", *options, "--", "train", f"--workdir={workdir}", *flags)
-    output = world.cluster("wait", "pod", "--interval=3")
+    output = world.cluster("wait", "pod", "--interval=1.5")
     logs = world.cluster("logs", "pod")
     world.cluster("delete", "pod", "--yes")
 
