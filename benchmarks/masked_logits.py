@@ -16,7 +16,7 @@ from mmprompt_jax import load_config
 from mmprompt_jax.assembly import assemble
 from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.config import to_settings
-from mmprompt_jax.models.answering import AnswerHead
+from mmprompt_jax.models.heads import AnswerHead
 from mmprompt_jax.models.mode import Mode
 
 QUESTIONS = ("Is the ukulele in the video always playing?", "Where is the performance?")
@@ -34,6 +34,7 @@ def our_logits(name: str) -> tuple[list[list[int]], np.ndarray]:
     preprocessor = pretrained.preprocessor(pretrained.tokenizer)
     rows = [Example(preprocessor.tokenize(question)[0]) for question in QUESTIONS]
     batch = model.layout.collate(rows, np.zeros((len(rows), 2)), Shape(0, len(rows), 32))
+    batch["case"] = np.zeros(len(rows), np.int32)
     with jax.default_matmul_precision("highest"):
         output = jax.jit(module.apply)({"params": pretrained.weights}, batch, Mode())
     return [np.asarray(row.tokens).tolist() for row in rows], np.asarray(output.logits)

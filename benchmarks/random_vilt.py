@@ -53,7 +53,7 @@ class RandomVilt(Resources):
     def engine(self) -> Engine:
         return make_engine(self.model, self.settings.runtime, mesh.make_mesh())
 
-    def pretrained(self, settings: Settings) -> Pretrained:
+    def pretrained(self, settings: Settings, fingerprint: str | None = None) -> Pretrained:
         return self.vilt
 
     def dataset(self, *_: object) -> Dataset:

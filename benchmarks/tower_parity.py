@@ -1,6 +1,7 @@
 """Compares towers with transformers' PyTorch models, on real weights or any others."""
 
 import argparse
+from typing import Any
 
 import jax
 import numpy as np
@@ -8,10 +9,10 @@ from jaxtyping import Float, UInt8
 
 from data_pipelines.batching.collate import TowerLayout
 from data_pipelines.batching.shaping import Shape
-from data_pipelines.dataset import Example
+from data_pipelines.dataset import IMAGE_TEXT, Example, Task
 from mmprompt_jax.config import to_settings
-from mmprompt_jax.models.encoder import Tuning
-from mmprompt_jax.models.mode import Mode
+from mmprompt_jax.models.context import Context, Problem
+from mmprompt_jax.models.network import Child, _by_modality
 from mmprompt_jax.pretrained import backbones
 
 Outputs = dict[str, Float[np.ndarray, "B D"]]
@@ -39,13 +40,17 @@ def ours(text: str, image: str, size: int) -> Outputs:
     examples = list(map(Example, tokens, pixels_of(size)))
     batch = layout.collate(examples, np.zeros(0), Shape(0, len(TEXTS), 16))
 
-    def run(name: str) -> np.ndarray:
-        tower = getattr(backbone.module, name)
-        untuned = [Tuning()] * tower.spec.depth
-        apply = jax.jit(lambda p: tower.apply({"params": p}, batch, lambda *_: untuned, Mode()))
-        return np.asarray(apply(weights[name]))
+    problem = Problem(Task("single_label", (), ""), IMAGE_TEXT, backbone.module.encoders)
 
-    return {name: run(name) for name in ("text", "image")}
+    def run(tower: Child) -> np.ndarray:
+        def apply(params: dict) -> jax.Array:
+            context = Context(problem, _by_modality(batch))
+            tokens: Any = tower.module.apply({"params": params}, tower.name, context)
+            return tokens.mean()
+
+        return np.asarray(jax.jit(apply)(weights[tower.name]))
+
+    return {tower.name: run(tower) for tower in backbone.module.towers}
 
 
 def theirs(text: str, image: str, size: int) -> Outputs:

@@ -15,15 +15,25 @@ from mmprompt_jax.errors import Stopped, UserError
 os.environ.setdefault("EPATH_USE_TF", "false")
 
 if TYPE_CHECKING:
-    from mmprompt_jax.config import default_config, load_config
+    from mmprompt_jax.config import Range, default_config, load_config, use
     from mmprompt_jax.evaluation.evaluate import evaluate
     from mmprompt_jax.experiments.runner import sweep
+    from mmprompt_jax.models.context import Context
+    from mmprompt_jax.models.method import Method
+    from mmprompt_jax.models.tokens import Tokens, Tuning
+    from mmprompt_jax.models.towers import Tower
     from mmprompt_jax.prediction.predictor import load
     from mmprompt_jax.reporting.report import report
     from mmprompt_jax.training.job import train
 
 __all__ = [
+    "Context",
+    "Method",
+    "Range",
     "Stopped",
+    "Tokens",
+    "Tower",
+    "Tuning",
     "UserError",
     "default_config",
     "evaluate",
@@ -32,12 +42,20 @@ __all__ = [
     "report",
     "sweep",
     "train",
+    "use",
 ]
 
 # Imported on first use, so that `--help` does not wait for JAX.
 _HOMES = {
     "default_config": "config",
     "load_config": "config",
+    "use": "config",
+    "Range": "config",
+    "Context": "models.context",
+    "Method": "models.method",
+    "Tokens": "models.tokens",
+    "Tower": "models.towers",
+    "Tuning": "models.tokens",
     "evaluate": "evaluation.evaluate",
     "load": "prediction.predictor",
     "report": "reporting.report",

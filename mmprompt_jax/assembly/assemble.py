@@ -12,19 +12,16 @@ from flax import traverse_util
 
 from data_pipelines import missing
 from data_pipelines.batching.collate import JointLayout, Layout, TowerLayout
+from data_pipelines.batching.frames_layout import FramesLayout
 from data_pipelines.batching.shaping import Shape
 from data_pipelines.dataset import Example, FeatureSpec, Task
-from mmprompt_jax.assembly import language
-from mmprompt_jax.config import Settings
-from mmprompt_jax.config.settings import PromptSettings
-from mmprompt_jax.methods import prompts
-from mmprompt_jax.methods.lora import Lora
-from mmprompt_jax.methods.modality_prompts import ModalityPrompts
-from mmprompt_jax.methods.prompt_pool import PromptPool
-from mmprompt_jax.models.answering import Answerer
-from mmprompt_jax.models.classifier import Classifier, Head
-from mmprompt_jax.models.language import LanguageModel
-from mmprompt_jax.models.mode import Mode
+from data_pipelines.errors import UserError
+from data_pipelines.modalities.templates import ANSWER_TOKENS, Template
+from mmprompt_jax.config import Settings, sections
+from mmprompt_jax.models.context import Problem
+from mmprompt_jax.models.heads import AnswerHead, Head
+from mmprompt_jax.models.method import Path
+from mmprompt_jax.models.network import Child, Network
 from mmprompt_jax.models.vilt import Vilt
 from mmprompt_jax.pretrained.parts import Backbone, Params
 
@@ -33,24 +30,34 @@ from mmprompt_jax.pretrained.parts import Backbone, Params
 class Model:
     """All that a compiled step depends on. Equal models share their compiled steps."""
 
-    module: nn.Module  # (batch, mode) -> Output
+    module: Network
     layout: Layout
-    task: Task
-    modalities: tuple[str, ...]
     dropout: float
     trains_backbone: bool
     class_weights: tuple[float, ...] = ()  # In the training loss; empty if all are 1.
 
-    def group_of(self, path: tuple[str, ...]) -> str:
-        """Returns "frozen", or the name of a parameter's group under `optimizer.*`."""
-        if path[0] == "fusion":  # Its matrices want a lower rate than its prompts and gates.
-            return "prompts" if path[1] in ("prompts", "gates") else "adapters"
-        if path[0] == "lora":
-            return "adapters"
-        if path[0] != "backbone" or self.trains_backbone:
-            return path[0]
-        is_trained_norm = isinstance(self.module, Answerer) and path[-2].endswith("_norm")
-        return "adapters" if is_trained_norm else "frozen"
+    @property
+    def task(self) -> Task:
+        return self.module.problem.task
+
+    @property
+    def modalities(self) -> tuple[str, ...]:
+        return self.module.problem.modalities
+
+    @property
+    def methods(self) -> dict[str, Any]:
+        """By the names of their trees of parameters."""
+        return {child.name: child.module for child in self.module.methods}
+
+    def group_of(self, path: Path) -> str:
+        """Returns a parameter's optimiser group, or "frozen" if runs do not even store it."""
+        tree, within = path[0], path[1:]
+        if tree in self.methods:
+            return self.methods[tree].group(within)
+        if tree == "head" or self.trains_backbone:
+            return tree
+        parts = self.module.backbone, *self.methods.values()
+        return next(filter(None, (part.unfreezes(within) for part in parts)), "frozen")
 
     def split(self, params: Params) -> tuple[Params, Params]:
         """Returns the trainable and the frozen parameters; `merge` is the inverse."""
@@ -61,7 +68,7 @@ class Model:
 
     def initialise(self, key: jax.Array) -> Params:
         """Returns random values for every parameter."""
-        return self.module.init(key, self.blank_batch(rows=1, length=3), Mode())["params"]
+        return self.module.init(key, self.blank_batch(rows=1, length=3))["params"]
 
     def blank_batch(self, rows: int, length: int) -> dict[str, np.ndarray]:
         shape = Shape(missing.COMPLETE, rows, length)
@@ -71,7 +78,7 @@ class Model:
 
 def merge(*trees: Params) -> Params:
     """Joins trees of parameters; where they overlap, the later one wins."""
-    flat: dict[tuple[str, ...], Any] = {}
+    flat: dict[Path, Any] = {}
     for tree in trees:
         flat.update(traverse_util.flatten_dict(tree))
     return traverse_util.unflatten_dict(flat)
@@ -83,11 +90,8 @@ def count(params: Params) -> int:
 
 def check(settings: Settings, backbone: Backbone) -> None:
     """Refuses settings that this backbone cannot follow."""
-    if settings.prompt.kind != "none" or settings.head.enlarged:
-        for spec in backbone.module.encoders.values():
-            settings.prompt.layers(spec.depth)
-    if backbone.template and settings.query.kind in ("linear", "attention"):
-        settings.query.layers(backbone.module.spec.depth)
+    for _, method in sections.methods(settings):
+        method.check(backbone.module.encoders, settings)
 
 
 def assemble(
@@ -98,71 +102,62 @@ def assemble(
     modalities: tuple[str, ...],
     features: tuple[FeatureSpec, ...] = (),
 ) -> Model:
-    cases = missing.case_count(modalities)
-    method = _prompts(settings.prompt, modalities)
-    module: nn.Module
+    fusion, limit = backbone.module, backbone.text_spec.positions
+    problem = Problem(task, modalities, fusion.encoders, features)
+    methods = sections.methods(settings)
+    added = {
+        encoder: sum(method.added_tokens(encoder, problem) for _, method in methods)
+        for encoder in problem.encoders
+    }
+    head: nn.Module = Head(len(task.classes), 2 * fusion.width, pooler=isinstance(fusion, Vilt))
     layout: Layout
-    if isinstance(backbone.module, LanguageModel):
-        module, layout = language.assemble(
-            settings, backbone.module, tokenizer, task, features, method
-        )
+    if backbone.image_rule is None:
+        template = Template(backbone.template, tokenizer, limit)
+        head = _language_head(task, template)
+        texts = len(task.classes) if task.kind == "multiple_choice" else 1
+        layout = FramesLayout(limit, texts, template.mask_token, features, (), added["text"])
+    elif isinstance(fusion, Vilt):
+        empty, absent = tuple(tokenizer.encode("").ids), settings.backbone.absent_image
+        layout = JointLayout(backbone.image_rule, limit, empty, absent, added["joint"])
     else:
-        head = _head(settings, backbone, len(task.classes), cases)
-        module = Classifier(backbone=backbone.module, head=head, prompts=method)
-        layout = _layout(settings, backbone, tokenizer)
-    if settings.lora.rank:
-        module = module.clone(lora=Lora(settings.lora))
-    dropout, trains_backbone = settings.backbone.dropout, settings.backbone.trainable
-    return Model(module, layout, task, modalities, dropout, trains_backbone)
+        layout = TowerLayout(
+            backbone.image_rule, limit, added.get("text", 0), added.get("image", 0)
+        )
+    for _, method in methods:
+        head, layout = method.head(head, problem, settings), method.layout(layout, problem)
+    children = tuple(Child(method.tree or section, method) for section, method in methods)
+    module = Network(problem, fusion, head, children)
+    return Model(module, layout, settings.backbone.dropout, settings.backbone.trainable)
 
 
 def start_values(model: Model, pretrained: Params, seed: int) -> Params:
     """Returns the trainable parameters: pretrained where there are such, and otherwise new."""
-    pretrained, _ = model.split(pretrained)
-    return merge(jax.device_get(_new_parameters(model, jax.random.key(seed))), pretrained)
+    known = frozenset(traverse_util.flatten_dict(pretrained))
+    new = jax.device_get(_new_parameters(model, known, jax.random.key(seed)))
+    if unread := model.split(new)[1]:
+        path = "/".join(next(iter(traverse_util.flatten_dict(unread))))
+        raise UserError(f"{path} is frozen, but its tower's read_weights() does not give it.")
+    return merge(new, model.split(pretrained)[0])
 
 
-@jax.jit(static_argnums=0)
-def _new_parameters(model: Model, key: jax.Array) -> Params:
-    # The compiler drops the forward pass and the backbone, which are not returned.
-    return {name: tree for name, tree in model.initialise(key).items() if name != "backbone"}
+@jax.jit(static_argnums=(0, 1))
+def _new_parameters(model: Model, known: frozenset[Path], key: jax.Array) -> Params:
+    # The compiler drops the forward pass and the known parameters, which are not returned.
+    flat = traverse_util.flatten_dict(model.initialise(key))
+    return traverse_util.unflatten_dict({path: x for path, x in flat.items() if path not in known})
 
 
-def _prompts(settings: PromptSettings, modalities: tuple[str, ...]) -> nn.Module | None:
-    if settings.kind == "none":
-        return None
-    if settings.sharing == "modality":
-        return ModalityPrompts(settings, len(modalities))
-    method = PromptPool if settings.sharing == "pool" else prompts.MissingAwarePrompts
-    return method(settings, missing.case_count(modalities))
-
-
-def _head(settings: Settings, backbone: Backbone, classes: int, cases: int) -> Head:
-    width = backbone.module.width
-    hidden = 2 * width
-    if settings.head.enlarged:
-        shapes = [
-            prompts.prompt_shape(settings.prompt, spec.depth, spec.width)
-            for spec in backbone.module.encoders.values()
-        ]
-        # A hidden unit has a weight for each input and class, a bias, and a LayerNorm's two.
-        hidden += round(cases * sum(map(math.prod, shapes)) / (width + classes + 3))
-    return Head(classes, hidden, pooler=isinstance(backbone.module, Vilt))
-
-
-def _layout(settings: Settings, backbone: Backbone, tokenizer: tokenizers.Tokenizer) -> Layout:
-    assert backbone.image_rule is not None
-    added = {
-        name: prompts.added_tokens(settings.prompt, spec.depth)
-        for name, spec in backbone.module.encoders.items()
-    }
-    if not isinstance(backbone.module, Vilt):
-        limit = backbone.text_spec.positions
-        return TowerLayout(backbone.image_rule, limit, added["text"], added["image"])
-    return JointLayout(
-        image_rule=backbone.image_rule,
-        max_text_length=backbone.text_spec.positions,
-        empty_text=tuple(tokenizer.encode("").ids),
-        absent_image=settings.backbone.absent_image,
-        prompt_tokens=added["joint"],
-    )
+def _language_head(task: Task, template: Template) -> nn.Module:
+    if task.kind == "regression" or template.mask_token is None:
+        return Head(len(task.classes), hidden=0)
+    names = ("Yes", "No") if task.kind == "multiple_choice" else task.classes
+    longest = 1 if task.kind == "multiple_choice" else ANSWER_TOKENS
+    answers = tuple(template.answer(name)[:longest] for name in names)
+    seen: dict[tuple[int, ...], str] = {(): ""}
+    for name, answer in zip(names, answers, strict=True):
+        if (other := seen.setdefault(tuple(sorted(answer)), name)) != name:
+            raise UserError(
+                f"The answers {other!r} and {name!r} look the same to this model, which averages "
+                f"their first {longest} tokens. Rename one, or use a data.template without [MASK]."
+            )
+    return AnswerHead(answers)

@@ -76,7 +76,9 @@ class Engine:
     ) -> Any:
         """Runs the model, with dropout if the batch has keys for it."""
         keys, rate = batch.get("dropout_key"), self.model.dropout
-        mode = Mode(keys, rate, self.dtype, self.attention, remat, self.padded)
+        mode = Mode(
+            keys, rate, self.dtype, self.attention, remat, self.padded, self.budget.multiple
+        )
         # Left alone, accelerators round the operands of a float32 product.
         precision = "highest" if self.dtype == jnp.float32 else "default"
         mesh = self.mesh.abstract_mesh

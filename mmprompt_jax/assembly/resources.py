@@ -38,6 +38,12 @@ class Pretrained:
     def fingerprint(self) -> str:
         return backbones.fingerprint(self.backbone, self.weights)
 
+    @functools.cached_property
+    def former(self) -> "Pretrained | None":
+        if not (former := self.backbone.former):
+            return None
+        return Pretrained(dataclasses.replace(former, read_weights=lambda: self.weights))
+
     def preprocessor(self, tokenizer: tokenizers.Tokenizer) -> Preprocessor:
         limit, image_rule = self.backbone.text_spec.positions, self.backbone.image_rule
         return Preprocessor(tokenizer, limit, image_rule, self.backbone.template)
@@ -49,9 +55,13 @@ class Resources:
     def __init__(self) -> None:
         self._latest: dict[str, tuple[Hashable, Any]] = {}
 
-    def pretrained(self, settings: Settings) -> Pretrained:
+    def pretrained(self, settings: Settings, fingerprint: str | None = None) -> Pretrained:
+        """Given a stored run's fingerprint, pools and takes pixels as that run was trained to."""
         key = backbones.described_by(settings)
-        return self._keep("pretrained", key, lambda: Pretrained(backbones.describe(settings)))
+        found = self._keep("pretrained", key, lambda: Pretrained(backbones.describe(settings)))
+        if fingerprint and found.former and found.former.fingerprint == fingerprint:
+            return found.former
+        return found
 
     def dataset(self, settings: DataSettings, preprocessor: Preprocessor) -> Dataset:
         from data_pipelines.store import prepare

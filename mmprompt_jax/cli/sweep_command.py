@@ -19,7 +19,7 @@ def run(args: argparse.Namespace, overrides: Mapping[str, Any]) -> int:
         if "seed" in typed:
             raise UserError("Give either --seeds or --sweep.seed.")
         typed["seed"] = args.seeds
-    axes = {axis: grid.parse_axis(axis, text) for axis, text in typed.items()}
+    axes = {axis: grid.parse_axis(text) for axis, text in typed.items()}
     sweep = Sweep.create(grid.expand(args.config, overrides, axes), args.workdir, args.shard)
     if args.dry_run:
         print(sweep.listing(), flush=True)

@@ -1,7 +1,9 @@
-"""Settings: their defaults, their checks, and the files that set them. Quick to import."""
+"""Settings: their defaults, their checks, and the files that set them."""
 
 from mmprompt_jax.config.files import load_config
+from mmprompt_jax.config.keys import Range
 from mmprompt_jax.config.schema import default_config, to_settings
+from mmprompt_jax.config.sections import use
 from mmprompt_jax.config.settings import Settings
 
-__all__ = ["Settings", "default_config", "load_config", "to_settings"]
+__all__ = ["Range", "Settings", "default_config", "load_config", "to_settings", "use"]

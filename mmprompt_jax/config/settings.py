@@ -1,33 +1,16 @@
-"""Every config key with its default. `data.*` is in `data_pipelines.settings`."""
+"""The config's keys and defaults. `data.*` is in `data_pipelines`, and a method has its own."""
 
 import dataclasses
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from data_pipelines.errors import UserError
 from data_pipelines.settings import DataSettings
-
-
-class Range(NamedTuple):
-    """The values that a number may take, both ends included."""
-
-    low: float
-    high: float = float("inf")
-
+from mmprompt_jax.config.keys import Range
 
 Count = Annotated[int, Range(1)]
 Natural = Annotated[int, Range(0)]
 Amount = Annotated[float, Range(0)]
 Share = Annotated[float, Range(0, 1)]
-
-
-def _layers(section: str, first: int, last: int | None, depth: int, highest: int) -> range:
-    last = max(depth // 2 - 1, 0) if last is None else last
-    if not first <= last <= highest:
-        raise UserError(
-            f"{section}.first_layer={first} to {section}.last_layer={last} is not a range "
-            f"of this backbone's usable layers, which run from 0 to {highest}."
-        )
-    return range(first, last + 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,60 +35,9 @@ class BackboneSettings:
 
 
 @dataclasses.dataclass(frozen=True)
-class PromptSettings:
-    kind: Literal["input", "attention", "none"] = "input"
-    length: Annotated[int, Range(1, 512)] = 16
-    first_layer: Natural = 0  # Layers count from 0, and both ends are included.
-    last_layer: Natural | None = None  # By default the end of the first half.
-    start: Literal["paper", "normal"] = "paper"  # Zeros with a row of ones, or normal(0, 0.02).
-    # A prompt for each case, as in the paper; for each modality, summed; or a pool to choose from.
-    sharing: Literal["case", "modality", "pool"] = "case"
-    orthogonality: Amount = 1.0  # The weight of the loss that keeps modalities' prompts apart.
-    pool_size: Annotated[int, Range(1, 1024)] = 12
-    pool_picks: Count = 4  # Entries that an example takes. Together they have `length` rows.
-
-    def __post_init__(self) -> None:
-        if self.sharing != "pool" or self.kind == "none":
-            return
-        unit = self.pool_picks * (2 if self.kind == "attention" else 1)
-        if self.pool_picks > self.pool_size or self.length % unit:
-            raise UserError(
-                f"With prompt.pool_picks={self.pool_picks}, prompt.pool_size must be at least "
-                f"that, and prompt.length a multiple of {unit}."
-            )
-
-    def layers(self, depth: int) -> range:
-        return _layers("prompt", self.first_layer, self.last_layer, depth, highest=depth - 1)
-
-
-@dataclasses.dataclass(frozen=True)
-class QuerySettings:
-    """Querying as Prompt, which applies where there is a `data.template`."""
-
-    # The resampler's form; or the baselines, which make each frame a token or ignore them all.
-    kind: Literal["linear", "attention", "concat", "none"] = "linear"
-    length: Annotated[int, Range(1, 64)] = 1  # Prompt rows for each modality.
-    first_layer: Natural = 0  # The layers with a resampler, both ends included.
-    last_layer: Natural | None = None  # By default the end of the first half.
-    gate_start: Annotated[float, Range(0, 3)] = 0.0  # Before its tanh. At 0 it hides the features.
-    frame_positions: bool = False  # Lets the model see the order of the frames.
-    adapter_factor: Natural = 8  # The width over that of an adapter; 0 for no adapters.
-    standardize: Literal["auto", "always", "never"] = "auto"  # auto: where the scale needs it.
-
-    def layers(self, depth: int) -> range:
-        """The last layer is ruled out, since the text reads a resampler's result in the next."""
-        return _layers("query", self.first_layer, self.last_layer, depth, highest=depth - 2)
-
-
-@dataclasses.dataclass(frozen=True)
-class LoraSettings:
-    rank: Annotated[int, Range(0, 1024)] = 0  # 0 for no LoRA. It trains with `optimizer.adapters`.
-    alpha: Amount = 8.0  # The addition is scaled by alpha / rank.
-
-
-@dataclasses.dataclass(frozen=True)
 class LossSettings:
-    balance: Share = 0.0  # The power of a class's rarity that weights it. At 1 all weigh the same.
+    # The power of a class's rarity that weights it. At 1 all weigh the same.
+    balance: Annotated[Share, "Class balance"] = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,11 +46,6 @@ class CalibrationSettings:
 
     thresholds: bool = False  # For each class, where an example can have several.
     temperatures: bool = False  # For each case.
-
-
-@dataclasses.dataclass(frozen=True)
-class HeadSettings:
-    enlarged: bool = False  # Widen the head by as many parameters as `prompt.*` describes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,25 +108,39 @@ class RuntimeSettings:
 
 
 @dataclasses.dataclass(frozen=True)
+class Section:
+    """The settings of a method, or of a tower or a source of the user's, as attributes."""
+
+    name: str
+    values: tuple[tuple[str, Any], ...]
+
+    def __getattr__(self, field: str) -> Any:
+        for name, value in vars(self).get("values", ()):
+            if name == field:
+                return value
+        raise AttributeError(field)
+
+
+@dataclasses.dataclass(frozen=True)
 class Settings:
     seed: Annotated[int, Range(0, 2**31 - 1)] = 0
     data: DataSettings = dataclasses.field(default_factory=DataSettings)
     backbone: BackboneSettings = BackboneSettings()
-    prompt: PromptSettings = PromptSettings()
-    query: QuerySettings = QuerySettings()
-    lora: LoraSettings = LoraSettings()
-    head: HeadSettings = HeadSettings()
     loss: LossSettings = LossSettings()
     calibration: CalibrationSettings = CalibrationSettings()
     missing: MissingSettings = MissingSettings()
     train: TrainSettings = TrainSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     runtime: RuntimeSettings = RuntimeSettings()
+    sections: tuple[Section, ...] = dataclasses.field(default=(), metadata={"setting": False})
 
-    def __post_init__(self) -> None:
-        if self.data.template and self.head.enlarged:
-            raise UserError("head.enlarged is for image-text models, so not with data.template.")
-        if not self.data.template and self.query != QuerySettings():
-            raise UserError("query.* needs a data.template. Start from --config=qap/table.")
-        if self.head.enlarged and self.prompt.kind != "none":
-            raise UserError("head.enlarged replaces the prompts: set prompt.kind=none with it.")
+    def __getattr__(self, name: str) -> Section:
+        for section in vars(self).get("sections", ()):
+            if section.name == name:
+                return section
+        raise AttributeError(name)
+
+    def to_dict(self) -> dict[str, Any]:
+        content = dataclasses.asdict(dataclasses.replace(self, sections=()))
+        del content["sections"]
+        return content | {section.name: dict(section.values) for section in self.sections}

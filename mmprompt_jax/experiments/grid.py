@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import itertools
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -10,6 +11,7 @@ from ml_collections import ConfigDict
 
 from data_pipelines.errors import UserError
 from mmprompt_jax.config import Settings, files, schema, to_settings
+from mmprompt_jax.config.keys import Typed
 
 Values = Mapping[str, Any]  # By dotted key.
 
@@ -56,10 +58,9 @@ def keys_of(axis: str) -> tuple[str, ...]:
     return JOINT_AXES.get(axis, (axis,))
 
 
-def parse_axis(axis: str, text: str) -> list[Any]:
+def parse_axis(text: str) -> list[Typed]:
     """Reads values as they are typed on the command line, between commas."""
-    key = schema.key_named(keys_of(axis)[0])
-    return [key.parse(word.strip()) for word in text.split(",")]
+    return [Typed(word.strip()) for word in text.split(",")]
 
 
 def describe(axes: Values) -> str:
@@ -67,12 +68,15 @@ def describe(axes: Values) -> str:
 
 
 def expand(
-    config: str | ConfigDict,
+    config: str | os.PathLike[str] | ConfigDict,
     overrides: Values | None = None,
     axes: Mapping[str, Sequence[Any]] | None = None,
 ) -> Grid:
     """Crosses the config's own grid, if it has one, with the given axes."""
-    overrides, axes = _checked(overrides or {}), dict(axes or {})
+    is_file = not isinstance(config, ConfigDict)
+    base = files.load_config(config) if is_file else config
+    definitions = files.run_config_file(config) if is_file else {}
+    overrides, axes = _checked(overrides or {}, base), dict(axes or {})
     given = [*overrides, *(key for axis in axes for key in keys_of(axis))]
     for key in given:
         if given.count(key) > 1:
@@ -81,8 +85,6 @@ def expand(
         if not len(values):
             raise UserError(f"The axis {axis} has no values.")
 
-    definitions = files.run_config_file(config) if isinstance(config, str) else {}
-    base = files.load_config(config) if isinstance(config, str) else config
     declare = definitions.get("sweep", lambda config, add: add({}))
     if not (axes or "sweep" in definitions):
         raise UserError(
@@ -91,7 +93,8 @@ def expand(
         )
     cells: dict[frozenset[tuple[str, Any]], Cell] = {}
     for point in itertools.product(*axes.values()):
-        for cell in _cells(base, declare, overrides, _checked(dict(zip(axes, point, strict=True)))):
+        checked = _checked(dict(zip(axes, point, strict=True)), base)
+        for cell in _cells(base, declare, overrides, checked):
             if cells.setdefault(frozenset(cell.axes.items()), cell) != cell:
                 raise UserError(
                     f"The grid has two different cells at {describe(cell.axes)}. "
@@ -108,7 +111,7 @@ def _cells(
     declared: list[tuple[dict[str, Any], Values, Values]] = []
 
     def add(axes: Values, defaults: Values | None = None, derived: Values | None = None) -> None:
-        declared.append((_checked(axes), _by_key(defaults or {}), _by_key(derived or {})))
+        declared.append((_checked(axes, base), _by_key(defaults or {}), _by_key(derived or {})))
 
     declare(files.override(copy.deepcopy(base), asked), add)
     if not declared:
@@ -136,8 +139,9 @@ def _cells(
         yield Cell({**named, "seed": settings.seed}, settings)
 
 
-def _checked(values: Values) -> dict[str, Any]:
-    return {axis: schema.key_named(keys_of(axis)[0]).check(x) for axis, x in values.items()}
+def _checked(values: Values, config: ConfigDict) -> dict[str, Any]:
+    known = schema.keys(config)
+    return {axis: schema.key_named(keys_of(axis)[0], known).check(x) for axis, x in values.items()}
 
 
 def _by_key(values: Values) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from data_pipelines.errors import UserError
-from mmprompt_jax.config import Settings, schema
+from mmprompt_jax.config import Settings, schema, sections
 from mmprompt_jax.experiments.grid import Cell, keys_of
 from mmprompt_jax.runs.folder import (
     MANIFEST,
@@ -46,9 +46,9 @@ def training_values(settings: Settings) -> dict[str, Any]:
     """Returns the settings without those that cannot change what is trained."""
     idle = ["missing.test."]
     idle += [f"missing.{x}.type" for x in ("train", "val") if not vars(settings.missing)[x].rate]
-    if settings.prompt.kind == "none" and not settings.head.enlarged:
-        idle += [f"prompt.{name}" for name in vars(settings.prompt) if name != "kind"]
-    return {k: x for k, x in schema.values_of(settings).items() if not k.startswith(tuple(idle))}
+    values = schema.values_of(settings)
+    unread = sections.idle_keys(settings) | {key for key in values if key.startswith(tuple(idle))}
+    return {key: value for key, value in values.items() if key not in unread}
 
 
 def existing_runs(workdir: RunFolder) -> list[RunFolder]:
@@ -103,7 +103,7 @@ def in_working_order(runs: Sequence[Run]) -> list[Run]:
     def place(run: Run) -> list[int]:
         x = run.settings
         inputs = x.data, x.backbone.name, x.backbone.text, x.backbone.image
-        model = inputs, x.backbone, x.prompt, x.head
+        model = inputs, x.backbone, x.sections
         return [first_seen.setdefault(key, len(first_seen)) for key in (inputs, model)]
 
     return sorted({run.name: run for run in runs}.values(), key=place)

@@ -1,1 +1,1 @@
-"""Ways to adapt a frozen backbone, one to a file. Each fills in a `Tuning` for every layer."""
+"""Ways to adapt a frozen backbone, one to a file. `config/defaults.py` lists them."""

@@ -1,31 +1,46 @@
 """Bottleneck adapters (Houlsby et al., 2019), one in the feed-forward branch of every layer."""
 
 import functools
-from collections.abc import Sequence
+from typing import ClassVar
 
 import jax
 from flax import linen as nn
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
+from mmprompt_jax.config.settings import Natural, Settings
+from mmprompt_jax.methods.frames import has_language_model
 from mmprompt_jax.methods.linear import Linear, NewLinear
-from mmprompt_jax.models.encoder import Tuning
+from mmprompt_jax.models.context import Context
+from mmprompt_jax.models.method import Method, Path
 from mmprompt_jax.models.mode import Mode
+from mmprompt_jax.models.tokens import Tokens, Tuning
 
 
-class Bottlenecks(nn.Module):
-    width: int
-    bottleneck: int
+class Bottlenecks(Method):
+    adapter_factor: Natural = 8  # The width over that of an adapter; 0 for no adapters.
+
+    title = "Adapters"
+    tree: ClassVar[str] = "adapters"
+
+    @nn.nowrap
+    def applies(self, settings: Settings) -> bool:
+        return has_language_model(settings, self != Bottlenecks()) and self.adapter_factor > 0
+
+    @nn.nowrap
+    def group(self, path: Path) -> str:
+        return "adapters"
 
     @nn.compact
-    def __call__(self, tunings: Sequence[Tuning], mode: Mode) -> list[Tuning]:
-        adapted = []
-        for layer, tuning in enumerate(tunings):
-            down = NewLinear(name=f"down_{layer}")(self.width, self.bottleneck)
-            up = NewLinear(name=f"up_{layer}")(self.bottleneck, self.width)
-            adapt = Partial(functools.partial(_adapt, site=f"adapter_{layer}"), down, up, mode)
-            adapted.append(tuning.replace(after_mlp=adapt))
-        return adapted
+    def tune(self, encoder: str, tokens: Tokens, context: Context) -> dict[int, Tuning]:
+        spec, tunings = context.problem.encoders[encoder], {}
+        bottleneck = max(spec.width // self.adapter_factor, 1)
+        for layer in range(spec.depth):
+            down = NewLinear(name=f"down_{layer}")(spec.width, bottleneck)
+            up = NewLinear(name=f"up_{layer}")(bottleneck, spec.width)
+            adapt = functools.partial(_adapt, site=f"adapter_{layer}")
+            tunings[layer] = Tuning(after_mlp=Partial(adapt, down, up, context.mode))
+        return tunings
 
 
 def _adapt(

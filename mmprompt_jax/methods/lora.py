@@ -1,39 +1,46 @@
 """LoRA: a trained low-rank addition to the frozen query and value matrices of every layer."""
 
-from collections.abc import Sequence
+from typing import Annotated
 
-import jax.numpy as jnp
 from flax import linen as nn
 from jax.tree_util import Partial
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from mmprompt_jax.config.settings import LoraSettings
-from mmprompt_jax.models.encoder import Tokens, Tuning
+from mmprompt_jax.config.settings import Amount, Range, Settings
+from mmprompt_jax.models.context import Context
+from mmprompt_jax.models.method import Method, Path
+from mmprompt_jax.models.tokens import Tokens, Tuning
 
 PROJECTIONS = ("query", "value")
 
 
-class Lora(nn.Module):
-    settings: LoraSettings
+class Lora(Method):
+    rank: Annotated[int, Range(0, 1024), "LoRA rank"] = 0  # 0 for no LoRA.
+    alpha: Amount = 8.0  # The addition is scaled by alpha / rank.
+
+    title = "LoRA"
+
+    @nn.nowrap
+    def applies(self, settings: Settings) -> bool:
+        return self.rank > 0
+
+    @nn.nowrap
+    def group(self, path: Path) -> str:
+        return "adapters"
 
     @nn.compact
-    def __call__(
-        self, encoder: str, tokens: Tokens, case: Int[Array, "B"], tunings: Sequence[Tuning]
-    ) -> tuple[list[Tuning], Float[Array, "B"]]:
-        width, rank = tokens.states.shape[-1], self.settings.rank
-        stack = (len(tunings), len(PROJECTIONS))
-        down = self.param(
-            f"{encoder}_down", nn.initializers.normal(width**-0.5), (*stack, width, rank)
-        )
-        up = self.param(f"{encoder}_up", nn.initializers.zeros, (*stack, rank, width))
-        up *= self.settings.alpha / rank
+    def tune(self, encoder: str, tokens: Tokens, context: Context) -> dict[int, Tuning]:
+        spec, rank = context.problem.encoders[encoder], self.rank
+        stack, start = (spec.depth, len(PROJECTIONS)), nn.initializers.normal(spec.width**-0.5)
+        down = self.param(f"{encoder}_down", start, (*stack, spec.width, rank))
+        up = self.param(f"{encoder}_up", nn.initializers.zeros, (*stack, rank, spec.width))
+        up *= self.alpha / rank
 
         def deltas(layer: int) -> dict[str, Partial]:
             pairs = zip(PROJECTIONS, down[layer], up[layer], strict=True)
             return {name: Partial(_low_rank, a, b) for name, a, b in pairs}
 
-        adapted = [tuning.replace(deltas=deltas(n)) for n, tuning in enumerate(tunings)]
-        return adapted, jnp.zeros(len(case))
+        return {layer: Tuning(deltas=deltas(layer)) for layer in range(spec.depth)}
 
 
 def _low_rank(

@@ -4,36 +4,37 @@ An example uses the sum of the prompts of the modalities that it has. So paramet
 modalities and not the cases, and a case that training never saw can still have a trained prompt.
 """
 
-from collections.abc import Sequence
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from mmprompt_jax.config.settings import PromptSettings
-from mmprompt_jax.methods import prompts
-from mmprompt_jax.models.encoder import Tokens, Tuning
+from mmprompt_jax.config.settings import Amount
+from mmprompt_jax.methods.prompting import PromptTable, mix, unit
+from mmprompt_jax.models.context import Context
+from mmprompt_jax.models.tokens import Tokens, Tuning
 
 
-class ModalityPrompts(nn.Module):
-    settings: PromptSettings
-    modalities: int
+class ModalityPrompts(PromptTable):
+    sharing: Literal["modality"] = "modality"
+    orthogonality: Amount = 1.0  # The weight of the loss that keeps modalities' prompts apart.
+
+    @property
+    def title(self) -> str:
+        return f"{super().title} by modality"
 
     @nn.compact
-    def __call__(
-        self, encoder: str, tokens: Tokens, case: Int[Array, "B"], tunings: Sequence[Tuning]
-    ) -> tuple[list[Tuning], Float[Array, "B"]]:
-        settings, width = self.settings, tokens.states.shape[-1]
-        shape = (self.modalities, *prompts.prompt_shape(settings, len(tunings), width))
-        table = self.param(encoder, lambda key: prompts.start_values(settings, key, shape))
-        present = 1.0 - (case[:, None] >> jnp.arange(self.modalities) & 1)
-        penalty = jnp.full(len(case), settings.orthogonality * overlap(table))
-        return prompts.attach(settings, prompts.mix(present, table), tunings), penalty
+    def tune(self, encoder: str, tokens: Tokens, context: Context) -> dict[int, Tuning]:
+        spec, count = context.problem.encoders[encoder], len(context.problem.modalities)
+        table = self.param(encoder, self.start_values, (count, *self.shape(spec)))
+        context.add_loss(self.orthogonality * overlap(table))
+        return self.attach(mix(context.present.astype(table.dtype), table), spec)
 
 
 def overlap(table: Float[Array, "modalities layers L D"]) -> Float[Array, ""]:
     """Returns the mean absolute cosine between the flattened prompts of two modalities."""
-    flat = prompts.unit(table.reshape(len(table), -1))
+    flat = unit(table.reshape(len(table), -1))
     first, second = np.triu_indices(len(table), k=1)
     return jnp.abs((flat[first] * flat[second]).sum(-1)).sum() / max(len(first), 1)

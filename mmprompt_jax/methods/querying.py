@@ -1,61 +1,95 @@
-"""Querying as Prompt (Liang et al., CVPR 2024), rebuilt from its supplement, and a baseline.
+"""Querying as Prompt (Liang et al., CVPR 2024), rebuilt from its supplement.
 
-Each turns features into rows that go before the text. docs/qap.md lists which parts are our choice.
+Each modality's prompt goes before the text, and looks up that modality's frames through a Text
+Conditioned Resampler. docs/qap.md lists which parts are our choice.
 """
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal
 
 import jax.numpy as jnp
 from flax import linen as nn
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
-from mmprompt_jax.config.settings import QuerySettings
+from mmprompt_jax.config.settings import Natural, Range, Settings
+from mmprompt_jax.methods.frames import FrameReader, has_language_model
 from mmprompt_jax.methods.linear import Linear, NewLinear
-from mmprompt_jax.models.answering import Frames
+from mmprompt_jax.methods.prompting import layer_range
 from mmprompt_jax.models.attention import plain_attention
+from mmprompt_jax.models.context import Context, Problem
 from mmprompt_jax.models.embeddings import normal
-from mmprompt_jax.models.encoder import EncoderSpec, Tokens, Tuning
+from mmprompt_jax.models.encoder import EncoderSpec
+from mmprompt_jax.models.tokens import Tokens, Tuning
 
 Rows = Float[Array, "B L D"]
 
 
-class Queries(nn.Module):
-    """Each modality's prompt looks up its frames, through a Text Conditioned Resampler."""
+class Querying(FrameReader):
+    kind: Literal["linear", "attention", "none"] = "linear"  # The resampler's form.
+    length: Annotated[int, Range(1, 64)] = 1  # Prompt rows for each modality.
+    first_layer: Natural = 0  # The layers with a resampler, both ends included.
+    last_layer: Natural | None = None  # By default the end of the first half.
+    gate_start: Annotated[float, Range(0, 3)] = 0.0  # Before its tanh. At 0 it hides the features.
 
-    settings: QuerySettings
-    spec: EncoderSpec
-    modalities: tuple[str, ...]
-
-    @nn.compact
-    def __call__(
-        self, frames: Mapping[str, Frames], text_length: int
-    ) -> tuple[Tokens, list[Tuning]]:
-        settings, spec, count = self.settings, self.spec, len(self.modalities)
-        layers = settings.layers(spec.depth)
-        prompts = self.param("prompts", normal, (count * settings.length, spec.width))
-        start = nn.initializers.constant(settings.gate_start)
-        gates = jnp.tanh(self.param("gates", start, (len(layers), count)))
-        readers = [self._readers(name, frames[name], layers) for name in self.modalities]
-        resample = functools.partial(_resample, rows=len(prompts), text_length=text_length)
-        tunings = [Tuning()] * spec.depth
-        for layer, own_gates, *own_readers in zip(layers, gates, *readers, strict=True):
-            tunings[layer] = Tuning(after_attention=Partial(resample, own_gates, own_readers))
-        states = jnp.broadcast_to(prompts, (len(frames[self.modalities[0]].mask), *prompts.shape))
-        return Tokens(states, jnp.ones(states.shape[:2], bool)), tunings
+    @property
+    def title(self) -> str:
+        return "Querying" + " by attention" * (self.kind == "attention")
 
     @nn.nowrap
-    def _readers(self, name: str, frames: Frames, layers: range) -> list[Partial]:
+    def applies(self, settings: Settings) -> bool:
+        return has_language_model(settings, self != Querying()) and self.kind != "none"
+
+    @nn.nowrap
+    def check(self, encoders: Mapping[str, EncoderSpec], settings: Settings) -> None:
+        self.layers(encoders["text"])
+
+    @nn.nowrap
+    def layers(self, spec: EncoderSpec) -> range:
+        """The last layer is ruled out, since the text reads a resampler's result in the next."""
+        return layer_range("query", self.first_layer, self.last_layer, spec.depth, spec.depth - 2)
+
+    @nn.nowrap
+    def added_tokens(self, encoder: str, problem: Problem) -> int:
+        return len(problem.features) * self.length
+
+    @nn.compact
+    def fuse(self, tokens: dict[str, Tokens], context: Context) -> dict[str, Tokens]:
+        if not context.problem.features:
+            return tokens
+        shape = self.added_tokens("text", context.problem), context.problem.encoders["text"].width
+        prompts = self.param("prompts", normal, shape)
+        return tokens | {
+            "query rows": Tokens.of(jnp.broadcast_to(prompts, (len(context.case), *shape)))
+        }
+
+    @nn.compact
+    def tune(self, encoder: str, tokens: Tokens, context: Context) -> dict[int, Tuning]:
+        spec, names = context.problem.encoders[encoder], [x.name for x in context.problem.features]
+        if not names:
+            return {}
+        layers, start = self.layers(spec), nn.initializers.constant(self.gate_start)
+        gates = jnp.tanh(self.param("gates", start, (len(layers), len(names))))
+        readers = [self._readers(name, context.tokens[name], spec) for name in names]
+        rows, text_length = len(names) * self.length, context.tokens["text"].mask.shape[1]
+        resample = functools.partial(_resample, rows=rows, text_length=text_length)
+        return {
+            layer: Tuning(after_attention=Partial(resample, own_gates, own_readers))
+            for layer, own_gates, *own_readers in zip(layers, gates, *readers, strict=True)
+        }
+
+    @nn.nowrap
+    def _readers(self, name: str, frames: Tokens, spec: EncoderSpec) -> list[Partial]:
         """Returns, for each layer, the function from a prompt's rows to what they find."""
-        width, channels = self.spec.width, frames.values.shape[-1]
-        if self.settings.frame_positions:
-            frames = _in_order(self, name, frames)
-        if self.settings.kind == "linear":
+        layers, width, channels = self.layers(spec), spec.width, frames.states.shape[-1]
+        if self.frame_positions:
+            frames = self.in_order(name, frames)
+        if self.kind == "linear":
             maps = (NewLinear(name=f"{name}_{layer}")(channels, width) for layer in layers)
             return [Partial(read_linearly, linear, frames) for linear in maps]
-        frames = _projected(name, frames, width)
-        read = functools.partial(_read_by_attention, heads=self.spec.heads)
+        frames = self.projected(name, frames, width)
+        read = functools.partial(_read_by_attention, heads=spec.heads)
         parts = "query", "key", "value", "output"
         return [
             Partial(read, [NewLinear(name=f"{name}_{n}_{x}")(width, width) for x in parts], frames)
@@ -63,26 +97,7 @@ class Queries(nn.Module):
         ]
 
 
-class Concatenation(nn.Module):
-    """The baseline: every frame becomes a token."""
-
-    spec: EncoderSpec
-    modalities: tuple[str, ...]
-    frame_positions: bool
-
-    @nn.compact
-    def __call__(
-        self, frames: Mapping[str, Frames], text_length: int
-    ) -> tuple[Tokens, list[Tuning]]:
-        parts = []
-        for name in self.modalities:
-            own = _in_order(self, name, frames[name]) if self.frame_positions else frames[name]
-            parts.append(_projected(name, own, self.spec.width))
-        prefix = Tokens(*(jnp.concatenate(x, axis=1) for x in zip(*parts, strict=True)))
-        return prefix, [Tuning()] * self.spec.depth
-
-
-def read_linearly(linear: Linear, frames: Frames, rows: Rows) -> Rows:
+def read_linearly(linear: Linear, frames: Tokens, rows: Rows) -> Rows:
     """Attends with one head, whose keys and values are both `linear(frames)`.
 
     The map is applied to the query and to the result in place of every frame, which is equal (its
@@ -90,20 +105,20 @@ def read_linearly(linear: Linear, frames: Frames, rows: Rows) -> Rows:
     """
     channels, width = linear.kernel.shape
     query = rows @ linear.kernel.T * (channels / width) ** 0.5  # For scores over sqrt(width).
-    values = frames.values[:, :, None]
+    values = frames.states[:, :, None]
     pooled = plain_attention(query[:, :, None], values, values, frames.mask[:, None])
     return _unless_absent(linear(pooled[:, :, 0]), frames)
 
 
-def _read_by_attention(maps: Sequence[Linear], frames: Frames, rows: Rows, heads: int) -> Rows:
+def _read_by_attention(maps: Sequence[Linear], frames: Tokens, rows: Rows, heads: int) -> Rows:
     query, key, value, output = maps
-    projected = query(rows), key(frames.values), value(frames.values)
+    projected = query(rows), key(frames.states), value(frames.states)
     q, k, v = (x.reshape(*x.shape[:2], heads, -1) for x in projected)
     attended = plain_attention(q, k, v, frames.mask[:, None])
     return _unless_absent(output(attended.reshape(rows.shape)), frames)
 
 
-def _unless_absent(found: Rows, frames: Frames) -> Rows:
+def _unless_absent(found: Rows, frames: Tokens) -> Rows:
     return jnp.where(frames.mask.any(-1)[:, None, None], found, 0)
 
 
@@ -120,13 +135,3 @@ def _resample(
     found = [gate * read(own) for gate, read, own in zip(gates, readers, prompts, strict=True)]
     update = jnp.concatenate(found, axis=1).astype(states.dtype)
     return states + jnp.pad(update, [(0, 0), (first, text_length), (0, 0)])
-
-
-def _in_order(module: nn.Module, name: str, frames: Frames) -> Frames:
-    positions = module.param(f"{name}_positions", normal, frames.values.shape[1:])
-    return frames._replace(values=frames.values + positions)
-
-
-def _projected(name: str, frames: Frames, width: int) -> Frames:
-    linear = NewLinear(name=f"{name}_input")(frames.values.shape[-1], width)
-    return frames._replace(values=linear(frames.values))

@@ -1,7 +1,7 @@
 """DeBERTa-v2's encoder (He et al., 2021): relative positions, a convolution and a mask decoder."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,9 @@ from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
 from mmprompt_jax.models.embeddings import normal
-from mmprompt_jax.models.encoder import EncoderSpec, Tokens, Tuning, gelu, layer_norm, prepend, take
+from mmprompt_jax.models.encoder import EncoderSpec, gelu, layer_norm
 from mmprompt_jax.models.mode import Mode
+from mmprompt_jax.models.tokens import Tokens, Tuning, prepend, take
 from mmprompt_jax.runtime import mesh
 
 DECODER_PASSES = 2
@@ -52,7 +53,7 @@ class DebertaLayer(nn.Module):
         """Takes queries from `x`, which is at the `wanted` position or at all of them."""
         spec, site = self.spec, "/".join(self.path)
         to_query, to_key, to_value, to_output, mlp_out = (
-            nn.Dense(spec.width, dtype=mode.dtype, name=name)
+            tuning.projection(name, spec.width, mode.dtype)
             for name in ("query", "key", "value", "output", "mlp_out")
         )
         rows = self.deberta.table_rows(tokens.mask.shape[1])
@@ -60,22 +61,19 @@ class DebertaLayer(nn.Module):
         def heads(y: Array) -> Array:
             return y.reshape(*y.shape[:2], spec.heads, -1)
 
-        def project(dense: nn.Dense, y: Array) -> Array:
-            return tuning.adapt(str(dense.name), y, dense(y))
-
-        def by_offset(dense: nn.Dense) -> Float[Array, "#B offsets H E"]:
+        def by_offset(
+            project: Callable[[Array], Array], name: str
+        ) -> Float[Array, "#B offsets H E"]:
             # Only the rows within reach are projected, and only once for the whole micro-batch.
             # That is why dropout, which belongs to each example, comes after the projection.
-            y = project(dense, table[None, rows.min() : rows.max() + 1])[:, rows - rows.min()]
+            y = project(table[None, rows.min() : rows.max() + 1])[:, rows - rows.min()]
             if mode.dropout_keys is not None:
                 y = jnp.broadcast_to(y, (len(x), *y.shape[1:]))
-            return heads(mode.dropout(y, f"{site}/{dense.name}", jnp.asarray(rows)[None]))
+            return heads(mode.dropout(y, f"{site}/{name}", jnp.asarray(rows)[None]))
 
         x, places = mesh.keep_rows(x), take(tokens.places, wanted)
-        keys = prepend(tuning.keys, Tokens(project(to_key, tokens.states), tokens.mask))
-        values = prepend(
-            tuning.values, Tokens(project(to_value, tokens.states), tokens.mask)
-        ).states
+        keys = prepend(tuning.keys, Tokens(to_key(tokens.states), tokens.mask))
+        values = prepend(tuning.values, Tokens(to_value(tokens.states), tokens.mask)).states
 
         @jax.checkpoint  # Its several arrays of scores would outweigh all else that a layer stores.
         def attend(q: Array, k: Array, v: Array, offset_q: Array, offset_k: Array) -> Array:
@@ -89,13 +87,13 @@ class DebertaLayer(nn.Module):
             weights = mode.dropout_at(weights, f"{site}/weights", head, query_place, key_place)
             return jnp.einsum("bhqs,bshe->bqhe", weights.astype(mode.dtype), v)
 
-        projected = map(heads, (project(to_query, x), keys.states, values))
-        attended = attend(*projected, by_offset(to_query), by_offset(to_key))
+        projected = map(heads, (to_query(x), keys.states, values))
+        attended = attend(*projected, by_offset(to_query, "query"), by_offset(to_key, "key"))
         x += mode.dropout(to_output(attended.reshape(x.shape)), f"{site}/attention", places)
         x = layer_norm(spec.epsilon, mode.dtype, "attention_norm")(x)
         if tuning.after_attention:
             x = tuning.after_attention(x)
-        branch = mlp_out(_activate(nn.Dense(spec.mlp_width, dtype=mode.dtype, name="mlp_in")(x)))
+        branch = mlp_out(_activate(tuning.projection("mlp_in", spec.mlp_width, mode.dtype)(x)))
         if tuning.after_mlp:
             branch = tuning.after_mlp(branch, places)
         x += mode.dropout(branch, f"{site}/mlp", places)
@@ -123,24 +121,26 @@ class DebertaEncoder(nn.Module):
         states = jnp.where(tokens.mask[..., None], tokens.states, 0).astype(mode.dtype)
         tokens = tokens.replace(states=states)
         for number, (ordinary, tuning) in enumerate(zip(layers, tunings[:-1], strict=True)):
-            tokens = prepend(tuning.tokens, tokens)
+            tokens = tuning.enter(tokens)
             states = ordinary(tokens.states, tokens, table, tuning, mode, None)
             if number == 0 and self.deberta.convolution:
                 states += self._convolve(tokens, mode)
                 states = layer_norm(spec.epsilon, mode.dtype, "convolution_norm")(states)
-            tokens = tokens.replace(states=states)
+            tokens = tuning.leave(tokens.replace(states=states))
 
         # The decoder's keys and values are fixed, so no row of it depends on another.
-        tokens = prepend(tunings[-1].tokens, tokens)
+        tokens = tunings[-1].enter(tokens)
         prompts = tokens.mask.shape[1] - length
         x = tokens.states + jnp.pad(absolute[:length], [(prompts, 0), (0, 0)]).astype(mode.dtype)
-        only = None if mode.padded else wanted + prompts
+        only = None if mode.padded or tunings[-1].after else wanted + prompts
         x = take(x, only)
         for _ in range(DECODER_PASSES):
             x = decoder(x, tokens, table, tunings[-1], mode, only)
             if mode.dropout_keys is not None:
                 mode = mode.replace(dropout_keys=~mode.dropout_keys)
-        return (take(x, wanted + prompts) if mode.padded else x).astype(jnp.float32)
+        if only is None:
+            x = take(tunings[-1].leave(tokens.replace(states=x)).states[:, -length:], wanted)
+        return x.astype(jnp.float32)
 
     @nn.nowrap
     def _convolve(self, tokens: Tokens, mode: Mode) -> Float[Array, "B S D"]:

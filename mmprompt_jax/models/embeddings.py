@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
-from mmprompt_jax.models.encoder import Tokens, layer_norm
+from mmprompt_jax.models.encoder import layer_norm
 from mmprompt_jax.models.mode import Mode
+from mmprompt_jax.models.tokens import Tokens
 
 normal = nn.initializers.normal(0.02)
 

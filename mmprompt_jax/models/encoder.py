@@ -1,18 +1,17 @@
 """The one transformer encoder behind every backbone."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from flax import struct
-from jax.tree_util import Partial
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from mmprompt_jax.models.attention import fused_attention, plain_attention
 from mmprompt_jax.models.mode import Mode
+from mmprompt_jax.models.tokens import Tokens, Tuning, prepend, take
 from mmprompt_jax.runtime import mesh
 
 
@@ -29,39 +28,7 @@ class EncoderSpec:
     # Both residual branches always have dropout; these are the further sites.
     mlp_dropout: bool = False
     attention_dropout: bool = False
-
-
-class Tokens(struct.PyTreeNode):
-    states: Float[Array, "B S D"]
-    mask: Bool[Array, "B S"]  # False on padding.
-
-    @property
-    def places(self) -> Int[Array, "B S"]:
-        """Each token's place among the real tokens of its example."""
-        return jnp.cumsum(self.mask, -1) - 1
-
-    def mean(self) -> Float[Array, "B D"]:
-        total = jnp.where(self.mask[..., None], self.states, 0).sum(1, dtype=jnp.float32)
-        return total / jnp.maximum(self.mask.sum(1, keepdims=True), 1)
-
-
-class Tuning(struct.PyTreeNode):
-    """What a method adds to one layer. Functions are `Partial`s, so that this stays a pytree."""
-
-    tokens: Float[Array, "B L D"] | None = None  # Join the sequence, in front, for good.
-    keys: Float[Array, "B L D"] | None = None  # Go in front of the projected keys and values.
-    values: Float[Array, "B L D"] | None = None
-    # By the name of a projection: a function of its input that is added to its output.
-    deltas: dict[str, Partial] = struct.field(default_factory=dict)
-    after_attention: Partial | None = None  # states -> states, between the two halves of a layer.
-    after_mlp: Partial | None = None  # (branch, places) -> branch, before the residual sum.
-
-    def adapt(self, projection: str, x: Array, y: Array) -> Array:
-        return y + self.deltas[projection](x) if projection in self.deltas else y
-
-
-# Called by a backbone with the name of an encoder and the embedded tokens that will enter it.
-Tune = Callable[[str, Tokens], Sequence[Tuning]]
+    longest: int = 0  # With relative positions, the limit of the whole sequence.
 
 
 def layer_norm(epsilon: float, dtype: jnp.dtype, name: str) -> nn.LayerNorm:
@@ -91,7 +58,7 @@ class Layer(nn.Module):
         mlp_norm = layer_norm(spec.epsilon, mode.dtype, "mlp_norm")
 
         def project(name: str, x: Array, width: int = spec.width) -> Array:
-            return tuning.adapt(name, x, nn.Dense(width, dtype=mode.dtype, name=name)(x))
+            return tuning.projection(name, width, mode.dtype)(x)
 
         x = mesh.keep_rows(tokens.states)
         source = attention_norm(x) if spec.pre_norm else x
@@ -164,35 +131,24 @@ class Encoder(nn.Module):
         """Returns the final states at the `wanted` positions of the input, or at all of them."""
         spec = self.spec
         layer = nn.remat(Layer) if mode.remat else Layer
+        real, tokens = tokens.mask.shape[1], tokens.replace(states=tokens.states.astype(mode.dtype))
+        ends = [(0, 0), (0, -real % mode.multiple), (0, 0)]
+        tokens = jax.tree.map(lambda x: jnp.pad(x, ends[: x.ndim]), tokens)
         length = tokens.mask.shape[1]
-        tokens = tokens.replace(states=tokens.states.astype(mode.dtype))
         for number, tuning in zip(range(spec.depth), tunings, strict=True):
-            tokens = prepend(tuning.tokens, tokens)
-            prompts = tokens.mask.shape[1] - length
+            tokens = tuning.enter(tokens)
             # No later layer reads the last one's other tokens, so it skips their queries and MLP.
-            skips = number == spec.depth - 1 and wanted is not None and not mode.padded
-            only = wanted + prompts if skips and wanted is not None else None
+            only = None
+            if (
+                number == spec.depth - 1
+                and wanted is not None
+                and not (mode.padded or tuning.after)
+            ):
+                only = wanted + tokens.mask.shape[1] - length
             states = layer(spec, name=f"layer_{number}")(tokens, tuning, mode, only)
-            tokens = tokens.replace(states=states)
-        if not skips:
-            states = take(states[:, prompts:], wanted)
+            tokens = tuning.leave(tokens.replace(states=states))
+        if only is None:
+            states = take(tokens.states[:, -length:][:, :real], wanted)
         if spec.pre_norm:
             states = layer_norm(spec.epsilon, jnp.float32, "final_norm")(states)
         return states.astype(jnp.float32)
-
-
-def take(x: Array, positions: Int[Array, "B Q"] | None) -> Array:
-    """Selects positions along the sequence axis, separately for each row; None selects all."""
-    if positions is None:
-        return x
-    positions = positions.reshape(*positions.shape, *[1] * (x.ndim - 2))
-    return jnp.take_along_axis(x, positions, axis=1, mode="clip")
-
-
-def prepend(prompt: Float[Array, "B L D"] | None, tokens: Tokens) -> Tokens:
-    if prompt is None:
-        return tokens
-    return Tokens(
-        jnp.concatenate([prompt.astype(tokens.states.dtype), tokens.states], axis=1),
-        jnp.concatenate([jnp.ones(prompt.shape[:2], bool), tokens.mask], axis=1),
-    )

@@ -1,24 +1,21 @@
 """A masked language model (BERT, RoBERTa or DeBERTa-v2) whose text may follow other rows."""
 
-from typing import NamedTuple
-
+import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
+from mmprompt_jax.models.context import Batch, Context
 from mmprompt_jax.models.deberta import DebertaEncoder, DebertaSpec
 from mmprompt_jax.models.embeddings import TextSpec, normal
-from mmprompt_jax.models.encoder import Encoder, EncoderSpec, Tokens, Tune, gelu, layer_norm, take
+from mmprompt_jax.models.encoder import Encoder, EncoderSpec, gelu, layer_norm
+from mmprompt_jax.models.method import Path
 from mmprompt_jax.models.mode import Mode
+from mmprompt_jax.models.network import Fusion
+from mmprompt_jax.models.tokens import Tokens, take
 
 
-class Text(NamedTuple):
-    ids: Int[Array, "B T"]
-    lengths: Int[Array, "B"]
-    read_at: Int[Array, "B"]  # The place of [MASK], or else of [CLS].
-
-
-class LanguageModel(nn.Module):
+class LanguageModel(Fusion):
     spec: EncoderSpec
     text_spec: TextSpec
     deberta: DebertaSpec | None
@@ -28,33 +25,63 @@ class LanguageModel(nn.Module):
     def encoders(self) -> dict[str, EncoderSpec]:
         return {"text": self.spec}
 
+    @property
+    def width(self) -> int:
+        return self.spec.width
+
+    @nn.nowrap
+    def unfreezes(self, path: Path) -> str | None:
+        """Its LayerNorms train, as in FrozenBiLM."""
+        return "adapters" if len(path) > 1 and path[-2].endswith("_norm") else None
+
+    @nn.nowrap
+    def unfold(self, batch: Batch, mode: Mode) -> tuple[Batch, Mode]:
+        """A multiple-choice question has a text for each candidate, and any other example one."""
+        if "text" not in batch:
+            return batch, mode
+        count = batch["text"]["tokens"].shape[1]
+        if mode.dropout_keys is not None:
+            keys = mode.dropout_keys[:, None] + jnp.arange(count, dtype=jnp.uint32)
+            mode = mode.replace(dropout_keys=keys.reshape(-1))
+        text = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch["text"])
+        repeated = jax.tree.map(lambda x: jnp.repeat(x, count, axis=0), {**batch, "text": None})
+        return repeated | {"text": text}, mode
+
     @nn.compact
-    def __call__(
-        self, prefix: Tokens, text: Text, tune: Tune, mode: Mode
-    ) -> tuple[Float[Array, "B D"], Float[Array, "words D"]]:
-        """Returns the state that is read, and the word embeddings to compare it with."""
-        spec, (_, length) = self.spec, text.ids.shape
+    def __call__(self, context: Context) -> Float[Array, "B D"]:
+        """Returns the state at [MASK], or else at [CLS].
+
+        It reads another modality only through the rows that a method adds under a new name.
+        """
+        spec, mode, text = self.spec, context.mode, context.batch["text"]
+        length = text["tokens"].shape[1]
         words = self.param("words", normal, (self.text_spec.vocabulary, spec.width))
-        x = jnp.take(words, text.ids, axis=0, mode="clip")
-        if not self.deberta:  # The text keeps its pretrained positions, and the prefix has none.
+        context.shared["words"] = words
+        x = jnp.take(words, text["tokens"], axis=0, mode="clip")
+        if not self.deberta:  # The text keeps its pretrained positions, and other rows have none.
             x += self.param("positions", normal, (self.text_spec.positions, spec.width))[:length]
-        x = jnp.concatenate([prefix.states, x], axis=1)
-        mask = jnp.concatenate([prefix.mask, jnp.arange(length) < text.lengths[:, None]], axis=1)
-        tokens = Tokens(layer_norm(spec.epsilon, jnp.float32, "embedding_norm")(x), mask)
-        tokens = tokens.replace(states=mode.dropout(tokens.states, "embeddings", tokens.places))
-        wanted = prefix.mask.shape[1] + text.read_at[:, None]
+        inputs = {"text": Tokens(x, jnp.arange(length) < text["length"][:, None])}
+        for name in (x.name for x in context.problem.features):
+            inputs[name] = Tokens(context.batch[name]["values"], context.batch[name]["mask"])
+        parts = context.fuse(inputs)
+        tokens = Tokens.join(
+            [*(parts[name] for name in parts if name not in inputs), parts["text"]]
+        )
+        states = layer_norm(spec.epsilon, jnp.float32, "embedding_norm")(tokens.states)
+        tokens = tokens.replace(states=mode.dropout(states, "embeddings", tokens.places))
+        wanted = tokens.mask.shape[1] - length + text["read_at"][:, None]
 
         encoder: nn.Module
         if self.deberta:
             encoder = DebertaEncoder(spec, self.deberta, name="encoder")
         else:
             encoder = Encoder(spec, name="encoder")
-            if not mode.padded:  # The fused kernels cannot skip a hole, such as an absent frame.
-                order = jnp.argsort(~mask, axis=1, stable=True)
-                wanted = take(tokens.places, wanted)
-                tokens = Tokens(take(tokens.states, order), take(mask, order))
-        state = encoder(tokens, tune("text", tokens), mode, wanted)[:, 0]
+            if not mode.padded:
+                wanted, tokens = take(tokens.places, wanted), tokens.packed(tokens.mask.shape[1])
+        tunings = context.tune("text", tokens)
+        # No more padding is added, since methods find their rows by counting from the end.
+        state = encoder(tokens, tunings, mode.replace(multiple=1), wanted)[:, 0]
         if self.fills_mask:
             state = gelu(nn.Dense(spec.width, dtype=jnp.float32, name="transform")(state))
             state = layer_norm(spec.epsilon, jnp.float32, "transform_norm")(state)
-        return state, words
+        return state

@@ -15,8 +15,9 @@ class Mode(struct.PyTreeNode):
     dtype: Any = struct.field(pytree_node=False, default=jnp.float32)
     attention: str = struct.field(pytree_node=False, default="plain")
     remat: bool = struct.field(pytree_node=False, default=False)
-    # The plain twin: leave padding between text and image, and compute every token of every layer.
+    # The plain path: leave padding between text and image, and compute every token of every layer.
     padded: bool = struct.field(pytree_node=False, default=False)
+    multiple: int = struct.field(pytree_node=False, default=1)  # Encoders pad their input to it.
 
     def dropout(
         self, x: Float[Array, "B S D"], site: str, places: Int[Array, "#B S"]

@@ -1,78 +1,134 @@
-"""A text model and an image model side by side, joined only at the end."""
+"""An encoder for each modality, side by side, whose pooled outputs are joined at the end."""
 
-from typing import Literal
+import dataclasses
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float
 
-from data_pipelines.batching.collate import MISSING_IMAGE, MISSING_TEXT
+from mmprompt_jax.models.context import Context
 from mmprompt_jax.models.embeddings import ImageEmbeddings, ImageSpec, TextEmbeddings, TextSpec
-from mmprompt_jax.models.encoder import Encoder, EncoderSpec, Tokens, Tune, layer_norm
-from mmprompt_jax.models.mode import Mode
+from mmprompt_jax.models.encoder import Encoder, EncoderSpec, layer_norm
+from mmprompt_jax.models.method import Path
+from mmprompt_jax.models.network import Child, Fusion
+from mmprompt_jax.models.tokens import Tokens
+
+Pooling = Literal["mean", "weighted_mean", "max", "first", "last"]
 
 
-class TextTower(nn.Module):
+class Tower(nn.Module):
+    """The encoder of one modality, ours or the user's. A user's fields are its settings."""
+
+    pretrained: ClassVar[bool] = False  # Otherwise it trains, with `optimizer.adapters`.
+    patch: ClassVar[int] = 0  # The side of an image's patches; 0 makes the whole image one.
+
+    @property
+    def width(self) -> int:
+        """Of the tokens that it returns."""
+        raise NotImplementedError
+
+    @property
+    def layers(self) -> EncoderSpec | None:
+        """Describes its layers, if it calls `context.tune` so that methods can adapt them."""
+        return None
+
+    @nn.nowrap
+    def read_weights(self) -> dict[str, Any]:
+        """Returns the parameters that do not start at random: all, if it is `pretrained`."""
+        return {}
+
+    def __call__(self, modality: str, context: Context) -> Tokens:
+        """Encodes `context.batch[modality]`. The mean of the tokens stands for the modality."""
+        raise NotImplementedError
+
+
+class Transformer(Tower):
     spec: EncoderSpec
+    pretrained: ClassVar[bool] = True
+
+    @property
+    def width(self) -> int:
+        return self.projection or self.spec.width
+
+    @property
+    def layers(self) -> EncoderSpec:
+        return self.spec
+
+    @nn.nowrap
+    def _projected(self, pooled: Float[Array, "B D"]) -> Tokens:
+        if self.projection:
+            pooled = nn.Dense(self.projection, use_bias=False, name="projection")(pooled)
+        return Tokens.of(pooled[:, None])
+
+
+class TextTower(Transformer):
     text_spec: TextSpec
-    pooling: Literal["mean", "last"]
+    pooling: Pooling
     projection: int = 0  # CLIP's output width.
 
     @nn.compact
-    def __call__(self, batch: dict[str, Array], tune: Tune, mode: Mode) -> Float[Array, "B D"]:
-        lengths = batch["text_length"]
+    def __call__(self, modality: str, context: Context) -> Tokens:
+        ids, lengths = (context.batch[modality][key] for key in ("tokens", "length"))
         embed = TextEmbeddings(self.text_spec, self.spec.width, name="embeddings")
-        tokens = embed(batch["tokens"], lengths, mode)
-        wanted = lengths[:, None] - 1 if self.pooling == "last" else None
-        states = Encoder(self.spec, name="encoder")(tokens, tune("text", tokens), mode, wanted)
-        pooled = Tokens(states, tokens.mask).mean() if wanted is None else states[:, 0]
-        return _project(pooled, self.projection)
+        tokens = embed(ids, lengths, context.mode)
+        wanted = {"first": lengths[:, None] * 0, "last": lengths[:, None] - 1}.get(self.pooling)
+        encode = Encoder(self.spec, name="encoder")
+        states = encode(tokens, context.tune(modality, tokens), context.mode, wanted)
+        if wanted is not None:
+            return self._projected(states[:, 0])
+        if self.pooling == "max":
+            return self._projected(jnp.where(tokens.mask[..., None], states, -1e9).max(1))
+        if self.pooling == "weighted_mean":  # By place, counted from 1.
+            states *= (2 * (tokens.places + 1) / (lengths[:, None] + 1))[..., None]
+        return self._projected(Tokens(states, tokens.mask).mean())
 
 
-class ImageTower(nn.Module):
-    spec: EncoderSpec
+class ImageTower(Transformer):
     image_spec: ImageSpec
     embedding_norm: bool = False
     projection: int = 0
 
     @nn.compact
-    def __call__(self, batch: dict[str, Array], tune: Tune, mode: Mode) -> Float[Array, "B D"]:
+    def __call__(self, modality: str, context: Context) -> Tokens:
         embed = ImageEmbeddings(self.image_spec, self.spec.width, name="embeddings")
-        tokens = embed(batch["patches"], mode)
+        tokens = embed(context.batch[modality]["patches"], context.mode)
         if self.embedding_norm:
             norm = layer_norm(self.spec.epsilon, jnp.float32, "embedding_norm")
             tokens = tokens.replace(states=norm(tokens.states))
         first = jnp.zeros((len(tokens.mask), 1), jnp.int32)
-        states = Encoder(self.spec, name="encoder")(tokens, tune("image", tokens), mode, first)
-        return _project(states[:, 0], self.projection)
+        encode = Encoder(self.spec, name="encoder")
+        return self._projected(
+            encode(tokens, context.tune(modality, tokens), context.mode, first)[:, 0]
+        )
 
 
-class Towers(nn.Module):
-    text: TextTower
-    image: ImageTower
+class Towers(Fusion):
+    towers: tuple[Child, ...]  # Named by modality.
 
     @property
     def encoders(self) -> dict[str, EncoderSpec]:
-        return {"text": self.text.spec, "image": self.image.spec}
+        return {x.name: x.module.layers for x in self.towers if x.module.layers}
 
     @property
     def width(self) -> int:
-        return sum(tower.projection or tower.spec.width for tower in (self.text, self.image))
+        return sum(x.module.width for x in self.towers)
 
-    def __call__(self, batch: dict[str, Array], tune: Tune, mode: Mode) -> Float[Array, "B D"]:
+    @nn.nowrap
+    def unfreezes(self, path: Path) -> str | None:
+        is_new = any(x.name == path[0] and not x.module.pretrained for x in self.towers)
+        return "adapters" if is_new else None
+
+    @nn.compact
+    def __call__(self, context: Context) -> Float[Array, "B D"]:
         """Joins the towers' outputs, each scaled to unit mean square, or zero where absent."""
-        towers = (self.text, "tokens", MISSING_TEXT), (self.image, "patches", MISSING_IMAGE)
-        halves = []
-        for tower, needs, absent in towers:
-            half = jnp.zeros((len(batch["case"]), tower.projection or tower.spec.width))
-            if needs in batch:  # A micro-batch in which no row has the modality leaves it out.
-                pooled = tower(batch, tune, mode)
+        for child in self.towers:
+            present = context.has(child.name)
+            pooled = jnp.zeros((len(present), child.module.width))
+            if child.name in context.batch:  # A micro-batch in which no row has it leaves it out.
+                own = dataclasses.replace(context, counted=present)
+                pooled = child.bind(self)(child.name, own).mean()
                 pooled *= jax.lax.rsqrt(jnp.square(pooled).mean(-1, keepdims=True) + 1e-12)
-                half = jnp.where(batch["case"][:, None] == absent, half, pooled)
-            halves.append(half)
-        return jnp.concatenate(halves, axis=-1)
-
-
-def _project(pooled: Float[Array, "B D"], width: int) -> Float[Array, "B width"]:
-    return nn.Dense(width, use_bias=False, name="projection")(pooled) if width else pooled
+            context.tokens[child.name] = Tokens(pooled[:, None], present[:, None])
+        return jnp.concatenate([x.mean() for x in context.fuse(dict(context.tokens)).values()], -1)

@@ -2,8 +2,10 @@
 
 import jax.numpy as jnp
 from flax import linen as nn
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
+from data_pipelines.dataset import IMAGE_TEXT
+from mmprompt_jax.models.context import Context
 from mmprompt_jax.models.embeddings import (
     ImageEmbeddings,
     ImageSpec,
@@ -11,11 +13,12 @@ from mmprompt_jax.models.embeddings import (
     TextSpec,
     normal,
 )
-from mmprompt_jax.models.encoder import Encoder, EncoderSpec, Tokens, Tune, take
-from mmprompt_jax.models.mode import Mode
+from mmprompt_jax.models.encoder import Encoder, EncoderSpec
+from mmprompt_jax.models.network import Fusion
+from mmprompt_jax.models.tokens import Tokens
 
 
-class Vilt(nn.Module):
+class Vilt(Fusion):
     spec: EncoderSpec
     text_spec: TextSpec
     image_spec: ImageSpec
@@ -29,27 +32,26 @@ class Vilt(nn.Module):
         return self.spec.width
 
     @nn.compact
-    def __call__(self, batch: dict[str, Array], tune: Tune, mode: Mode) -> Float[Array, "B D"]:
+    def __call__(self, context: Context) -> Float[Array, "B D"]:
         """Returns the final state of the text's [CLS] token."""
-        width = self.width
+        width, mode = self.width, context.mode
+        words, pixels = (context.batch[name] for name in IMAGE_TEXT)
         text = TextEmbeddings(self.text_spec, width, name="text")(
-            batch["tokens"], batch["text_length"], mode
+            words["tokens"], words["length"], mode
         )
         image = ImageEmbeddings(self.image_spec, width, name="image")(
-            batch["patches"], mode, batch["grid"], batch["white"]
+            pixels["patches"], mode, pixels["grid"], pixels["white"]
         )
-        text_type, image_type = self.param("modality_types", normal, (2, width))
-        states = jnp.concatenate([text.states + text_type, image.states + image_type], axis=1)
-        tokens = Tokens(states.astype(mode.dtype), jnp.concatenate([text.mask, image.mask], axis=1))
+        types = self.param("modality_types", normal, (2, width))
+        typed = (
+            x.replace(states=x.states + own) for x, own in zip((text, image), types, strict=True)
+        )
+        parts = context.fuse(dict(zip(IMAGE_TEXT, typed, strict=True)))
+        tokens = Tokens.join(parts.values())
+        tokens = tokens.replace(states=tokens.states.astype(mode.dtype))
         if not mode.padded:
-            tokens = _side_by_side(tokens, text, batch["slots"])
-        first = jnp.zeros((len(states), 1), jnp.int32)
-        return Encoder(self.spec, name="encoder")(tokens, tune("joint", tokens), mode, first)[:, 0]
-
-
-def _side_by_side(tokens: Tokens, text: Tokens, slots: Int[Array, "B S"]) -> Tokens:
-    """Moves each image up against its text, so that all padding is at the end."""
-    text_length = text.mask.sum(-1, keepdims=True)
-    gap = text.mask.shape[1] - text_length
-    states = take(tokens.states, jnp.where(slots < text_length, slots, slots + gap))
-    return Tokens(states, slots < tokens.mask.sum(-1, keepdims=True))
+            added = tokens.mask.shape[1] - text.mask.shape[1] - image.mask.shape[1]
+            tokens = tokens.packed(context.batch["slots"].shape[1] + added)
+        first = jnp.zeros((len(tokens.mask), 1), jnp.int32)
+        encode = Encoder(self.spec, name="encoder")
+        return encode(tokens, context.tune("joint", tokens), mode, first)[:, 0]

@@ -1,10 +1,12 @@
 """CLIP's weight map: two towers from one checkpoint."""
 
+import functools
+
 import numpy as np
 
 from data_pipelines.modalities.images import ImageRule
 from mmprompt_jax.models.embeddings import TextSpec
-from mmprompt_jax.models.towers import ImageTower, TextTower, Towers
+from mmprompt_jax.models.towers import ImageTower, TextTower
 from mmprompt_jax.pretrained import parts, towers
 from mmprompt_jax.pretrained.source import Config, Source, Tensors
 
@@ -56,21 +58,25 @@ def describe(source: Source, max_text_length: int, image_size: int) -> parts.Bac
     )
     image_tower = ImageTower(
         parts.encoder_spec(image, pre_norm=True),
-        towers.image_spec(source, image["patch_size"], size, STATISTICS),
+        parts.image_spec(source, image["patch_size"], size, STATISTICS),
         embedding_norm=True,
         projection=width,
     )
 
-    def read_weights() -> parts.Params:
-        tensors = source.tensors()
-        text_weights = _text_weights(tensors, text_tower, text["max_position_embeddings"])
-        stored_grid = image["image_size"] // image["patch_size"]
-        image_weights = _image_weights(tensors, image_tower, stored_grid)
-        return {"backbone": {"text": text_weights, "image": image_weights}}
+    tensors = functools.cache(source.tensors)
+
+    def image_weights() -> parts.Params:
+        weights = _image_weights(tensors(), image_tower, image["image_size"] // image["patch_size"])
+        tensors.cache_clear()
+        return weights
 
     rule = ImageRule("crop", size, image["patch_size"])
-    module = Towers(text_tower, image_tower)
-    return parts.Backbone(module, text_tower.text_spec, rule, source, read_weights)
+    stored = text["max_position_embeddings"]
+    return towers.join(
+        towers.Loaded(text_tower, lambda: _text_weights(tensors(), text_tower, stored), source),
+        towers.Loaded(image_tower, image_weights, rule),
+        max_text_length,
+    )
 
 
 def _text_weights(tensors: Tensors, tower: TextTower, stored_positions: int) -> parts.Params:

@@ -10,6 +10,7 @@ from mmprompt_jax.models.language import LanguageModel
 from mmprompt_jax.pretrained import parts, towers
 from mmprompt_jax.pretrained.source import Config, Source, Tensors
 
+FAMILIES = ("bert", "roberta", "xlm-roberta", "deberta-v2")
 DEBERTA_LAYER = {
     **towers.BERT_LAYER,
     **{name: f"attention.self.{name}_proj" for name in ("query", "key", "value")},
@@ -41,7 +42,7 @@ _DEBERTA_DEFAULTS = {
 
 def describe(source: Source, max_text_length: int, template: str) -> parts.Backbone:
     config, fills_mask = source.config, MASK in template
-    if config.require("model_type", "bert", "roberta", "xlm-roberta", "deberta-v2") == "deberta-v2":
+    if config["model_type"] == "deberta-v2":
         module = _deberta(config, max_text_length, fills_mask)
     else:
         _, text_spec = towers.bert_specs(config, max_text_length)
@@ -74,7 +75,7 @@ def _deberta(config: Config, max_text_length: int, fills_mask: bool) -> Language
     convolution = config.require("conv_kernel_size", 0, 3) > 0
     if convolution:
         config.require("conv_act", "gelu")
-    spec = parts.encoder_spec(config, pre_norm=False)
+    spec = parts.encoder_spec(config, pre_norm=False, longest=positions)
     text_spec = TextSpec(config["vocab_size"], min(max_text_length, positions), spec.epsilon)
     deberta = DebertaSpec(positions, config["position_buckets"], convolution)
     return LanguageModel(spec, text_spec, deberta, fills_mask)

@@ -56,6 +56,9 @@ class LightningSource(Source):
         }
         return Config(self.name, values)
 
+    def image_processor(self) -> Mapping[str, Any]:
+        return {}
+
     def has_tokenizer(self) -> bool:
         return False
 

@@ -5,17 +5,18 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from flax import linen as nn
 from jaxtyping import Float
 
 from data_pipelines.errors import UserError
 from data_pipelines.modalities.images import ImageRule
 from mmprompt_jax.models.embeddings import ImageSpec, TextSpec
 from mmprompt_jax.models.encoder import EncoderSpec
+from mmprompt_jax.models.network import Fusion
 from mmprompt_jax.pretrained.source import Config, Source, Tensors
 
 Params = dict[str, Any]
 
+_STATISTICS = ("image_mean", "image_std")
 VIT_LAYER = {
     "query": "attention.attention.query",
     "key": "attention.attention.key",
@@ -32,13 +33,35 @@ VIT_LAYER = {
 class Backbone:
     """A pretrained model as its config describes it. Its weights are read only on request."""
 
-    module: nn.Module
+    module: Fusion
     text_spec: TextSpec
     image_rule: ImageRule | None
     tokenizer_source: Source
     # Returns {"backbone": ...}, and any other part of the classifier that starts pretrained.
     read_weights: Callable[[], Params]
     template: str = ""  # What a masked language model's text is put into.
+    rules: str = ""  # How it pools and takes its pixels, as the model's own files say.
+    # The same weights as runs of format version 1 could have used them, if that differs.
+    former: "Backbone | None" = None
+
+
+def image_spec(source: Source, patch: int, size: int, usual: Mapping[str, Any]) -> ImageSpec:
+    """`usual` has the family's mean and deviation, for a model that does not state its own."""
+    if size % patch:
+        raise UserError(
+            f"data.image_size is {size}, but {source.name} needs a multiple of {patch}, "
+            f"such as {max(1, round(size / patch)) * patch}."
+        )
+    stated = {**usual, **source.image_processor()}
+    if not (source.former_rules or stated.get("do_normalize", True)):
+        stated = {"image_mean": 0.0, "image_std": 1.0}
+    try:
+        mean, std = (np.broadcast_to(np.float64(stated.get(x, 0.5)), 3) for x in _STATISTICS)
+    except (TypeError, ValueError):
+        mean = std = np.zeros(3)
+    if not (np.isfinite(mean).all() and (std > 0).all()):
+        raise UserError(f"{source.name}: image_mean or image_std is not three usable numbers.")
+    return ImageSpec(patch, size // patch, tuple(mean.tolist()), tuple(std.tolist()))
 
 
 def encoder_spec(config: Config, **changes: Any) -> EncoderSpec:

@@ -81,6 +81,9 @@ class Source:
     """A folder in transformers' layout, or the id of one on the Hugging Face hub."""
 
     name: str
+    setting: str = dataclasses.field(default="backbone.name", kw_only=True)  # That names it.
+    # Pool by the mean, and read only preprocessor_config.json, as some stored runs did.
+    former_rules: bool = dataclasses.field(default=False, kw_only=True)
 
     @functools.cached_property
     def config(self) -> Config:
@@ -98,19 +101,40 @@ class Source:
         except (ValueError, TypeError) as error:
             raise UserError(f"{path} is not a JSON object: {error}") from error
 
+    def image_processor(self) -> Mapping[str, Any]:
+        joined = None if self.former_rules else self.json("processor_config.json")
+        return (
+            (joined and joined.get("image_processor"))
+            or self.json("preprocessor_config.json")
+            or {}
+        )
+
     def tensors(self) -> Tensors:
-        path = self._file("model.safetensors") or self._file("pytorch_model.bin", needed=True)
-        if path is None:
-            raise UserError(f"{self.name} has neither model.safetensors nor pytorch_model.bin.")
-        arrays = (safetensors_file if path.suffix == ".safetensors" else torch_file).load(path)
-        if not isinstance(arrays, Mapping):
-            raise UserError(f"{path} does not hold named tensors.")
+        arrays: dict[str, Any] = {}
+        for path in (paths := self._weight_files()):
+            part = (safetensors_file if path.suffix == ".safetensors" else torch_file).load(path)
+            if not isinstance(part, Mapping):
+                raise UserError(f"{path} does not hold named tensors.")
+            arrays |= part
         # The first BERT checkpoints kept TensorFlow's names for a LayerNorm's parameters.
         renamed = {
             name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"): array
             for name, array in arrays.items()
         }
-        return Tensors(str(path), renamed)
+        return Tensors(str(paths[0]) if len(paths) == 1 else self.name, renamed)
+
+    def _weight_files(self) -> list[epath.Path]:
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            if whole := self._file(name):
+                return [whole]
+            if index := self.json(f"{name}.index.json"):
+                names = sorted(set(map(str, index["weight_map"].values())))
+                shards = {x: self._file(x, needed=True) for x in names if x == epath.Path(x).name}
+                for absent in (x for x in names if not shards.get(x)):
+                    raise UserError(f"{index.origin} lists {absent}, which is not beside it.")
+                return list(filter(None, shards.values()))
+        self._file("model.safetensors", needed=True)  # Says so if the cause is the hub.
+        raise UserError(f"{self.name} has neither model.safetensors nor pytorch_model.bin.")
 
     def has_tokenizer(self) -> bool:
         return any(map(self._file, ("tokenizer.json", *_VOCABULARIES)))
@@ -135,7 +159,7 @@ class Source:
             return folder / filename if (folder / filename).exists() else None
         if not _HUB_ID.fullmatch(self.name) or folder.exists():
             raise UserError(f"{self.name} is neither a folder nor a hub id.")
-        return _download(self.name, filename, needed)
+        return _download(self, filename, needed)
 
 
 def _convert_tokenizer(files: list[epath.Path]) -> tokenizers.Tokenizer:
@@ -148,10 +172,11 @@ def _convert_tokenizer(files: list[epath.Path]) -> tokenizers.Tokenizer:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
 
 
-def _download(model: str, filename: str, needed: bool) -> epath.Path | None:
+def _download(source: Source, filename: str, needed: bool) -> epath.Path | None:
     import huggingface_hub
     from huggingface_hub import errors
 
+    model = source.name
     try:
         # The cache comes first, so that a model cannot change under a run that is resumed.
         cached = huggingface_hub.try_to_load_from_cache(model, filename)
@@ -168,5 +193,5 @@ def _download(model: str, filename: str, needed: bool) -> epath.Path | None:
             f"{model} is no folder here, and could not be fetched from the Hugging Face hub "
             f"({cause})\nIf the name is right, download it where the hub can be reached "
             f"(hf download {model} --local-dir FOLDER) and give that folder in its place, "
-            "as in --config.backbone.name=FOLDER."
+            f"as in --config.{source.setting}=FOLDER."
         ) from error

@@ -1,12 +1,17 @@
 """Weight maps for text towers (BERT, MiniLM, RoBERTa) and image towers (ViT, DINOv2)."""
 
+import sys
 from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from data_pipelines.errors import UserError
 from data_pipelines.modalities.images import ImageRule
 from mmprompt_jax.models.embeddings import ImageSpec, TextSpec
 from mmprompt_jax.models.encoder import EncoderSpec
-from mmprompt_jax.models.towers import ImageTower, TextTower, Towers
+from mmprompt_jax.models.network import Child
+from mmprompt_jax.models.towers import ImageTower, Pooling, TextTower, Tower, Towers
 from mmprompt_jax.pretrained import parts
 from mmprompt_jax.pretrained.source import Config, Source, Tensors
 
@@ -26,16 +31,58 @@ DINOV2_LAYER = {
 IMAGENET_STATISTICS = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 
 
-def describe(text: Source, image: Source, max_text_length: int, image_size: int) -> parts.Backbone:
-    spec, text_spec = bert_specs(text.config, max_text_length)
-    image_tower, rule, read_image_weights = _image_tower(image, image_size)
+# By the names that sentence-transformers has had for them. A vector's length does not matter here.
+POOLINGS: dict[str, Pooling] = {
+    **dict.fromkeys(("mean", "mean_tokens", "mean_sqrt_len_tokens"), "mean"),
+    **dict.fromkeys(("cls", "cls_token"), "first"),
+    **dict.fromkeys(("max", "max_tokens"), "max"),
+    **dict.fromkeys(("weightedmean", "weightedmean_tokens"), "weighted_mean"),
+    "lasttoken": "last",
+}
 
-    def read_weights() -> parts.Params:
-        text_weights = bert_weights(text.tensors(), text.config, spec, text_spec)
-        return {"backbone": {"text": text_weights, "image": read_image_weights()}}
 
-    module = Towers(TextTower(spec, text_spec, pooling="mean"), image_tower)
-    return parts.Backbone(module, text_spec, rule, text, read_weights)
+class Loaded(NamedTuple):
+    """A tower, with what it takes to feed it and to fill in its weights."""
+
+    tower: Tower
+    read_weights: Callable[[], parts.Params]
+    takes: Any  # For text, the source of its tokenizer; for images, the rule that resizes them.
+
+
+def join(text: Loaded, image: Loaded, max_text_length: int) -> parts.Backbone:
+    towers = {"text": text, "image": image}
+    module = Towers(tuple(Child(name, x.tower) for name, x in towers.items()))
+    text_spec = getattr(text.tower, "text_spec", TextSpec(sys.maxsize, max_text_length, None))
+    pixels = getattr(image.tower, "image_spec", ImageSpec(0, 0))
+    return parts.Backbone(
+        module,
+        text_spec,
+        image.takes,
+        text.takes,
+        lambda: {"backbone": {name: x.read_weights() for name, x in towers.items()}},
+        rules=f"{getattr(text.tower, 'pooling', '')} {image.takes.kind} {pixels.mean} {pixels.std}",
+    )
+
+
+def text_tower(source: Source, max_text_length: int) -> Loaded:
+    spec, text_spec = bert_specs(source.config, max_text_length)
+    tower = TextTower(spec, text_spec, "mean" if source.former_rules else _pooling(source))
+    return Loaded(
+        tower, lambda: bert_weights(source.tensors(), source.config, spec, text_spec), source
+    )
+
+
+def _pooling(source: Source) -> Pooling:
+    """That of a sentence-transformers model, and for any other the mean."""
+    stated = source.json("1_Pooling/config.json") or {"pooling_mode": "mean"}
+    flags = [key.removeprefix("pooling_mode_") for key in stated if stated[key] is True]
+    named = np.atleast_1d(stated.get("pooling_mode", [x for x in flags if x in POOLINGS]))
+    found = {POOLINGS.get(str(name)) for name in named}
+    if len(found) != 1 or not (pooling := found.pop()):
+        raise UserError(
+            f"{source.name}/1_Pooling/config.json must name one of {', '.join(POOLINGS)}."
+        )
+    return pooling
 
 
 def bert_specs(config: Config, max_text_length: int) -> tuple[EncoderSpec, TextSpec]:
@@ -59,25 +106,12 @@ def bert_weights(
     }
 
 
-def image_spec(source: Source, patch: int, size: int, defaults: dict) -> ImageSpec:
-    if size % patch:
-        raise UserError(
-            f"data.image_size is {size}, but {source.name} needs a multiple of {patch}, "
-            f"such as {max(1, round(size / patch)) * patch}."
-        )
-    statistics = {**defaults, **(source.json("preprocessor_config.json") or {})}
-    mean, std = (tuple(statistics.get(key, (0.5,) * 3)) for key in ("image_mean", "image_std"))
-    return ImageSpec(patch, size // patch, mean, std)
-
-
 def _first_position(config: Config) -> int:
     """RoBERTa counts positions from just past its padding id."""
     return 0 if config["model_type"] == "bert" else config.get("pad_token_id", 1) + 1
 
 
-def _image_tower(
-    source: Source, image_size: int
-) -> tuple[ImageTower, ImageRule, Callable[[], parts.Params]]:
+def image_tower(source: Source, image_size: int) -> Loaded:
     config = source.config
     family = config.require("model_type", "vit", "dinov2")
     patch, stored_size = config["patch_size"], config["image_size"]
@@ -90,7 +124,7 @@ def _image_tower(
         own_size, statistics, names = min(stored_size, 224), IMAGENET_STATISTICS, DINOV2_LAYER
     spec = parts.encoder_spec(config, pre_norm=True)
     size = image_size or own_size
-    pixels = image_spec(source, patch, size, statistics)
+    pixels = parts.image_spec(source, patch, size, statistics)
 
     def read_weights() -> parts.Params:
         tensors = source.tensors().without_prefix(f"{family}.")
@@ -102,7 +136,7 @@ def _image_tower(
             "encoder": {**layers, "final_norm": tensors.norm("layernorm", spec.width)},
         }
 
-    return ImageTower(spec, pixels), ImageRule("square", size, patch), read_weights
+    return Loaded(ImageTower(spec, pixels), read_weights, ImageRule("square", size, patch))
 
 
 def _fold_layer_scales(layers: parts.Params, tensors: Tensors, spec: EncoderSpec) -> None:

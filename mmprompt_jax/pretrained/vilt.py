@@ -19,6 +19,10 @@ def describe(source: Source, max_text_length: int, image_size: int) -> parts.Bac
     spec = parts.encoder_spec(config, pre_norm=True, epsilon=1e-6, mlp_dropout=True)
     text_spec = TextSpec(config["vocab_size"], max_text_length, epsilon=1e-12)
     image_spec = ImageSpec(config["patch_size"], config["image_size"] // config["patch_size"])
+    if not source.former_rules:
+        image_spec = parts.image_spec(
+            source, image_spec.patch, image_spec.patch * image_spec.grid, {}
+        )
 
     def read_weights() -> parts.Params:
         tensors, width = source.tensors().without_prefix("vilt."), spec.width
@@ -43,8 +47,11 @@ def describe(source: Source, max_text_length: int, image_size: int) -> parts.Bac
         module=Vilt(spec, text_spec, image_spec),
         text_spec=text_spec,
         image_rule=ImageRule("vilt", image_size or config["image_size"], image_spec.patch),
-        tokenizer_source=source if source.has_tokenizer() else Source(TOKENIZER),
+        tokenizer_source=source
+        if source.has_tokenizer()
+        else Source(TOKENIZER, setting="backbone.tokenizer"),
         read_weights=read_weights,
+        rules=f"{image_spec.mean} {image_spec.std}",
     )
 
 

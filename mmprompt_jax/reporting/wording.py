@@ -7,16 +7,18 @@ import numpy as np
 
 from data_pipelines import missing
 from data_pipelines.dataset import Task
-from mmprompt_jax.config import Settings
+from mmprompt_jax.config import Settings, schema, sections
 from mmprompt_jax.tasks import metrics
 
-METHOD = "method"  # Stands for these axes together:
-METHOD_AXES = ("prompt.kind", "head.enlarged", "backbone.trainable")
+METHOD = "method"  # Stands for these axes together, since the titles of the methods tell them:
+METHOD_AXES = (
+    "backbone.trainable",
+    *(name for name, key in sections.switches().items() if key.type is not int),
+)
 BASELINE = "No prompts"
 CALIBRATED = "“Calibrated” is with the thresholds and temperatures fitted on validation."
 NOTHING = "\N{EN DASH}"
 
-_KINDS = {"none": BASELINE, "attention": "Attention-level", "input": "Input-level"}
 _DATASETS = {"mmimdb": "MM-IMDb", "food101": "UPMC Food-101", "hateful_memes": "Hateful Memes"}
 _FRACTIONS = {"accuracy": "accuracy", "macro_f1": "macro-F1", "auroc": "AUROC"}
 _AXES = {
@@ -28,12 +30,6 @@ _AXES = {
     "missing.train.rate": "Missing rate in training",
     "missing.test.type": "Missing in testing",
     "missing.test.rate": "Missing rate in testing",
-    "prompt.length": "Prompt length",
-    "prompt.first_layer": "First prompted layer",
-    "prompt.last_layer": "Last prompted layer",
-    "prompt.sharing": "Prompt sharing",
-    "lora.rank": "LoRA rank",
-    "loss.balance": "Class balance",
 }
 
 
@@ -65,23 +61,22 @@ class Unit:
         return f"{self.number(scores.mean())} ± {self.number(scores.std(ddof=1))}"
 
 
+def methods_of(settings: Settings) -> list[str]:
+    return sections.titles(settings) + ["Full fine-tuning"] * settings.backbone.trainable
+
+
 def method_of(settings: Settings) -> str:
-    kind = settings.prompt.kind
-    parts = [_KINDS.get(kind, f"{kind} prompts")] * (kind != "none")
-    parts += ["Enlarged head"] * settings.head.enlarged
-    parts += ["Full fine-tuning"] * settings.backbone.trainable
-    # A model with a template may still have query prompts.
-    return ", ".join(parts) or ("No missing-aware prompts" if settings.data.template else BASELINE)
+    return ", ".join(methods_of(settings)) or BASELINE
 
 
 def is_plain(settings: Settings) -> bool:
-    """Whether it is what the other methods are measured against."""
     extras = settings.prompt.kind != "none", settings.head.enlarged, settings.backbone.trainable
     return not any(extras)
 
 
 def axis_title(axis: str) -> str:
-    return _AXES.get(axis, axis)
+    key = schema.keys().get(axis)
+    return _AXES.get(axis) or (key and key.title) or axis
 
 
 def axis_value(axis: str, value: Any) -> str:

@@ -13,7 +13,6 @@ from data_pipelines.formats.class_names import MMIMDB_CLASSES, read_class_names
 from mmprompt_jax.assembly import assemble
 from mmprompt_jax.assembly.resources import Pretrained
 from mmprompt_jax.config import Settings, to_settings
-from mmprompt_jax.methods.prompts import prompt_shape
 from mmprompt_jax.pretrained import backbones
 from mmprompt_jax.pretrained.lightning import LightningSource
 from mmprompt_jax.pretrained.parts import Params
@@ -78,7 +77,9 @@ def trained_parameters(source: LightningSource, dataset: str, settings: Settings
         }
     }
     if settings.prompt.kind != "none":
-        shape = prompt_shape(settings.prompt, source.config["num_hidden_layers"], width)
+        prompt = settings.prompt
+        rows = prompt.length + prompt.length % 2 * (prompt.kind == "attention")
+        shape = prompt.last_layer - prompt.first_layer + 1, rows, width
         params["prompts"] = {"joint": np.stack([state.take(name, *shape) for name in PROMPTS])}
     return params
 

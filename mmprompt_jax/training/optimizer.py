@@ -28,8 +28,10 @@ def make_optimizer(
         return traverse_util.path_aware_map(lambda path, _: path[-1] != "bias", params)
 
     def labels(params: Params) -> Params:
-        paths = traverse_util.flatten_dict(params)
-        return traverse_util.unflatten_dict({path: model.group_of(path) for path in paths})
+        groups = {path: model.group_of(path) for path in traverse_util.flatten_dict(params)}
+        return traverse_util.unflatten_dict(
+            {path: "frozen" if group == "fixed" else group for path, group in groups.items()}
+        )
 
     def adamw(group: GroupSettings) -> optax.GradientTransformation:
         return optax.adamw(
@@ -41,12 +43,9 @@ def make_optimizer(
             mask=is_decayed,
         )
 
-    transforms = {
-        "frozen": optax.set_to_zero(),
-        "backbone": adamw(settings.backbone),
-        "prompts": adamw(settings.prompts),
-        "adapters": adamw(settings.adapters),
-        "head": adamw(settings.head),
-    }
+    groups = {name: x for name, x in vars(settings).items() if isinstance(x, GroupSettings)}
+    for method in model.methods.values():
+        groups |= method.groups()
+    transforms = {"frozen": optax.set_to_zero()} | {name: adamw(x) for name, x in groups.items()}
     clip = optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity()
     return optax.chain(clip, optax.multi_transform(transforms, labels))

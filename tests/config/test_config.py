@@ -1,7 +1,8 @@
 import pytest
 
 from mmprompt_jax import UserError, default_config, load_config
-from mmprompt_jax.config import Settings, files, schema, to_settings
+from mmprompt_jax.config import files, schema, to_settings
+from mmprompt_jax.config.keys import Typed
 from tests.tiny import ROOT
 
 
@@ -41,7 +42,7 @@ def test_the_table_config_hides_nothing_and_resamples():
 
 
 def test_the_default_config_round_trips():
-    assert to_settings(default_config()) == Settings()
+    assert to_settings(default_config()) == to_settings({})
 
 
 @pytest.mark.parametrize(
@@ -59,12 +60,12 @@ def test_the_default_config_round_trips():
 )
 def test_bad_overrides_are_explained(key, text, message):
     with pytest.raises(UserError, match=message):
-        schema.key_named(key).parse(text)
+        load_config("table", {key: Typed(text)})
 
 
 def test_overrides_are_parsed_by_type():
     typed = {"prompt.last_layer": "3", "missing.val.rate": "1", "backbone.trainable": "True"}
-    config = load_config("demo", {key: schema.key_named(key).parse(x) for key, x in typed.items()})
+    config = load_config("demo", {key: Typed(x) for key, x in typed.items()})
     found = config.prompt.last_layer, config.missing.val.rate, config.backbone.trainable
     assert found == (3, 1.0, True)
     assert config.missing.test.rate == 0.7

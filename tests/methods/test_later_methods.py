@@ -7,23 +7,25 @@ import pytest
 from data_pipelines.batching.shaping import Shape
 from mmprompt_jax import UserError
 from mmprompt_jax.assembly import assemble
-from mmprompt_jax.config.settings import PromptSettings
+from mmprompt_jax.config import to_settings
 from mmprompt_jax.methods.modality_prompts import ModalityPrompts
 from mmprompt_jax.methods.prompt_pool import PromptPool
-from mmprompt_jax.models.encoder import Tokens, Tuning
+from mmprompt_jax.models.context import Context, Problem
+from mmprompt_jax.models.encoder import EncoderSpec
+from mmprompt_jax.models.tokens import Tokens
 from tests import harness, tiny
 
 rng = np.random.default_rng(0)
 
 
-def apply(method, params, cases, states=None):
+def apply(method, params, cases, states=None, modalities=("a", "b")):
     """Returns the one prompted layer's tuning, and the penalties."""
     states = np.zeros((len(cases), 3, 4)) if states is None else states
     tokens = Tokens(states, np.array([[True, True, False]] * len(cases)))
-    tunings, penalty = method.apply(
-        {"params": params}, "joint", tokens, np.array(cases), [Tuning()] * 2
-    )
-    return tunings[0], penalty
+    problem = Problem(None, modalities, {"joint": EncoderSpec(4, 2, 1, 1, 1e-6, pre_norm=True)})
+    context = Context(problem, {"case": np.array(cases)})
+    tunings = method.apply({"params": params}, "joint", tokens, context, method="tune")
+    return tunings[0], sum(context.losses)
 
 
 def cosine(a, b):
@@ -32,20 +34,18 @@ def cosine(a, b):
 
 def test_modality_prompts_sum_those_present_and_pay_for_overlap():
     a, b, c = table = rng.normal(size=(3, 1, 2, 4))
-    method = ModalityPrompts(PromptSettings(length=2, orthogonality=0.5), modalities=3)
-    tuning, penalty = apply(method, {"joint": table}, cases=[0b000, 0b001, 0b110])
+    method = ModalityPrompts(length=2, orthogonality=0.5)
+    tuning, penalty = apply(method, {"joint": table}, cases=[0b000, 0b001, 0b110], modalities="abc")
     np.testing.assert_allclose(tuning.tokens, np.concatenate([a + b + c, b + c, a]), atol=1e-6)
     overlap = np.mean(np.abs([cosine(a, b), cosine(a, c), cosine(b, c)]))
     np.testing.assert_allclose(penalty, 0.5 * overlap, rtol=1e-5)
 
 
 def test_the_pool_gives_each_example_its_nearest_entries():
-    settings = PromptSettings(kind="attention", length=4, sharing="pool", pool_size=6, pool_picks=2)
+    method = PromptPool(kind="attention", length=4, pool_size=6, pool_picks=2)
     pool, keys, states = (rng.normal(size=shape) for shape in [(6, 1, 2, 4), (6, 7), (9, 3, 4)])
     cases = [0, 1, 2] * 3
-    tuning, penalty = apply(
-        PromptPool(settings, 3), {"joint": pool, "joint_keys": keys}, cases, states
-    )
+    tuning, penalty = apply(method, {"joint": pool, "joint_keys": keys}, cases, states)
     for row, case in enumerate(cases):
         content = states[row, :2].mean(0)
         query = np.concatenate([content / np.linalg.norm(content), np.eye(3)[case]])
@@ -58,7 +58,7 @@ def test_the_pool_gives_each_example_its_nearest_entries():
 
 def test_a_length_that_the_picks_do_not_divide_is_refused():
     with pytest.raises(UserError, match="a multiple of 8"):
-        PromptSettings(kind="attention", length=12, sharing="pool")
+        to_settings({"prompt": {"kind": "attention", "length": 12, "sharing": "pool"}})
 
 
 def test_lora_starts_without_effect_and_equals_its_merged_weights(table):

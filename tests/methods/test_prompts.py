@@ -6,14 +6,17 @@ from benchmarks.random_vilt import RandomVilt
 from benchmarks.workload import VILT, WORKLOADS
 from mmprompt_jax import UserError
 from mmprompt_jax.assembly import assemble
-from mmprompt_jax.config.settings import PromptSettings
-from mmprompt_jax.methods import prompts
+from mmprompt_jax.methods.prompts import MissingAwarePrompts
+from mmprompt_jax.models.encoder import EncoderSpec
+
+
+def spec(depth):
+    return EncoderSpec(64, depth, 1, 1, 1e-6, pre_norm=True)
 
 
 def start(**settings):
-    settings = PromptSettings(**settings)
-    shape = (3, *prompts.prompt_shape(settings, depth=12, width=64))
-    return np.asarray(prompts.start_values(settings, jax.random.key(0), shape))
+    method = MissingAwarePrompts(**settings)
+    return np.asarray(method.start_values(jax.random.key(0), (3, *method.shape(spec(12)))))
 
 
 @pytest.mark.parametrize(
@@ -39,13 +42,13 @@ def test_normal_start_values():
 
 
 def test_layers_default_to_the_first_half_and_must_exist():
-    assert [PromptSettings().layers(depth) for depth in (12, 5, 1)] == [
+    assert [MissingAwarePrompts().layers(spec(depth)) for depth in (12, 5, 1)] == [
         range(6),
         range(2),
         range(1),
     ]
     with pytest.raises(UserError, match="run from 0 to 5"):
-        PromptSettings(last_layer=6).layers(6)
+        MissingAwarePrompts(last_layer=6).layers(spec(6))
 
 
 def full_size_counts(**overrides):

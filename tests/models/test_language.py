@@ -105,7 +105,9 @@ def test_lora_equals_its_merged_weights_where_positions_share_the_query_matrix(t
         for name, addition in zip(("query", "value"), additions, strict=True):
             merged["backbone"]["encoder"][f"layer_{layer}"][name]["kernel"] += addition
     tokens, _ = pretrained.preprocessor(pretrained.tokenizer).tokenize("what is the cat")
-    batch = model.layout.collate([Example(tokens)], None, Shape(0, 1, 16)) | {"case": np.zeros(1)}
+    batch = model.layout.collate([Example(tokens)], None, Shape(0, 1, 16)) | {
+        "case": np.zeros(1, int)
+    }
     apply, off = jax.jit(model.module.apply), jax.tree.map(np.zeros_like, lora)
 
     def logits(weights, lora):
@@ -121,7 +123,9 @@ def test_masked_token_logits_match_transformers(family, tmp_path):
     model, pretrained = build(backbone, {}, query__adapter_factor=0)
     tokens, _ = pretrained.preprocessor(pretrained.tokenizer).tokenize("what is the cat")
     assert tokens.tolist() == EXPECTED["tokens"]
-    batch = model.layout.collate([Example(tokens)], None, Shape(0, 1, 16))
+    batch = model.layout.collate([Example(tokens)], None, Shape(0, 1, 16)) | {
+        "case": np.zeros(1, int)
+    }
     logits = jax.jit(model.module.apply)({"params": pretrained.weights}, batch, Mode()).logits
     harness.assert_close(np.asarray(logits[0]), np.array(EXPECTED[family]))
 

@@ -12,7 +12,7 @@ from data_pipelines.dataset import FeatureSpec, Task
 from mmprompt_jax.assembly import assemble
 from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.config import to_settings
-from mmprompt_jax.models.answering import AnswerHead
+from mmprompt_jax.models.heads import AnswerHead
 from mmprompt_jax.models.mode import Mode
 from mmprompt_jax.tasks import objectives
 from tests import harness, tiny_language
@@ -94,6 +94,7 @@ def test_logits_loss_and_gradients(case, backbone):
     tokens, real = (STORED[text + x].reshape(3, -1, 13) for x in ("input_ids", "attention_mask"))
     batch = {"tokens": tokens, "text_length": real.sum(-1), "read_at": (tokens == 4).argmax(-1)}
     batch["read_at"] *= head != "reg"
+    batch["case"] = np.zeros(3, int)
     for m in MODALITIES:
         batch |= {f"frames/{m}": STORED[f"in/{m}"], f"frame_mask/{m}": STORED[f"in/{m}_mask"] > 0}
     expected_grads = in_our_layout(f"grad/{case}/", form)
@@ -107,11 +108,14 @@ def test_logits_loss_and_gradients(case, backbone):
     def loss(trained):
         variables = {"params": assemble.merge(frozen, trained)}
         (logits, _), kept = module.apply(
-            variables, batch, Mode(), capture_intermediates=lambda _, method: method == "each_text"
+            variables,
+            batch,
+            Mode(),
+            capture_intermediates=lambda _, method: method == "each_candidate",
         )
         losses = objectives.loss(task, logits, STORED[f"in/{label}_label"])
         if head == "mc":  # The reference has both Yes and No, of which the model returns the gap.
-            ((logits, _),) = kept["intermediates"]["each_text"]
+            ((logits, _),) = kept["intermediates"]["each_candidate"]
         return losses.mean(), logits[:, 0] if head == "reg" else logits
 
     (found, logits), grads = jax.device_get(

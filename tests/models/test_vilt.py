@@ -4,8 +4,9 @@ import pytest
 
 from data_pipelines.batching.shaping import Shape
 from mmprompt_jax.models.embeddings import TextEmbeddings
-from mmprompt_jax.models.encoder import Encoder, Tokens, Tuning
+from mmprompt_jax.models.encoder import Encoder
 from mmprompt_jax.models.mode import Mode
+from mmprompt_jax.models.tokens import Tokens, Tuning
 from tests import harness
 
 

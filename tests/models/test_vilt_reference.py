@@ -11,7 +11,7 @@ from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.shaping import Shape
 from data_pipelines.dataset import IMAGE_TEXT, Task
 from mmprompt_jax.evaluation.forward import forward
-from mmprompt_jax.models.classifier import Head
+from mmprompt_jax.models.heads import Head
 from tests import harness
 from tests.tiny import BACKBONE, REFERENCE
 

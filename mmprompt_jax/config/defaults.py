@@ -1,0 +1,20 @@
+"""The methods that every config has, by section, in the order in which they are applied.
+
+Where a section lists several, it has the settings of all. A method takes part only if it allows
+the section's values, so that `prompt.sharing` chooses among three.
+"""
+
+METHODS = {
+    "query": (
+        "mmprompt_jax.methods.querying:Querying",
+        "mmprompt_jax.methods.concatenation:Concatenation",
+        "mmprompt_jax.methods.bottlenecks:Bottlenecks",
+    ),
+    "prompt": (
+        "mmprompt_jax.methods.prompts:MissingAwarePrompts",
+        "mmprompt_jax.methods.modality_prompts:ModalityPrompts",
+        "mmprompt_jax.methods.prompt_pool:PromptPool",
+    ),
+    "lora": ("mmprompt_jax.methods.lora:Lora",),
+    "head": ("mmprompt_jax.methods.enlarged_head:EnlargedHead",),
+}

@@ -1,0 +1,38 @@
+"""From the fused vector to logits."""
+
+import jax.numpy as jnp
+import numpy as np
+from flax import linen as nn
+from jaxtyping import Array, Float
+
+from mmprompt_jax.models.context import Context
+from mmprompt_jax.models.embeddings import normal
+from mmprompt_jax.models.encoder import gelu, layer_norm
+
+
+class Head(nn.Module):
+    classes: int
+    hidden: int  # 0 for a linear head.
+    pooler: bool = False  # ViLT's pretrained dense and tanh, which train with the head.
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "B D"], context: Context) -> Float[Array, "B C"]:
+        if self.pooler:
+            x = jnp.tanh(nn.Dense(x.shape[-1], kernel_init=normal, name="pooler")(x))
+        if self.hidden:
+            x = nn.Dense(self.hidden, kernel_init=normal, name="hidden")(x)
+            x = gelu(layer_norm(1e-5, jnp.float32, "norm")(x))
+        return nn.Dense(self.classes, kernel_init=normal, name="output")(x)
+
+
+class AnswerHead(nn.Module):
+    """Has no parameters: an answer's vector is the mean embedding of its tokens."""
+
+    answers: tuple[tuple[int, ...], ...]
+
+    def __call__(self, x: Float[Array, "B D"], context: Context) -> Float[Array, "B C"]:
+        ids = np.zeros((len(self.answers), max(map(len, self.answers))), np.int32)
+        shares = np.zeros(ids.shape, np.float32)
+        for number, answer in enumerate(self.answers):
+            ids[number, : len(answer)], shares[number, : len(answer)] = answer, 1 / len(answer)
+        return x @ (context.shared["words"][ids] * shares[..., None]).sum(1).T

@@ -1,0 +1,81 @@
+"""The interface of every way to adapt a frozen backbone, ours and the user's."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from flax import linen as nn
+
+from data_pipelines.batching.collate import Layout
+from mmprompt_jax.config.settings import GroupSettings, Settings
+from mmprompt_jax.models.context import Context, Problem
+from mmprompt_jax.models.encoder import EncoderSpec
+from mmprompt_jax.models.tokens import Tokens, Tuning
+
+Path = tuple[str, ...]  # Of a parameter.
+
+
+class Method(nn.Module):
+    """Its fields are its section of the config. Override only the hooks that it needs.
+
+    A hook that makes parameters is marked `@nn.compact`.
+    """
+
+    tree: ClassVar[str] = ""  # Its name among the parameters; by default that of its section.
+    also_reads: ClassVar[tuple[str, ...]] = ()  # Other sections whose settings matter to it.
+
+    @property
+    def title(self) -> str:
+        """What reports call it."""
+        return type(self).__name__
+
+    @nn.nowrap
+    def applies(self, settings: Settings) -> bool:
+        """Whether it is on. It may raise a `UserError` for settings that contradict it."""
+        return True
+
+    @nn.nowrap
+    def check(self, encoders: Mapping[str, EncoderSpec], settings: Settings) -> None:
+        """Refuses a backbone that it cannot adapt, before any data is read."""
+
+    @nn.nowrap
+    def added_tokens(self, encoder: str, problem: Problem) -> int:
+        """Returns how much longer it makes an encoder's sequence, for planning batches."""
+        return 0
+
+    @nn.nowrap
+    def layout(self, layout: Layout, problem: Problem) -> Layout:
+        """Returns how examples are to become arrays."""
+        return layout
+
+    @nn.nowrap
+    def head(self, head: nn.Module, problem: Problem, settings: Settings) -> nn.Module:
+        """Returns the module that maps `(features, context)` to logits."""
+        return head
+
+    @nn.nowrap
+    def groups(self) -> Mapping[str, GroupSettings]:
+        """Returns optimiser groups of its own, beside those under `optimizer.*`."""
+        return {}
+
+    @nn.nowrap
+    def group(self, path: Path) -> str:
+        """Returns the optimiser group of one of its parameters, or "fixed" if it never trains."""
+        return "prompts"
+
+    @nn.nowrap
+    def unfreezes(self, path: Path) -> str | None:
+        """Returns the group of a parameter of the backbone, if it wants that one trained."""
+        return None
+
+    @nn.nowrap
+    def prepare(self, params: dict[str, Any], setup: Any) -> dict[str, Any]:
+        """Returns its first parameters, for which it may go through `setup.batches()`."""
+        return params
+
+    def tune(self, encoder: str, tokens: Tokens, context: Context) -> Mapping[int, Tuning]:
+        """Given the tokens that enter an encoder, returns what it adds to some of the layers."""
+        return {}
+
+    def fuse(self, tokens: dict[str, Tokens], context: Context) -> dict[str, Tokens]:
+        """Given each modality's tokens just before they are joined, returns those to join."""
+        return tokens

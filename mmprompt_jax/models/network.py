@@ -1,0 +1,107 @@
+"""The one model: encoders, their fusion and a head, with methods that adapt them."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from flax import linen as nn
+from jaxtyping import Array, Float
+
+from mmprompt_jax.models.context import Batch, Context, Problem
+from mmprompt_jax.models.encoder import EncoderSpec
+from mmprompt_jax.models.method import Path
+from mmprompt_jax.models.mode import Mode
+
+
+class Output(NamedTuple):
+    logits: Float[Array, "B C"]
+    penalty: Float[Array, "B"]  # What the methods add to each example's loss.
+
+
+@dataclasses.dataclass(frozen=True)
+class Child:
+    """A module with the name that its parameters are to have, which Flax would choose itself."""
+
+    name: str
+    module: nn.Module
+
+    def bind(self, parent: nn.Module) -> nn.Module:
+        return self.module.clone(parent=parent, name=self.name)
+
+
+class Fusion(nn.Module):
+    """A pretrained model: its encoders, and the way that their tokens become one vector."""
+
+    @property
+    def encoders(self) -> dict[str, EncoderSpec]:
+        raise NotImplementedError
+
+    @property
+    def width(self) -> int:
+        raise NotImplementedError
+
+    @nn.nowrap
+    def unfreezes(self, path: Path) -> str | None:
+        """Returns the optimiser group of one of its parameters that always trains."""
+        return None
+
+    @nn.nowrap
+    def unfold(self, batch: Batch, mode: Mode) -> tuple[Batch, Mode]:
+        """Returns a row for each candidate answer, where examples can have several."""
+        return batch, mode
+
+    def __call__(self, context: Context) -> Float[Array, "B D"]:
+        raise NotImplementedError
+
+
+class Network(nn.Module):
+    """The backbone, the head and each method have one top-level tree of parameters."""
+
+    problem: Problem
+    backbone: Fusion
+    head: nn.Module
+    methods: tuple[Child, ...] = ()
+
+    def __call__(self, batch: Batch, mode: Mode = Mode()) -> Output:  # noqa: B008
+        logits, penalty = self.each_candidate(batch, mode)
+        if logits.shape[1] == 1:
+            return Output(logits[:, 0], penalty)
+        return Output(logits[..., 0] - logits[..., 1], penalty)  # Each candidate's log-odds of Yes.
+
+    def each_candidate(
+        self, batch: Batch, mode: Mode
+    ) -> tuple[Float[Array, "B candidates C"], Float[Array, "B"]]:
+        rows, context = len(batch["case"]), self.context(batch, mode)
+        # Computed beforehand, where nothing below the head can change.
+        features = batch["pooled"] if "pooled" in batch else self.backbone(context)
+        logits = self.head(features, context)
+        penalty = sum(context.losses, jnp.zeros(len(logits))).reshape(rows, -1).mean(1)
+        return logits.reshape(rows, -1, logits.shape[-1]), penalty
+
+    def features(self, batch: Batch, mode: Mode) -> tuple[Float[Array, "B D"], None]:
+        """Returns what the head reads."""
+        return self.backbone(self.context(batch, mode)), None
+
+    @nn.compact
+    def context(self, batch: Batch, mode: Mode) -> Context:
+        methods = [child.bind(self) for child in self.methods]
+        return Context(self.problem, *self.backbone.unfold(_by_modality(batch), mode), methods)
+
+
+def _by_modality(batch: Batch) -> Batch:
+    names = {
+        "tokens": "text/tokens",
+        "text_length": "text/length",
+        "read_at": "text/read_at",
+        **{name: f"image/{name}" for name in ("patches", "grid", "white")},
+    }
+    nested: dict = {}
+    for key, array in batch.items():
+        first, _, second = names.get(key, key).partition("/")
+        if first in ("frames", "frame_mask"):
+            first, second = second, "values" if first == "frames" else "mask"
+        if second:
+            nested.setdefault(first, {})[second] = array
+        else:
+            nested[key] = array
+    return nested
