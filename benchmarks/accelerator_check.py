@@ -113,7 +113,7 @@ def main() -> None:
     args = parser.parse_args()
     if jax.default_backend() == "cpu" and not args.tiny:
         raise SystemExit("JAX sees no accelerator. Install the cuda or tpu extra, or pass --tiny.")
-    logging.basicConfig(format="%(message)s")
+    logging.basicConfig(format="%(message)s", force=True)
     logging.getLogger("mmprompt_jax").setLevel(logging.INFO)
     size = TINY if args.tiny else FULL_SIZE
     errors, runs = agreement(*size, {"runtime.attention": args.attention}), {}
