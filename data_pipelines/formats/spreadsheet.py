@@ -8,6 +8,8 @@ import re
 import uuid
 from collections.abc import Iterable, Sequence
 
+from etils import epath
+
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files
 
@@ -22,6 +24,13 @@ def as_text(cell: object) -> object:
     return cell
 
 
+def check_replaceable(target: epath.Path) -> None:
+    """Renaming over a device, such as /dev/stdout, would replace the device itself."""
+    is_special = os.path.exists(target) and not os.path.isfile(target)
+    if target.is_dir() or is_special or str(target).startswith("/dev/std"):
+        raise UserError(f"{target} is not a file. Give the name of the file to write.")
+
+
 def write_csv(
     path: files.Location, header: Sequence[str], rows: Iterable[Sequence[object]]
 ) -> None:
@@ -29,10 +38,7 @@ def write_csv(
     target = files.resolve(path)
     partial = target.parent / f".{target.name}.{uuid.uuid4().hex[:8]}.partial"
     try:
-        # Renaming over a device, such as /dev/stdout, would replace the device itself.
-        is_special = os.path.exists(target) and not os.path.isfile(target)
-        if target.is_dir() or is_special or str(target).startswith("/dev/std"):
-            raise UserError(f"{target} is not a file. Give the name of the CSV file to write.")
+        check_replaceable(target)
         target.parent.mkdir(parents=True, exist_ok=True)
         with io.TextIOWrapper(partial.open("wb"), "utf-8", errors="replace", newline="") as file:
             writer = csv.writer(file)

@@ -38,7 +38,7 @@ def add_all(commands: Any) -> None:
     add_config(parser)
     add_workdir(parser)
 
-    parser = add(evaluate, "evaluate", _LOCATIONS)
+    parser = add(evaluate, "evaluate", f"{_LOCATIONS} Another table given there is scored whole.")
     add_workdir(parser)
     parser.add_argument("--split", choices=["train", "val", "test"], default="test")
     parser.add_argument("--missing-type", help="a modality or both; by default the run's own")
@@ -100,6 +100,25 @@ def _print_scores(results: dict[str, Any], split: str) -> None:
         print(scoring.table(results, split))
 
 
+def _check_output(
+    args: Args,
+    overrides: dict[str, Any],
+    table: str | None = None,
+    image: str | None = None,
+    features: str | None = None,
+) -> None:
+    from mmprompt_jax.cli import output
+    from mmprompt_jax.prediction.prediction_table import input_files
+    from mmprompt_jax.runs import trained
+    from mmprompt_jax.runs.folder import RunFolder
+
+    if args.output:
+        folder = RunFolder(args.workdir)
+        manifest = trained.read_manifest(folder, overrides)
+        inputs = input_files(manifest, table, image, features)
+        output.check(args.output, folder, manifest.settings, inputs)
+
+
 def train(args: Args) -> None:
     """Train a model and test its best checkpoint. Run again, it resumes."""
     settings = _settings(args)
@@ -117,12 +136,10 @@ def evaluate(args: Args) -> None:
     overrides = parse_overrides(args)
     from mmprompt_jax.evaluation import evaluate as evaluation
     from mmprompt_jax.evaluation import robustness
-    from mmprompt_jax.runs.folder import OWN_FILES, RunFolder
+    from mmprompt_jax.runs.folder import RunFolder
     from mmprompt_jax.runtime import processes
 
-    output = RunFolder(args.output or "").path
-    if args.output and output.parent == RunFolder(args.workdir).path and output.name in OWN_FILES:
-        raise UserError(f"--output would overwrite the run's own {output.name}.")
+    _check_output(args, overrides)
     results = evaluation.evaluate(
         args.workdir, args.split, overrides, args.mask_seed, curve=args.curve
     )
@@ -130,6 +147,7 @@ def evaluate(args: Args) -> None:
     if args.curve and processes.is_leader():
         print(f"\n{robustness.table(results['curves'][args.split], results['metric'])}")
     if args.output and processes.is_leader():
+        output = RunFolder(args.output).path
         RunFolder(output.parent).write_json(output.name, results)
 
 
@@ -145,6 +163,7 @@ def predict(args: Args) -> None:
     overrides = parse_overrides(args)
     from mmprompt_jax.prediction import prediction_table, predictor
 
+    _check_output(args, overrides, args.input, args.image, args.features)
     model = predictor.load(args.workdir, overrides)
     if args.input:
         prediction_table.predict_table(model, args.input, args.output, args.split, args.features)

@@ -12,6 +12,7 @@ from etils import epath
 from data_pipelines import missing
 from data_pipelines.dataset import UNKNOWN_ANSWER, Dataset, Index, Task
 from data_pipelines.errors import UserError
+from data_pipelines.formats import files
 from data_pipelines.store import prepare
 from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.evaluation import robustness
@@ -20,6 +21,7 @@ from mmprompt_jax.runs import calibration, masks, trained
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RESULTS, CannotWrite, Manifest, RunFolder
 from mmprompt_jax.runs.trained import TrainedRun
+from mmprompt_jax.runs.training_rows import TrainingRows
 from mmprompt_jax.runtime import processes
 from mmprompt_jax.tasks import scoring
 
@@ -44,23 +46,17 @@ def evaluate(
     manifest = trained.read_manifest(folder, overrides or {})
     settings = manifest.settings
     missing.cases_of_type(masks.rule_of(settings, split).type, manifest.modalities)
-    prepare.check(settings.data)
+    prepare.open_source(settings.data)
     processes.start(settings.runtime)
-    finished = manifest.data_fingerprint is None or folder.has(RESULTS)
+    finished = manifest.data_fingerprint is None or bool(folder.read_current(RESULTS))
     run = trained.open_run(folder, manifest, resources)
-    dataset = resources.dataset(settings.data, run.preprocessor)
+    dataset = _dataset(run, split, resources)
     known, given = ([f"{x.name} ({x.width} wide)" for x in y.features] for y in (manifest, dataset))
     if given != known:
         raise UserError(f"The data has the features {given}, and the run takes {known}.")
     if dataset.splits[split].index.labels is None:
         raise UserError(prepare.unlabelled_help(settings.data, split))
     if manifest.data_fingerprint not in (None, dataset.fingerprint):
-        if split in dataset.drawn:
-            raise UserError(
-                f"This is not the data that the run was trained on, and it has no {split} split of "
-                "its own. One drawn from it now could hold rows that training saw. Put the rows "
-                f"to score in a {split} table beside the training table."
-            )
         logger.info("This is not the data that the run was trained on.")
     seed = settings.seed if mask_seed is None else mask_seed
 
@@ -70,6 +66,37 @@ def evaluate(
                 logits.save(folder, split)
 
     return results(run, dataset, {split: score(run, dataset, split, seed, keep, curve)})
+
+
+def _dataset(run: TrainedRun, split: str, resources: Resources) -> Dataset:
+    """Another table than the run's own, with no splits, is scored whole."""
+    data, fingerprint = run.manifest.settings.data, run.manifest.data_fingerprint
+    own, given = map(files.resolve, (run.folder.read_manifest().settings.data.path, data.path))
+    may_be_lone = data.path and given != own
+
+    def whole() -> Dataset:
+        scored = split, run.manifest.task
+        return processes.on_every_host(lambda: prepare.prepare(data, run.preprocessor, scored))
+
+    # By its name, a table could also be the run's own after a move. Only preparing it tells.
+    if may_be_lone and not given.is_dir() and given.stem not in (own.stem, "train"):
+        return whole()
+    try:
+        dataset = resources.dataset(data, run.preprocessor)
+    except UserError:
+        if not may_be_lone:
+            raise
+        return whole()  # It need not be fit to train on.
+    if fingerprint in (None, dataset.fingerprint) or split not in dataset.drawn:
+        return dataset
+    if may_be_lone and {"val", "test"} <= set(dataset.drawn):
+        logger.info("A drawn %s split would be arbitrary here, so every row is scored.", split)
+        return whole()
+    raise UserError(
+        f"This is not the data that the run was trained on, and it has no {split} split of its "
+        "own. One drawn from it now could hold rows that training saw. Put the rows to score in "
+        "a table of their own, and give that as data.path."
+    )
 
 
 def score(
@@ -96,9 +123,12 @@ def score(
 
 def calibrate(run: TrainedRun, dataset: Dataset) -> TrainedRun:
     """Fits what `calibration.*` asks for on validation, and stores it with the run."""
-    settings, logits = run.manifest.settings, case_logits(run, dataset, "val")
+    manifest, logits = run.manifest, case_logits(run, dataset, "val")
+    settings = manifest.settings
     cases = masks.cases_of(settings, logits.index, dataset.modalities, "val", settings.seed)
-    fitted = calibration.fit(settings.calibration, dataset.task, logits, cases)
+    fitted = calibration.fit(
+        settings.calibration, manifest.task, logits, cases, manifest.class_weights
+    )
     processes.on_leader(lambda: fitted.save(run.folder))
     return dataclasses.replace(run, calibration=fitted)
 
@@ -110,14 +140,12 @@ def case_logits(
     origin = f"step {run.step}, {np.dtype(run.engine.dtype)}, data {dataset.fingerprint}"
     origin += f", {run.manifest.settings.backbone.absent_image} for an absent image"
     stored = CaseLogits.load(run.folder, split)
-    if stored is not None and stored.origin == origin:
+    if stored is not None and (stored.origin, stored.checkpoint) == (origin, run.checkpoint):
         return stored
-    task = _with_class_names(run.manifest, dataset.task)
-    index = _with_labels_of(task, dataset.task, dataset.splits[split].index)
     # With the shapes that validation has compiled.
-    shared = [dataset.splits[name] for name in sorted({"val", "test", split})]
-    scorer = Scorer.for_splits(run.engine, shared)
-    found = CaseLogits(index, scorer.run_every_case(run.params, dataset.splits[split]), origin)
+    shared = [x for name, x in sorted(dataset.splits.items()) if name in ("val", "test", split)]
+    logits = Scorer.for_splits(run.engine, shared).run_every_case(run.params, dataset.splits[split])
+    found = CaseLogits(_index(run.manifest, dataset, split), logits, origin, run.checkpoint)
     # Scores on other data must not replace those that the run's report rests on.
     if run.manifest.data_fingerprint in (None, dataset.fingerprint):
         processes.on_leader(lambda: keep(found, run.folder, split))
@@ -127,15 +155,30 @@ def case_logits(
 def results(
     run: TrainedRun, dataset: Dataset, summaries: Mapping[str, dict[str, Any]]
 ) -> dict[str, Any]:
-    found: dict[str, Any] = {"metric": run.manifest.task.metric}
-    for split, split_summary in summaries.items():
-        for key, value in scoring.as_results(split, split_summary).items():
+    manifest, training = run.manifest, TrainingRows.load(run.folder)
+    if training is None and manifest.data_fingerprint == dataset.fingerprint:
+        training = TrainingRows.of(dataset)
+    found: dict[str, Any] = {"metric": manifest.task.metric}
+    for split, summary in summaries.items():
+        caveats: dict[str, Any] = {"seen_in_training": None}
+        if training:
+            index = _index(manifest, dataset, split)
+            caveats = training.compare(manifest.task, index, dataset.content_keys(split))
+        for key, value in scoring.as_results(split, summary | caveats).items():
             found[key] = found.get(key, {}) | value
     return found | {
-        "untrained_cases": run.manifest.untrained_cases,
+        "cut_texts": dict(dataset.cut_texts),
+        "untrained_cases": manifest.untrained_cases,
         "best_step": run.step,
+        "checkpoint": run.checkpoint,
         "sources": dict(dataset.sources),
+        "notes": list(dataset.notes),
     }
+
+
+def _index(manifest: Manifest, dataset: Dataset, split: str) -> Index:
+    task = _with_class_names(manifest, dataset.task)
+    return _with_labels_of(task, dataset.task, dataset.splits[split].index)
 
 
 def _with_class_names(manifest: Manifest, data_task: Task) -> Task:
@@ -154,7 +197,7 @@ def _with_class_names(manifest: Manifest, data_task: Task) -> Task:
 def _with_labels_of(task: Task, data_task: Task, index: Index) -> Index:
     """Numbers the labels as the model does, which other data or an imported run may not."""
     assert index.labels is not None
-    if data_task == task or data_task.kind == task.kind == "regression":
+    if vars(data_task) == vars(task) or data_task.kind == task.kind == "regression":
         return index
     if {task.kind, data_task.kind} & {"regression", "multiple_choice"}:
         raise UserError(f"The run's task is {task.kind}, and this data's differs from it.")

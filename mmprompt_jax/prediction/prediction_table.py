@@ -2,18 +2,24 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import tqdm
 
 from data_pipelines.dataset import Example
-from data_pipelines.errors import UserError
-from data_pipelines.formats import files
 from data_pipelines.formats.spreadsheet import write_csv
 from data_pipelines.modalities import feature_files
 from data_pipelines.sources import templated
-from data_pipelines.sources.inputs import read_inputs
+from data_pipelines.sources.inputs import files_named, read_inputs
 from mmprompt_jax.prediction.predictor import CHUNK, Predictions, Predictor
+from mmprompt_jax.runs.folder import Manifest
+
+logger = logging.getLogger(__name__)
 
 SHOWN_CLASSES = 5
+LOG_SECONDS = 10  # Between lines of progress, where there is no terminal for a bar.
 
 
 def predict_table(
@@ -24,21 +30,30 @@ def predict_table(
     features: str | None = None,
 ) -> None:
     """Writes one row for each row of the table, in order."""
-    if files.resolve(output) == files.resolve(table):
-        raise UserError(f"--output would overwrite the input, {table}.")
-    manifest, open_rows = predictor.run.manifest, None
-    data = manifest.settings.data
-    paths = None if features is None else templated.given_paths(features, manifest.features)
-    if data.template:
-        open_rows = functools.partial(
-            templated.open_inputs,
-            settings=data,
-            task=manifest.task,
-            specs=manifest.features,
-            paths=paths,
-        )
-    inputs = read_inputs(table, data, predictor.run.preprocessor, split, open_rows)
+    run = predictor.run
+    open_rows = _row_opener(run.manifest, features)
+    inputs = read_inputs(table, run.manifest.settings.data, run.preprocessor, split, open_rows)
     write_csv(output, _header(predictor), _stream(predictor, inputs))
+
+
+def input_files(
+    manifest: Manifest, table: str | None, image: str | None, features: str | None
+) -> Iterator[str]:
+    """Yields the files and folders that a prediction is given, or that its table names."""
+    yield from filter(None, [table, image])
+    yield from map(str, templated.given_paths(features or "", manifest.features).values())
+    if table:
+        yield from files_named(table, manifest.settings.data, _row_opener(manifest, features))
+
+
+def _row_opener(manifest: Manifest, features: str | None) -> Callable | None:
+    data, specs = manifest.settings.data, manifest.features
+    paths = None if features is None else templated.given_paths(features, specs)
+    if not data.template:
+        return None
+    return functools.partial(
+        templated.open_inputs, settings=data, task=manifest.task, specs=specs, paths=paths
+    )
 
 
 def predict_one(
@@ -78,8 +93,15 @@ def _rows(predictor: Predictor, predictions: Predictions) -> Iterator[list]:
 def _stream(predictor: Predictor, inputs: Iterable[tuple[str, Example | None]]) -> Iterator[list]:
     inputs = iter(inputs)
     skipped = ["skipped", "", *[""] * len(predictor.classes)]
-    while chunk := list(itertools.islice(inputs, CHUNK)):
-        examples = (example for _, example in chunk if example is not None)
-        rows = _rows(predictor, predictor.predict_examples(examples))
-        for name, example in chunk:
-            yield [name, *(skipped if example is None else next(rows))]
+    done, logged = 0, time.monotonic()
+    with tqdm.tqdm(desc="Predicting", unit=" rows", leave=False, disable=None) as bar:
+        while chunk := list(itertools.islice(inputs, CHUNK)):
+            examples = (example for _, example in chunk if example is not None)
+            rows = _rows(predictor, predictor.predict_examples(examples))
+            for name, example in chunk:
+                yield [name, *(skipped if example is None else next(rows))]
+            done += len(chunk)
+            bar.update(len(chunk))
+            if bar.disable and time.monotonic() - logged >= LOG_SECONDS:
+                logged = time.monotonic()
+                logger.info("Predicted %s rows.", f"{done:,}")

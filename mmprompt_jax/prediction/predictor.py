@@ -18,14 +18,16 @@ from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.shaping import Budget, Shape, Sizes
 from data_pipelines.dataset import Example
 from data_pipelines.errors import UserError
+from data_pipelines.formats import tables
 from data_pipelines.modalities import features as arrays
 from data_pipelines.modalities.images import ImageSource
+from data_pipelines.sources import table_rows
 from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.evaluation.forward import Scorer
 from mmprompt_jax.runs import trained
 from mmprompt_jax.runs.folder import RunFolder
 from mmprompt_jax.runtime import processes
-from mmprompt_jax.tasks import objectives
+from mmprompt_jax.tasks import balance, objectives
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +57,11 @@ class Predictor:
         self.run = run
         self.classes = objectives.class_names(run.manifest.task)
         self._unwarned = set(run.manifest.untrained_cases)
+        if run.manifest.settings.loss.balance and not run.manifest.class_weights:
+            logger.warning(
+                "This run did not record its class weights, so rare classes' probabilities are "
+                "too high. Repeat its train command, which records them and trains nothing."
+            )
 
     def predict(
         self,
@@ -104,30 +111,25 @@ class Predictor:
                 "Training never saw the case %s, so expect poor predictions there.", case
             )
         self._unwarned.difference_update(cases)
-        joined = margins = np.concatenate(logits)
+        margins = np.concatenate(logits)
+        true = balance.unweighted(margins, manifest.class_weights)
         if fitted := self.run.calibration:
             numbers = np.array([names.index(case) for case in cases], int)
-            joined, margins = fitted.temper(joined, numbers), fitted.margins(joined, numbers)
+            true, margins = fitted.temper(true, numbers), fitted.margins(margins, numbers)
         labels = objectives.name_decisions(manifest.task, objectives.decide(manifest.task, margins))
         return Predictions(
-            self.classes, cases, labels, objectives.probabilities(manifest.task, joined)
+            self.classes, cases, labels, objectives.probabilities(manifest.task, true)
         )
 
     def _encode(self, number: int, row: dict[str, Any]) -> Example:
-        preprocessor, text, subtitles = (
-            self.run.preprocessor,
-            row.get("texts"),
-            row.get("subtitles"),
-        )
+        preprocessor = self.run.preprocessor
         try:
-            for words in (text, subtitles):
-                if not isinstance(words, str | None):
-                    raise UserError(f"the text is of type {type(words).__name__}, not str")
+            text, subtitles = _text(row.get("texts")), _text(row.get("subtitles"))
             if subtitles and "subtitles" not in self.run.manifest.settings.data.slots:
                 raise UserError("this model takes no subtitles")
             choices = self._choices(row.get("choices"))
             example = Example(
-                tokens=preprocessor.tokenize(text, choices, subtitles or "")[0],
+                tokens=preprocessor.tokenize(text, choices, subtitles)[0],
                 image=preprocessor.pixels(row.get("images")),
                 features=dict(self._features(row)),
                 bare_tokens=preprocessor.bare_tokens(choices),
@@ -144,7 +146,7 @@ class Predictor:
         choices = [] if given is None else _as_list(given)
         if len(choices) != count or not all(isinstance(x, str) and x.strip() for x in choices):
             raise UserError(f"this model takes {count} choices, each a text, not {choices!r:.200}")
-        return choices
+        return list(map(_text, choices))
 
     def _features(self, row: dict[str, Any]) -> Iterator[tuple[str, arrays.Frames]]:
         for spec in self.run.manifest.features:
@@ -160,6 +162,12 @@ class Predictor:
         engine, cases = self.run.engine, split.index.cases
         shapes = _standard_shapes(engine.model.layout.sizes(split.index, cases), engine.budget)
         return Scorer(engine, shapes).run(self.run.params, split, cases)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str | None):
+        raise UserError(f"the text is of type {type(value).__name__}, not str")
+    return table_rows.text_in(value, "text")
 
 
 def _standard_shapes(sizes: Sizes, budget: Budget) -> list[Shape]:
@@ -188,6 +196,5 @@ def _as_list(values: Any) -> list[Any]:
         or isinstance(values, str | bytes | os.PathLike)
         or not hasattr(values, "__iter__")
     ):
-        return [values]
-    # Data frames mark an empty cell with NaN.
-    return [None if isinstance(x, float) and np.isnan(x) else x for x in values]
+        values = [values]
+    return [None if tables.is_blank(x) else x for x in values]

@@ -12,10 +12,11 @@ from PIL import Image
 from data_pipelines import missing
 from data_pipelines.dataset import UNKNOWN_ANSWER, Split, Task
 from data_pipelines.errors import UserError
+from data_pipelines.store import prepare
 from mmprompt_jax.reporting import wording
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import Manifest
-from mmprompt_jax.tasks import objectives
+from mmprompt_jax.tasks import balance, objectives
 
 logger = logging.getLogger(__name__)
 
@@ -43,22 +44,25 @@ class Gallery:
 
 
 def severity(
-    task: Task, logits: Float[np.ndarray, "N C"], labels: Shaped[np.ndarray, "N ..."]
+    task: Task,
+    logits: Float[np.ndarray, "N C"],
+    labels: Shaped[np.ndarray, "N ..."],
+    class_weights: tuple[float, ...] = (),
 ) -> Float[np.ndarray, "N"]:
     """Returns the confidence of each wrong decision, or the error of a number; 0 if right."""
     decided = objectives.decide(task, logits)
     if task.kind == "regression":
         return np.abs(decided - labels)
-    chances = objectives.probabilities(task, logits)
+    chances = objectives.probabilities(task, balance.unweighted(logits, class_weights))
     if task.kind == "multi_label":
-        return ((decided != labels) * np.maximum(chances, 1 - chances)).max(1)
-    return (decided != labels) * chances.max(1)
+        return ((decided != labels) * np.where(decided, chances, 1 - chances)).max(1)
+    return (decided != labels) * chances[np.arange(len(decided)), decided]
 
 
 def gallery(manifest: Manifest, stored: CaseLogits, cases: Int[np.ndarray, "N"]) -> Gallery:
     task, logits, labels = manifest.task, stored.select(cases), stored.index.labels
     assert labels is not None
-    severities = severity(task, logits, labels)
+    severities = severity(task, logits, labels, manifest.class_weights)
     wrong = np.argsort(-severities, kind="stable")[: np.count_nonzero(severities)]
     # One for each item, or the many plots of one film would fill the page.
     worst = wrong[np.sort(np.unique(stored.index.items[wrong], return_index=True)[1])[:SHOWN]]
@@ -97,15 +101,11 @@ def _answer(decision: object) -> str:
 
 
 def _test_split(manifest: Manifest, stored: CaseLogits) -> Split:
-    # Only this part of a report needs JAX, for the backbone's way of preparing data.
-    from data_pipelines.store import prepare
-    from mmprompt_jax.assembly.resources import Resources
-
-    prepare.check(manifest.settings.data)
-    pretrained = Resources().pretrained(manifest.settings)
-    dataset = prepare.prepare(manifest.settings.data, pretrained.preprocessor(pretrained.tokenizer))
-    if dataset.fingerprint not in stored.origin:
-        raise UserError("The data has changed since this run was scored.")
+    """Finds the data that was scored. Preparing it again would be too much for a few pictures."""
+    fingerprint = stored.origin.partition("data ")[2].partition(",")[0]
+    dataset = prepare.find(manifest.settings.data, fingerprint)
+    if dataset is None:
+        raise UserError("The prepared data is not in the cache. `evaluate` puts it there again.")
     return dataset.splits["test"]
 
 

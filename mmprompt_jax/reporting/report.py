@@ -19,10 +19,7 @@ from mmprompt_jax.reporting.figures import Figure
 from mmprompt_jax.reporting.mistakes import Gallery
 from mmprompt_jax.reporting.results import Result, Unfinished
 from mmprompt_jax.reporting.text_table import Table
-from mmprompt_jax.runs.folder import MANIFEST, RunFolder
-
-PAGE, CSV = "report.html", "results.csv"
-_WRITTEN = ".report.json"  # So that a later report can remove what it no longer has.
+from mmprompt_jax.runs.folder import CSV, MANIFEST, PAGE, REPORTED, RunFolder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +46,8 @@ def report(workdir: epath.PathLike, overrides: Mapping[str, Any] | None = None) 
             f"{folder.path} is neither a run nor a sweep: it has no {MANIFEST} or "
             f"{sweep_file.SWEEP}."
         )
-    _write_csv(folder, content.cells)
     _write_page(folder, content)
+    _write_csv(folder, content.cells)
     return folder.path / PAGE
 
 
@@ -141,11 +138,7 @@ def _write_page(folder: RunFolder, content: Report) -> None:
     )
     files[PAGE] = page.encode(errors="replace")
 
-    former = folder.read_json(_WRITTEN)["files"] if folder.has(_WRITTEN) else []
+    folder.remove_report()
+    folder.write_json(REPORTED, {"files": list(files)})
     for name, data in files.items():
         folder.write_bytes(name, data)
-    for kind in ("figures", "tables"):
-        for path in (folder.path / kind).glob("*"):
-            if f"{kind}/{path.name}" in set(former) - set(files):
-                path.unlink()
-    folder.write_json(_WRITTEN, {"files": list(files)})

@@ -17,6 +17,7 @@ from mmprompt_jax.runs import masks
 from mmprompt_jax.runs.calibration import Calibration
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RESULTS, Manifest, RunFolder, may_change
+from mmprompt_jax.tasks import scoring
 
 DATA_AXES = ("data.name", "data.path")  # Scores on different data never share a panel.
 
@@ -35,6 +36,10 @@ class Result:
     @property
     def calibrated_score(self) -> float | None:
         return self.summary.get("calibrated", {}).get("all")
+
+    @property
+    def caveats(self) -> list[str]:
+        return scoring.caveats(self.stored, self.split)
 
     @property
     def prompt_share(self) -> float:
@@ -102,7 +107,9 @@ def read(cell: Cell, folder: RunFolder) -> Result | Unfinished:
     if state != "finished":
         cause = folder.read_json(plan.FAILURE)["cause"] if state == "failed" else ""
         return Unfinished(cell, folder, state, cause)
-    manifest, stored = folder.read_manifest(), folder.read_json(RESULTS)
+    manifest, stored = folder.read_manifest(), folder.read_current(RESULTS)
+    if stored is None:
+        return Unfinished(cell, folder, "replaced", "Its results are of other checkpoints.")
     wanted, found = plan.training_values(cell.settings), plan.training_values(manifest.settings)
     if changed := [key for key in wanted if wanted[key] != found.get(key) and not may_change(key)]:
         return Unfinished(cell, folder, "replaced", f"Its run has another {changed[0]}.")

@@ -11,8 +11,8 @@ from mmprompt_jax.reporting import mistakes, results, sweep_figures, wording
 from mmprompt_jax.reporting.figures import Figure, Panel, Series
 from mmprompt_jax.reporting.text_table import Table
 from mmprompt_jax.runs.case_logits import CaseLogits
-from mmprompt_jax.runs.folder import HISTORY, Manifest, RunFolder
-from mmprompt_jax.tasks import metrics, objectives
+from mmprompt_jax.runs.folder import HISTORY, RESULTS, Manifest, RunFolder
+from mmprompt_jax.tasks import metrics, objectives, scoring
 
 _MOST_POINTS = 400  # Of the loss curve.
 
@@ -20,13 +20,14 @@ _MOST_POINTS = 400  # Of the loss curve.
 def parts(folder: RunFolder, manifest: Manifest) -> Iterator[Table | Figure | mistakes.Gallery]:
     stored = CaseLogits.load(folder, "test")
     history = folder.read_json(HISTORY) if folder.has(HISTORY) else {}
+    finished = folder.read_current(RESULTS) or {}
     if stored is not None:
         cases = results.tested_cases(manifest.settings, manifest, stored)
         summary = results.summarize(folder, manifest, stored, cases)
-        yield _cases(manifest, summary, "test")
+        yield _cases(manifest, summary, "test", finished)
     elif history.get("validations"):
         best = next(x for x in history["validations"] if x["step"] == history["best_step"])
-        yield _cases(manifest, best, "val")
+        yield _cases(manifest, best, "val", finished)
     if history.get("losses"):
         yield _learning(manifest, history)
     if stored is not None:
@@ -66,7 +67,9 @@ def classes(manifest: Manifest, stored: CaseLogits, cases: Int[np.ndarray, "N"])
     return Table("classes", "Classes", "On the test split, in per cent.", list(columns), rows, 1)
 
 
-def _cases(manifest: Manifest, summary: dict[str, Any], split: str) -> Table:
+def _cases(
+    manifest: Manifest, summary: dict[str, Any], split: str, finished: dict[str, Any]
+) -> Table:
     unit = wording.Unit(manifest.task)
     kinds = {
         "scores": f"{wording.split_title(split)} {unit.name}",
@@ -83,6 +86,7 @@ def _cases(manifest: Manifest, summary: dict[str, Any], split: str) -> Table:
     caption = f"The best checkpoint, at missing type {rule.type} and rate {100 * rule.rate:g}%."
     caption += f" {wording.CALIBRATED}" * ("calibrated" in kinds)
     caption += " “Simulated” puts every complete example in that case." * ("every_case" in kinds)
+    caption = " ".join([caption, *(scoring.caveats(finished, split) if split in finished else ())])
     return Table("cases", "Scores for each case", caption, header, rows, 1)
 
 

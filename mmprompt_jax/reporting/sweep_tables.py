@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from data_pipelines.dataset import IMAGE_TEXT
+from data_pipelines import missing
 from mmprompt_jax.experiments import grid
 from mmprompt_jax.reporting import bootstrap, paper, wording
 from mmprompt_jax.reporting.results import Group, Result, Unfinished
@@ -31,7 +31,9 @@ def scores(groups: Sequence[Group], layout: grid.Layout) -> Table:
         return "" if score is None else f"{100 * score:.2f}"
 
     cited = [x for x in columns if any(published(row.get(x)) for row in rows.values())]
-    labels = [_labels(list(row.values()), down) for row in rows.values()]
+    names = (name for x in groups if x.results for name in x.results[0].manifest.modalities[::-1])
+    kept = f"{' / '.join(dict.fromkeys(names))} kept".strip().capitalize()
+    labels = [_labels(list(row.values()), down, kept) for row in rows.values()]
     header = list(labels[0])
     for column in columns:
         header += [column, "Paper"] if column in cited else [column]
@@ -41,6 +43,8 @@ def scores(groups: Sequence[Group], layout: grid.Layout) -> Table:
             line.append(_score(row[column]) if column in row else "")
             line += [published(row.get(column))] * (column in cited)
     caption = f"{_SPREAD} On the test split, unless marked." + f" {paper.CREDIT}" * bool(cited)
+    caveats = (line for group in groups for result in group.results for line in result.caveats)
+    caption = " ".join([caption, *dict.fromkeys(caveats)])
     return Table("scores", layout.title or "Scores", caption, header, lines, len(labels[0]))
 
 
@@ -137,23 +141,24 @@ def _values(group: Group, axes: Sequence[str]) -> list[str]:
     return [wording.axis_value(axis, group.place[axis]) for axis in axes]
 
 
-def _labels(row: Sequence[Group], down: Sequence[str]) -> dict[str, str]:
+def _labels(row: Sequence[Group], down: Sequence[str], heading: str) -> dict[str, str]:
     """Returns the cells that stand before a row's scores, by their headings."""
     labels = dict(zip(map(wording.axis_title, down), _values(row[0], down), strict=True))
     if "missing.type" in down:
         kept = {_kept(group) for group in row if group.results}
-        labels["Image / text kept"] = kept.pop() if len(kept) == 1 else NOTHING
+        labels[heading] = kept.pop() if len(kept) == 1 else NOTHING
     labels["Metric"] = ", ".join(dict.fromkeys(x.unit.name for x in row if x.results)) or NOTHING
     return labels
 
 
 def _kept(group: Group) -> str:
     """The paper's way to state a missing rule: how much of each modality remains."""
-    rule = group.settings.missing.test
-    if group.results[0].manifest.modalities != IMAGE_TEXT:
-        return NOTHING
-    lost = [{name: rule.rate, "both": rule.rate / 2}.get(rule.type, 0) for name in IMAGE_TEXT]
-    return " / ".join(f"{100 * (1 - part):g}%" for part in reversed(lost))
+    rule, modalities = group.settings.missing.test, group.results[0].manifest.modalities
+    absent = [
+        missing.absent_in(x, modalities) for x in missing.cases_of_type(rule.type, modalities)
+    ]
+    lost = [sum(name in x for x in absent) / max(len(absent), 1) for name in reversed(modalities)]
+    return " / ".join(f"{100 * (1 - rule.rate * share):.4g}%" for share in lost)
 
 
 def _marked(group: Group, case: str) -> str:

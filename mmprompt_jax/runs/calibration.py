@@ -11,7 +11,7 @@ from data_pipelines.errors import UserError
 from mmprompt_jax.config.settings import CalibrationSettings
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import CALIBRATION, RunFolder
-from mmprompt_jax.tasks import metrics, scoring
+from mmprompt_jax.tasks import balance, metrics, scoring
 
 TEMPERATURES = np.geomspace(0.25, 8, 101)
 MIN_EXAMPLES = 20  # A case with fewer keeps the temperature 1.
@@ -21,18 +21,22 @@ MIN_EXAMPLES = 20  # A case with fewer keeps the temperature 1.
 class Calibration:
     temperatures: list[float]
     thresholds: list[float]  # On the logits once divided by the temperature; 0 is probability 0.5.
+    # For probabilities, which class weights are taken out of first. Empty: the same as above.
+    unweighted_temperatures: list[float] = dataclasses.field(default_factory=list)
+    checkpoint: str = ""  # See `checkpoints.checkpoint_id`.
 
     def temper(
-        self, logits: Float[np.ndarray, "N C"], cases: Int[np.ndarray, "N"]
+        self, unweighted: Float[np.ndarray, "N C"], cases: Int[np.ndarray, "N"]
     ) -> Float[np.ndarray, "N C"]:
         """Returns the logits that give probabilities."""
-        return logits / np.take(self.temperatures, cases)[:, None]
+        temperatures = self.unweighted_temperatures or self.temperatures
+        return unweighted / np.take(temperatures, cases)[:, None]
 
     def margins(
         self, logits: Float[np.ndarray, "N C"], cases: Int[np.ndarray, "N"]
     ) -> Float[np.ndarray, "N C"]:
         """Returns the logits that give decisions."""
-        return self.temper(logits, cases) - self.thresholds
+        return logits / np.take(self.temperatures, cases)[:, None] - self.thresholds
 
     def scores(
         self,
@@ -51,10 +55,9 @@ class Calibration:
 
     @classmethod
     def load(cls, folder: RunFolder) -> "Calibration | None":
-        if not folder.has(CALIBRATION):
+        if (stored := folder.read_current(CALIBRATION)) is None:
             return None
-        stored = folder.read_json(CALIBRATION)
-        return cls(stored["temperatures"], stored["thresholds"])
+        return cls(**{key: x for key, x in stored.items() if key != "format_version"})
 
 
 def check(settings: CalibrationSettings, task: Task) -> None:
@@ -65,20 +68,32 @@ def check(settings: CalibrationSettings, task: Task) -> None:
 
 
 def fit(
-    settings: CalibrationSettings, task: Task, val: CaseLogits, cases: Int[np.ndarray, "N"]
+    settings: CalibrationSettings,
+    task: Task,
+    val: CaseLogits,
+    cases: Int[np.ndarray, "N"],
+    class_weights: tuple[float, ...] = (),
 ) -> Calibration:
     """`cases` are validation's own. Whatever they hide stays hidden."""
     labels, (_, case_count, classes) = val.index.labels, val.logits.shape
     assert labels is not None
-    fitted = Calibration([1.0] * case_count, [0.0] * classes)
-    for case in range(case_count * settings.temperatures):
+
+    def temperature(case: int, weights: tuple[float, ...] = ()) -> float:
         rows = (cases == case) | (cases == missing.COMPLETE)
-        if rows.sum() >= MIN_EXAMPLES:
-            logits = val.logits[rows, case]
-            losses = [metrics.scores(task, logits / t, labels[rows])["loss"] for t in TEMPERATURES]
-            fitted.temperatures[case] = float(TEMPERATURES[np.array(losses, float).argmin()])
+        if not settings.temperatures or rows.sum() < MIN_EXAMPLES:
+            return 1.0
+        logits = balance.unweighted(val.logits[rows, case], weights)
+        losses = [metrics.scores(task, logits / t, labels[rows])["loss"] for t in TEMPERATURES]
+        return float(TEMPERATURES[np.array(losses, float).argmin()])
+
+    fitted = Calibration(
+        [temperature(case) for case in range(case_count)],
+        [0.0] * classes,
+        [temperature(case, class_weights) for case in range(case_count) if class_weights],
+        val.checkpoint,
+    )
     if settings.thresholds:
-        tempered = fitted.temper(val.select(cases), cases)
+        tempered = fitted.margins(val.select(cases), cases)
         fitted.thresholds[:] = map(best_threshold, tempered.T, labels.T.astype(bool))
     return fitted
 

@@ -1,8 +1,6 @@
 """Every example's logits in every case. Any missing type, rate and seed is a selection of them."""
 
 import dataclasses
-import io
-import zipfile
 from typing import Any
 
 import numpy as np
@@ -10,8 +8,7 @@ from jaxtyping import Float, Int
 
 from data_pipelines import missing
 from data_pipelines.dataset import Index, Task
-from data_pipelines.errors import UserError
-from mmprompt_jax.runs.folder import FORMAT_VERSION, RunFolder, check_version
+from mmprompt_jax.runs.folder import LOGITS, RunFolder
 from mmprompt_jax.tasks import metrics, scoring
 
 
@@ -19,7 +16,8 @@ from mmprompt_jax.tasks import metrics, scoring
 class CaseLogits:
     index: Index
     logits: Float[np.ndarray, "N K C"]  # NaN where an example really lacks what the case needs.
-    origin: str  # The checkpoint and the data that they came from.
+    origin: str  # The step, the precision and the data that they came from.
+    checkpoint: str = ""  # See `checkpoints.checkpoint_id`.
 
     def select(self, cases: Int[np.ndarray, "N"]) -> Float[np.ndarray, "N C"]:
         return self.logits[np.arange(len(cases)), cases]
@@ -45,21 +43,16 @@ class CaseLogits:
     def save(self, folder: RunFolder, split: str) -> None:
         columns = {f.name: getattr(self.index, f.name) for f in dataclasses.fields(self.index)}
         arrays: dict[str, Any] = {name: x for name, x in columns.items() if x is not None}
-        data = io.BytesIO()
-        np.savez(
-            data, format_version=FORMAT_VERSION, logits=self.logits, origin=self.origin, **arrays
-        )
-        folder.write_bytes(f"logits/{split}.npz", data.getvalue())
+        arrays |= {"logits": self.logits, "origin": self.origin, "checkpoint": self.checkpoint}
+        folder.write_arrays(f"{LOGITS}/{split}.npz", arrays)
 
     @classmethod
     def load(cls, folder: RunFolder, split: str) -> "CaseLogits | None":
-        path = folder.path / f"logits/{split}.npz"
-        if not path.exists():
+        """Returns None if there are none, or only those of other parameters."""
+        if not folder.has(name := f"{LOGITS}/{split}.npz"):
             return None
-        try:
-            stored = dict(np.load(io.BytesIO(path.read_bytes()), allow_pickle=False))
-        except (zipfile.BadZipFile, ValueError, EOFError):
-            raise UserError(f"{path} is damaged. Delete it, and evaluate the run again.") from None
-        check_version(stored.pop("format_version"), path)
+        stored = folder.read_arrays(name, "evaluate the run again")
         logits, origin = stored.pop("logits"), str(stored.pop("origin"))
-        return cls(Index(**stored), logits, origin)
+        checkpoint = str(stored.pop("checkpoint", ""))
+        found = cls(Index(**stored), logits, origin, checkpoint)
+        return found if folder.is_current(checkpoint) else None

@@ -16,14 +16,17 @@ from jaxtyping import Array, PyTree, UInt32
 
 from data_pipelines.errors import UserError
 from mmprompt_jax.pretrained.parts import Params
-from mmprompt_jax.runs.folder import CHECKPOINTS, RESULTS, RunFolder, root_cause
+from mmprompt_jax.runs.folder import CHECKPOINTS, RECORD, RESULTS, RunFolder, root_cause
 from mmprompt_jax.runtime import processes
 
 logger = logging.getLogger(__name__)
 
 # The spare is what a run falls back on when a checkpoint turns out to be damaged.
 KEPT = 2
-_RECORD = "progress/metadata"  # Where Orbax puts the JSON item named "progress".
+
+
+class OtherModel(UserError):
+    """A sound checkpoint that does not fit the model."""
 
 
 @dataclasses.dataclass
@@ -67,10 +70,10 @@ class Checkpoints:
         record = dataclasses.asdict(self._latest)
         if earlier and earlier.progress.step == step:
             self.wait()
-            name, data = f"{CHECKPOINTS}/{step}/{_RECORD}", json.dumps(record).encode()
+            name, data = f"{CHECKPOINTS}/{step}/{RECORD}", json.dumps(record).encode()
             processes.on_leader(lambda: self._folder.write_bytes(name, data))
             return
-        items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
+        items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}
         args = ocp.args.Composite(progress=ocp.args.JsonSave(record), **items)
         with processes.unshared_errors(), self._writing():
             self._writer().save(step, args=args, force=True)
@@ -97,6 +100,8 @@ class Checkpoints:
                 if record.progress.best_step not in (0, step):
                     self._restore(record.progress.best_step, params=params)
                 break
+            except OtherModel:
+                raise
             except UserError as error:
                 faults.append(str(error))
         else:
@@ -120,7 +125,7 @@ class Checkpoints:
                 step = self.best_step()
                 return step, self.params(step, like)
             except UserError as error:
-                if not steps:
+                if not steps or isinstance(error, OtherModel):
                     raise
                 if steps == self._steps():
                     raise UserError(
@@ -134,7 +139,7 @@ class Checkpoints:
         if not steps:
             raise UserError(f"{folder.path} has no checkpoint yet.")
         tested = processes.from_leader(
-            lambda: folder.has(RESULTS) and folder.read_json(RESULTS).get("best_step")
+            lambda: (folder.read_current(RESULTS) or {}).get("best_step")
         )
         return tested or self._record(steps[0]).progress.best_step or steps[0]
 
@@ -148,7 +153,12 @@ class Checkpoints:
                 lightweight_initialize=True,  # Or damaged metadata of any step would be fatal.
                 cleanup_tmp_directories=True,
             )
-            self._manager = ocp.CheckpointManager(self._path, options=options)
+            handlers = ocp.DefaultCheckpointHandlerRegistry()
+            handlers.add(None, ocp.args.PyTreeSave, _ArrayHandler())
+            handlers.add(None, ocp.args.JsonSave, ocp.JsonCheckpointHandler())
+            self._manager = ocp.CheckpointManager(
+                self._path, options=options, handler_registry=handlers
+            )
         return self._manager
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
@@ -167,7 +177,7 @@ class Checkpoints:
     def _record(self, step: int) -> _Record:
         def read() -> _Record:
             with self._reading(step):
-                stored = json.loads((self._path / str(step) / _RECORD).read_bytes())
+                stored = json.loads((self._path / str(step) / RECORD).read_bytes())
                 record = _Record(Progress(**stored.pop("progress")), **stored)
                 if record.progress.step != step:
                     raise ValueError(f"it holds step {record.progress.step}")
@@ -177,12 +187,19 @@ class Checkpoints:
 
     def _restore(self, step: int, **like: PyTree) -> dict[str, PyTree]:
         def read() -> dict[str, PyTree]:
-            path, handler = self._path / str(step), ocp.StandardCheckpointHandler()
-            with self._reading(step), contextlib.closing(handler):
-                return {
-                    name: handler.restore(path / name, args=ocp.args.StandardRestore(tree))
-                    for name, tree in like.items()
-                }
+            path, trees = self._path / str(step), {}
+            with contextlib.closing(_ArrayHandler()) as handler:
+                with self._reading(step):
+                    stored = handler.metadata(path / "params").tree
+                    shapes = {name: x.shape for name, x in _by_path(stored).items()}
+                _check_shapes(path, shapes, like["params"])
+                for name, tree in like.items():
+                    places = ocp.checkpoint_utils.construct_restore_args(tree)
+                    with self._reading(step):
+                        trees[name] = handler.restore(
+                            path / name, args=ocp.args.PyTreeRestore(tree, restore_args=places)
+                        )
+            return trees
 
         expected, trees = self._record(step).checksums, processes.on_every_host(read)
         found = _checksums(trees)
@@ -213,6 +230,34 @@ class Checkpoints:
                 f"Could not write a checkpoint to {self._path} ({root_cause(error)}). Earlier ones "
                 "are intact: make room if the disk is full, and run the same command to resume."
             ) from error
+
+
+def checkpoint_id(step: int, params: Params) -> str:
+    """Names parameters by their values. Whatever is derived from them is marked with this."""
+    return f"{step}:{int(_sum_of_words(params))}"
+
+
+class _ArrayHandler(ocp.PyTreeCheckpointHandler):
+    """Writes no files per process: Orbax's search for them takes a workdir's [*? for a pattern."""
+
+    def __init__(self) -> None:
+        arrays = jax.Array, ocp.type_handlers.ArrayHandler(array_metadata_store=None)
+        registry = ocp.type_handlers.create_type_handler_registry(arrays)
+        super().__init__(use_ocdbt=False, type_handler_registry=registry)
+
+    def finalize(self, directory: object) -> None:
+        """There are none to merge."""
+
+
+def _check_shapes(path: object, stored: dict[str, tuple[int, ...]], like: Params) -> None:
+    wanted = {name: x.shape for name, x in _by_path(like).items()}
+    for name in sorted(stored | wanted):
+        if stored.get(name) != wanted.get(name):
+            raise OtherModel(
+                f"The checkpoint {path} is of another model: {name} is "
+                f"{stored.get(name, 'absent')} there, and {wanted.get(name, 'absent')} with this "
+                "run's settings. Put it back beside the config.json that it was trained with."
+            )
 
 
 def _checksums(trees: dict[str, PyTree]) -> dict[str, int]:

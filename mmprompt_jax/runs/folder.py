@@ -1,19 +1,25 @@
 """The files of a run, and the manifest that says what it is. Quick to import."""
 
+import contextlib
 import dataclasses
+import io
 import json
 import os
 import re
 import uuid
+import zipfile
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from etils import epath
 from etils.epath import backend
 
 from data_pipelines import missing
-from data_pipelines.dataset import FeatureSpec, Task
+from data_pipelines.dataset import DataRules, FeatureSpec, Task
 from data_pipelines.errors import UserError
 from mmprompt_jax.config import Settings, schema
+from mmprompt_jax.tasks.published import with_rules_of
 
 FORMAT_VERSION = 1
 
@@ -24,7 +30,15 @@ TOKENIZER = "tokenizer.json"
 CHECKPOINTS = "checkpoints"
 CALIBRATION = "calibration.json"
 BACKBONE = "backbone"  # Only in imported runs.
-OWN_FILES = (MANIFEST, RESULTS, HISTORY, TOKENIZER, CHECKPOINTS, CALIBRATION, BACKBONE)
+TRAINING_ROWS = "training_rows.npz"
+LOGITS = "logits"
+DERIVED = (RESULTS, CALIBRATION, LOGITS)  # From the best checkpoint.
+OWN_FILES = (MANIFEST, TOKENIZER, CHECKPOINTS, BACKBONE, HISTORY, TRAINING_ROWS, *DERIVED)
+RECORD = "progress/metadata"  # Within a checkpoint, where Orbax puts the JSON item "progress".
+
+PAGE, CSV = "report.html", "results.csv"
+REPORTED = ".report.json"  # Lists a report's files, so that they can be told from the user's.
+REPORT_FILES = (PAGE, CSV, REPORTED, "figures", "tables")
 
 PATH_KEYS = (
     "data.path",
@@ -36,6 +50,15 @@ PATH_KEYS = (
 )
 # These may differ even between the hosts of one launch.
 HOST_KEYS = (*PATH_KEYS, "data.cache_dir", "data.workers")
+# They only say how to read the data, whose fingerprint shows whether it came out the same.
+READING_KEYS = (
+    "data.columns.",
+    "data.encoding",
+    "data.features",
+    "data.max_unknown_share",
+    "data.missing_markers",
+    "data.task",
+)
 
 
 class CannotWrite(UserError, OSError):
@@ -51,6 +74,11 @@ class Manifest:
     data_fingerprint: str | None  # None for an imported run, as is the next.
     trained_cases: tuple[str, ...] | None
     features: tuple[FeatureSpec, ...] = ()
+    class_weights: tuple[float, ...] = ()  # In the training loss; empty if all are 1, or unknown.
+    data_rules: DataRules = dataclasses.field(default_factory=DataRules)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "task", with_rules_of(self.settings.data.name, self.task))
 
     @property
     def untrained_cases(self) -> list[str]:
@@ -67,7 +95,8 @@ def may_change(key: str) -> bool:
 
 def differences(stored: Settings, given: Settings) -> list[str]:
     old, new = schema.values_of(stored), schema.values_of(given)
-    changed = [key for key in old if old[key] != new[key] and not may_change(key)]
+    fixed = (key for key in old if not (may_change(key) or key.startswith(READING_KEYS)))
+    changed = [key for key in fixed if old[key] != new[key]]
     return [f"{key}: {old[key]!r} there, {new[key]!r} here" for key in changed]
 
 
@@ -123,6 +152,55 @@ class RunFolder:
         check_version(version, path)
         return content
 
+    def write_arrays(self, name: str, arrays: Mapping[str, Any]) -> None:
+        data = io.BytesIO()
+        np.savez(data, format_version=FORMAT_VERSION, **arrays)
+        self.write_bytes(name, data.getvalue())
+
+    def read_arrays(self, name: str, remedy: str) -> dict[str, Any]:
+        path = self.path / name
+        try:
+            arrays = dict(np.load(io.BytesIO(path.read_bytes()), allow_pickle=False))
+        except (zipfile.BadZipFile, ValueError, EOFError):
+            raise UserError(f"{path} is damaged. Delete it, and {remedy}.") from None
+        check_version(arrays.pop("format_version"), path)
+        return arrays
+
+    def is_current(self, checkpoint: str) -> bool:
+        """False if other parameters have taken the place of those with this `checkpoint_id`.
+
+        Results outlive checkpoints that were deleted to save room, and the oldest have no id.
+        """
+        step, _, checksum = checkpoint.partition(":")
+        if not step or not (steps := self.checkpoint_steps()):
+            return True
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            if int(step) not in steps:
+                return False
+            record = json.loads((self.path / CHECKPOINTS / str(int(step)) / RECORD).read_bytes())
+            return record["checksums"]["params"] == int(checksum)
+        return True  # Whatever reads that checkpoint reports the damage.
+
+    def read_current(self, name: str) -> dict[str, Any] | None:
+        """Returns the results or the calibration, unless absent or of other parameters."""
+        content = self.read_json(name) if self.has(name) else None
+        return content if content and self.is_current(content.get("checkpoint", "")) else None
+
+    def remove_derived(self) -> None:
+        """For when the parameters are about to change. A resumed run keeps its history."""
+        self.remove_report()
+        for name in filter(self.has, DERIVED + (HISTORY,) * (not self.has_checkpoint())):
+            path = self.path / name
+            for file in list(path.iterdir()) if path.is_dir() else [path]:
+                file.unlink()
+
+    def remove_report(self) -> None:
+        if self.has(REPORTED):
+            written = {CSV, REPORTED, *self.read_json(REPORTED)["files"]}
+            present = [f"{x}/{name}" for x in ("figures", "tables") for name in self.names_in(x)]
+            for name in filter(written.__contains__, [*present, PAGE, CSV, REPORTED]):
+                (self.path / name).unlink(missing_ok=True)
+
     def write_manifest(self, manifest: Manifest) -> None:
         content = dataclasses.asdict(manifest)
         self.write_json(MANIFEST, {"config": content.pop("settings"), **content})
@@ -141,6 +219,8 @@ class RunFolder:
                 data_fingerprint=content["data_fingerprint"],
                 trained_cases=_tuples(trained),
                 features=tuple(map(FeatureSpec.from_json, content["features"])),
+                class_weights=tuple(content.get("class_weights", ())),
+                data_rules=DataRules(**content.get("data_rules", {})),
             )
         except (KeyError, TypeError) as error:
             raise UserError(f"{self.path / MANIFEST} is damaged: {error!r}.") from None

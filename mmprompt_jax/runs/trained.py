@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,14 +17,13 @@ from mmprompt_jax.assembly.resources import Pretrained, Resources
 from mmprompt_jax.config import schema
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runs.calibration import Calibration
-from mmprompt_jax.runs.checkpoints import Checkpoints
+from mmprompt_jax.runs.checkpoints import Checkpoints, checkpoint_id
 from mmprompt_jax.runs.folder import BACKBONE, TOKENIZER, Manifest, RunFolder, may_change
 from mmprompt_jax.runtime import mesh
 
 _MODEL_DATA_KEYS = (
     "data.max_text_length",
     "data.image_size",
-    "data.task",
     "data.template",
     "data.frames",
 )
@@ -38,6 +38,10 @@ class TrainedRun:
     step: int
     preprocessor: Preprocessor
     calibration: Calibration | None = None
+
+    @functools.cached_property
+    def checkpoint(self) -> str:
+        return checkpoint_id(self.step, self.engine.model.split(self.params)[0])
 
 
 def read_manifest(folder: RunFolder, overrides: Mapping[str, Any]) -> Manifest:
@@ -80,8 +84,12 @@ def open_run(
     with contextlib.closing(Checkpoints(folder, writable=False)) as checkpoints:
         step, trained = checkpoints.best(mesh.placed_shapes(shapes, engine.mesh))
     params = assemble.merge(resources.frozen(engine, pretrained), trained)
-    preprocessor, calibration = pretrained.preprocessor(tokenizer), Calibration.load(folder)
-    return TrainedRun(folder, manifest, engine, params, step, preprocessor, calibration)
+    preprocessor = dataclasses.replace(
+        pretrained.preprocessor(tokenizer), rules=manifest.data_rules
+    )
+    return TrainedRun(
+        folder, manifest, engine, params, step, preprocessor, Calibration.load(folder)
+    )
 
 
 def read_tokenizer(folder: RunFolder) -> tokenizers.Tokenizer:

@@ -1,7 +1,7 @@
 """Class weighting: the examples of a rare class count for more in the training loss."""
 
 import numpy as np
-from jaxtyping import Shaped
+from jaxtyping import Float, Shaped
 
 from data_pipelines.dataset import Task
 from data_pipelines.errors import UserError
@@ -22,3 +22,10 @@ def class_weights(
         raise UserError(f"loss.balance does not apply to a {task.kind} task. Set it to 0.")
     weights = np.maximum(np.bincount(labels, minlength=len(task.classes)), 1) ** -power
     return tuple((weights / weights[labels].mean()).tolist())  # The loss keeps its scale.
+
+
+def unweighted(
+    logits: Float[np.ndarray, "... C"], weights: tuple[float, ...]
+) -> Float[np.ndarray, "... C"]:
+    """Returns the logits of the true rates. Training multiplies a class's odds by its weight."""
+    return logits - np.log(weights) if weights else logits

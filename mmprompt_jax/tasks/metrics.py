@@ -5,6 +5,7 @@ from jaxtyping import Bool, Float, Shaped
 
 from data_pipelines.dataset import UNKNOWN_ANSWER, Task
 from mmprompt_jax.tasks import objectives
+from mmprompt_jax.tasks.published import EveryClassTask
 
 Scores = dict[str, float | None]
 
@@ -20,7 +21,8 @@ def scores(
     if task.kind == "multi_label":
         truth = labels.astype(bool)
         log_likelihood = np.where(truth, log_p, objectives.log_probabilities(task, -logits))
-        return {**f1_scores(predicted, truth), "loss": float(-log_likelihood.mean())}
+        found = f1_scores(predicted, truth, isinstance(task, EveryClassTask))
+        return {**found, "loss": float(-log_likelihood.mean())}
     if task.kind == "regression":
         error = float(np.abs(predicted - labels).mean())
         found = {"mae": error, "correlation": correlation(predicted, labels)}
@@ -93,13 +95,21 @@ def f1(
     return 2 * (predicted & truth).sum(axis) / np.maximum(predicted.sum(axis) + truth.sum(axis), 1)
 
 
-def f1_scores(predicted: Bool[np.ndarray, "N C"], truth: Bool[np.ndarray, "N C"]) -> Scores:
+def f1_scores(
+    predicted: Bool[np.ndarray, "N C"], truth: Bool[np.ndarray, "N C"], every_class: bool = False
+) -> Scores:
+    """The means leave out a class or an example with nothing true and nothing predicted."""
+
+    def mean(axis: int) -> float | None:
+        counted = (predicted | truth).any(axis) | every_class
+        return float(f1(predicted, truth, axis)[counted].mean()) if counted.any() else None
+
     by_class, support = f1(predicted, truth, axis=0), truth.sum(0)
     return {
-        "macro_f1": float(by_class.mean()),
+        "macro_f1": mean(axis=0),
         "micro_f1": float(f1(predicted, truth, axis=None)),
         "weighted_f1": float(by_class @ support / max(support.sum(), 1)),
-        "samples_f1": float(f1(predicted, truth, axis=1).mean()),
+        "samples_f1": mean(axis=1),
     }
 
 

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 
 from data_pipelines.dataset import Task
 from mmprompt_jax.tasks import metrics, objectives
+from mmprompt_jax.tasks.published import EveryClassTask
 
 # From how often each selection holds each example to its score, which is NaN if undefined.
 Scoring = Callable[[Int[np.ndarray, "selections N"]], Float[np.ndarray, "selections"]]
@@ -18,9 +19,7 @@ def scoring(
 ) -> Scoring:
     """Does once for each example what all selections share, and then only counts."""
     if task.kind == "multi_label" and task.metric == "macro_f1":
-        predicted, truth = objectives.decide(task, logits).astype(float), labels.astype(float)
-        hits, sizes = 2 * predicted * truth, predicted + truth
-        return lambda counts: (counts @ hits / np.maximum(counts @ sizes, 1)).mean(1)
+        return _macro_f1(objectives.decide(task, logits), labels, isinstance(task, EveryClassTask))
     if task.metric in ("accuracy", "mae"):
         decided = objectives.decide(task, logits)
         each = np.abs(decided - labels) if task.metric == "mae" else 1.0 * (decided == labels)
@@ -28,6 +27,19 @@ def scoring(
     if task.metric == "auroc":
         return _auroc(logits[:, 1] - logits[:, 0], labels == 1)
     return functools.partial(plain_scores, task, logits, labels)
+
+
+def _macro_f1(
+    predicted: Bool[np.ndarray, "N C"], truth: Bool[np.ndarray, "N C"], every_class: bool
+) -> Scoring:
+    hits, sizes = 2.0 * predicted * truth, 1.0 * predicted + truth
+
+    def score(counts: Int[np.ndarray, "selections N"]) -> Float[np.ndarray, "selections"]:
+        totals = counts @ sizes
+        classes = ((totals > 0) | every_class).sum(1)
+        return (counts @ hits / np.maximum(totals, 1)).sum(1) / np.where(classes, classes, np.nan)
+
+    return score
 
 
 def _auroc(margins: Float[np.ndarray, "N"], positive: Bool[np.ndarray, "N"]) -> Scoring:

@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 
 from data_pipelines import missing
 from data_pipelines.batching.sampler import Sampler
-from data_pipelines.dataset import Dataset, Split
+from data_pipelines.dataset import Dataset, Split, Task
 from data_pipelines.errors import UserError
 from data_pipelines.modalities import templates
 from data_pipelines.store import prepare
@@ -31,13 +31,16 @@ from mmprompt_jax.runs import calibration, lock, masks
 from mmprompt_jax.runs.checkpoints import Checkpoints, Progress
 from mmprompt_jax.runs.folder import (
     HOST_KEYS,
+    MANIFEST,
     RESULTS,
     TOKENIZER,
+    TRAINING_ROWS,
     Manifest,
     RunFolder,
     with_absolute_paths,
 )
 from mmprompt_jax.runs.trained import TrainedRun, check_backbone, read_tokenizer
+from mmprompt_jax.runs.training_rows import TrainingRows
 from mmprompt_jax.runtime import mesh, processes
 from mmprompt_jax.tasks import scoring
 from mmprompt_jax.tasks.balance import class_weights
@@ -91,9 +94,32 @@ class _Job:
         return self.resources.pretrained(self.settings)
 
     @functools.cached_property
+    def earlier(self) -> Manifest | None:
+        return self.folder.check_usable(self.settings)
+
+    @functools.cached_property
     def dataset(self) -> Dataset:
         preprocessor = self.pretrained.preprocessor(self.pretrained.tokenizer)
+        if self.earlier:
+            preprocessor = dataclasses.replace(preprocessor, rules=self.earlier.data_rules)
         return self.resources.dataset(self.settings.data, preprocessor)
+
+    @functools.cached_property
+    def manifest(self) -> Manifest:
+        data, labels = self.dataset, self.dataset.splits["train"].index.labels
+        assert labels is not None
+        names = np.array(missing.case_names(data.modalities))
+        return Manifest(
+            settings=self.settings,
+            task=data.task,
+            modalities=data.modalities,
+            backbone_fingerprint=self.pretrained.fingerprint,
+            data_fingerprint=data.fingerprint,
+            trained_cases=tuple(names[self.sampler.seen(self.steps).any(0)].tolist()),
+            features=data.features,
+            class_weights=class_weights(data.task, labels, self.settings.loss.balance),
+            data_rules=data.rules,
+        )
 
     @functools.cached_property
     def engine(self) -> Engine:
@@ -102,10 +128,7 @@ class _Job:
         model = assemble.assemble(
             self.settings, backbone, tokenizer, task, modalities, self.dataset.features
         )
-        labels = self.dataset.splits["train"].index.labels
-        assert labels is not None
-        weights = class_weights(task, labels, self.settings.loss.balance)
-        model = dataclasses.replace(model, class_weights=weights)
+        model = dataclasses.replace(model, class_weights=self.manifest.class_weights)
         return make_engine(model, self.settings.runtime, self.devices)
 
     @functools.cached_property
@@ -139,10 +162,13 @@ class _Job:
 
     def run(self) -> dict[str, Any]:
         calibration.check(self.settings.calibration, self.dataset.task)
-        manifest = self._claim_folder()
+        self._claim_folder()
+        manifest, earlier = self.manifest, self.earlier
         tests = self.settings.train.test and self.dataset.splits["test"].index.labels is not None
         results = processes.from_leader(self._stored_results)
-        if results and ("test" in results or not tests):
+        # A run that did not record its class weights was calibrated without them.
+        is_whole = earlier and bool(earlier.class_weights) == bool(manifest.class_weights)
+        if results and is_whole and ("test" in results or not tests):
             logger.info("This run is already finished.")
             return results
 
@@ -150,7 +176,9 @@ class _Job:
         with contextlib.closing(Checkpoints(self.folder, writable=True)) as checkpoints:
             progress, resumed_from, like = self._fit(checkpoints, frozen)
         best = assemble.merge(frozen, checkpoints.params(progress.best_step, like))
-        preprocessor = self.pretrained.preprocessor(self.pretrained.tokenizer)
+        preprocessor = dataclasses.replace(
+            self.pretrained.preprocessor(self.pretrained.tokenizer), rules=manifest.data_rules
+        )
         run = TrainedRun(self.folder, manifest, self.engine, best, progress.best_step, preprocessor)
 
         validation = next(v for v in progress.validations if v["step"] == progress.best_step)
@@ -175,12 +203,11 @@ class _Job:
         return processes.from_leader(self._stored_results)
 
     def _stored_results(self) -> dict[str, Any] | None:
-        return self.folder.read_json(RESULTS) if self.folder.has(RESULTS) else None
+        return self.folder.read_current(RESULTS)
 
-    def _claim_folder(self) -> Manifest:
+    def _claim_folder(self) -> None:
         """Checks that an earlier launch had the same backbone and data, and records this one."""
-        earlier, backbone = self.folder.check_usable(self.settings), self.pretrained.fingerprint
-        if earlier:
+        if earlier := self.earlier:
             check_backbone(earlier, self.pretrained, self.folder)
             if read_tokenizer(self.folder).to_str() != self.pretrained.tokenizer.to_str():
                 raise UserError(f"The run in {self.folder.path} began with another tokenizer.")
@@ -189,27 +216,20 @@ class _Job:
                     f"The data has changed since the run in {self.folder.path} began. "
                     "Choose another workdir to train on it as it is now."
                 )
-        names = np.array(missing.case_names(self.dataset.modalities))
-        trained = tuple(names[self.sampler.seen(self.steps).any(0)].tolist())
-        task, modalities, data = (
-            self.dataset.task,
-            self.dataset.modalities,
-            self.dataset.fingerprint,
-        )
-        manifest = Manifest(
-            self.settings, task, modalities, backbone, data, trained, self.dataset.features
-        )
         for split in ("val", "test"):  # Any stored table that is wanting should fail now.
             self.cases(split, self.settings.seed)
 
         def write() -> None:
             self.check_lock()
-            self.folder.write_manifest(manifest)
+            if self.folder.has(MANIFEST) and not self.folder.has_checkpoint():
+                self.folder.remove_derived()
+            self.folder.write_manifest(self.manifest)
+            if not (earlier and self.folder.has(TRAINING_ROWS)):
+                TrainingRows.of(self.dataset).save(self.folder)
             self.folder.write_bytes(TOKENIZER, self.pretrained.tokenizer.to_str().encode())
 
         processes.on_leader(write)
-        self._check_hosts(manifest)
-        return manifest
+        self._check_hosts(self.manifest)
 
     def _check_hosts(self, manifest: Manifest) -> None:
         """Hosts that disagree would hang, or train on a mixture, without saying why."""
@@ -248,6 +268,7 @@ class _Job:
         if progress.validations and progress.validations[-1]["step"] == self.steps:
             return progress, resumed_from, stepper.state.params
 
+        processes.on_leader(self.folder.remove_derived)
         train, val = self.dataset.splits["train"], self.dataset.splits["val"]
         val_cases = self.cases("val", settings.seed)
         scorer = Scorer.for_splits(engine, [val, self.dataset.splits["test"]])
@@ -262,7 +283,9 @@ class _Job:
             stepper.engine = frozen_outputs.head_engine(engine)
             scorer = Scorer.for_splits(stepper.engine, [val])
 
-        validate = functools.partial(_validate, scorer, frozen, val, val_cases)
+        # Now, since the first validation comes while the training loader's threads run.
+        scorer.warm_up(assemble.merge(frozen, stepper.state.params), val, val_cases)
+        validate = functools.partial(_validate, self.manifest.task, scorer, frozen, val, val_cases)
         monitor = Monitor(self.folder, progress, self.steps, processes.is_leader(), self.check_lock)
         with contextlib.closing(monitor), stepper.reusing_memory():
             Loop(
@@ -280,6 +303,7 @@ class _Job:
 
 
 def _validate(
+    task: Task,
     scorer: Scorer,
     frozen: Params,
     split: Split,
@@ -290,7 +314,7 @@ def _validate(
     model, labels = scorer.engine.model, split.index.labels
     assert labels is not None
     logits = scorer.run(assemble.merge(frozen, params), split, cases, between=between)
-    return scoring.summarize(model.task, model.modalities, logits, labels, cases)
+    return scoring.summarize(task, model.modalities, logits, labels, cases)
 
 
 def _parameter_counts(trainable: Params, frozen: Params) -> dict[str, int]:

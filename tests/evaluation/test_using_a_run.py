@@ -13,6 +13,7 @@ from scipy import special
 import mmprompt_jax
 from mmprompt_jax import UserError
 from mmprompt_jax.cli import main
+from mmprompt_jax.prediction import prediction_table
 from tests import tiny
 
 
@@ -146,12 +147,24 @@ def test_skipped_rows_keep_their_place_and_the_input_is_never_overwritten(finish
     assert found == [("'=1+1", "missing_image"), ("b", "skipped"), ("c", "missing_image")]
 
 
-def test_a_test_split_is_never_drawn_from_changed_data(finished_run, table):
+def test_a_test_split_is_never_drawn_from_changed_data(finished_run, table, tmp_path):
+    data = shutil.copytree(table, tmp_path / "data")
+    (data / "test.csv").unlink()
     with pytest.raises(UserError, match="could hold rows that training saw"):
-        mmprompt_jax.evaluate(finished_run, overrides={"data.path": str(table / "train.csv")})
+        mmprompt_jax.evaluate(finished_run, overrides={"data.path": str(data)})
 
 
-def test_evaluate_never_overwrites_the_runs_own_files(finished_run, capsys):
-    output = f"--output={finished_run}/config.json"
-    assert main.run(["evaluate", f"--workdir={finished_run}", output]) == 1
-    assert "would overwrite" in capsys.readouterr().err
+def test_an_empty_cell_of_a_data_frame_is_a_missing_modality(model, inputs):
+    absent = type("NAType", (), {})()  # As pandas.NA is.
+    found = model.predict([absent, inputs[0][0]], np.array(["rain", absent], object))
+    assert found.cases == ["missing_image", "missing_text"]
+
+
+def test_predict_logs_its_progress_where_there_is_no_terminal(
+    model, table, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(prediction_table, "CHUNK", 10)
+    monkeypatch.setattr(prediction_table, "LOG_SECONDS", 0)
+    with caplog.at_level("INFO", prediction_table.__name__):
+        prediction_table.predict_table(model, str(table / "test.csv"), str(tmp_path / "out.csv"))
+    assert caplog.messages[-2:] == ["Predicted 10 rows.", "Predicted 17 rows."]

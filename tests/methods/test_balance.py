@@ -1,6 +1,8 @@
+import dataclasses
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,8 +12,14 @@ from sklearn.metrics import log_loss
 from sklearn.utils.class_weight import compute_class_weight
 
 import mmprompt_jax
-from data_pipelines.dataset import Task
+from data_pipelines.batching.memory import MemorySplit
+from data_pipelines.dataset import IMAGE_TEXT, Example, Task
 from mmprompt_jax import UserError
+from mmprompt_jax.config.settings import CalibrationSettings
+from mmprompt_jax.prediction.predictor import CHUNK, Predictor
+from mmprompt_jax.runs import calibration
+from mmprompt_jax.runs.case_logits import CaseLogits
+from mmprompt_jax.runs.folder import RunFolder
 from mmprompt_jax.tasks import objectives
 from mmprompt_jax.tasks.balance import class_weights
 from tests import tiny
@@ -74,3 +82,49 @@ def test_training_takes_the_weighted_loss_and_validation_the_plain_one(table, tm
     (trained,) = json.loads((tmp_path / "run/history.json").read_text())["losses"]
     assert (trained, plain) == pytest.approx((by_class, losses.mean()), rel=1e-5)
     assert abs(trained - plain) > 1e-3
+
+    # The weights are with the run, and one that lacks them gets them by being resumed.
+    weights = class_weights(THREE_CLASSES, labels, 1.0)
+    manifest = json.loads((tmp_path / "run/config.json").read_text())
+    assert manifest.pop("class_weights") == list(weights)
+    (tmp_path / "run/config.json").write_text(json.dumps(manifest))
+    mmprompt_jax.train(tiny.config(data, loss__balance=1.0, **still), tmp_path / "run")
+    assert RunFolder(tmp_path / "run").read_manifest().class_weights == weights
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+@pytest.mark.parametrize("task", [THREE_CLASSES, SEVERAL], ids=["one label", "several"])
+def test_probabilities_are_true_and_decisions_stay_those_of_the_weighted_model(
+    finished_run, task, calibrated
+):
+    rng, count, several = np.random.default_rng(0), 3000, task is SEVERAL
+    odds = rng.normal([0, -1.5, -3], 1.5, (count, 3))
+    true = special.expit(odds) if several else special.softmax(odds, -1)
+    noisy = odds + (rng.logistic if several else rng.gumbel)(size=odds.shape)
+    labels = noisy > 0 if several else noisy.argmax(-1)
+    weights = class_weights(task, labels, 1.0)
+    logits = odds * (1 + calibrated) + np.log(weights)  # Overconfident, if it will be calibrated.
+    slope = jax.grad(
+        lambda x: objectives.loss(task, odds + np.log(weights) + x, labels, weights).mean()
+    )
+    assert np.abs(slope(np.zeros(3))).max() < 0.02  # So this is what training would learn.
+
+    examples, cases = [Example(np.ones(3, int))] * count, np.full(count, 2)
+    val = CaseLogits(
+        MemorySplit.of(examples, IMAGE_TEXT, labels).index, logits[:, None].repeat(3, 1), ""
+    )
+    switches = CalibrationSettings(temperatures=True, thresholds=several)
+    run = mmprompt_jax.load(finished_run).run
+
+    def predict(weights):
+        manifest = dataclasses.replace(run.manifest, task=task, class_weights=weights)
+        fitted = calibration.fit(switches, task, val, cases, weights) if calibrated else None
+        model = Predictor(dataclasses.replace(run, manifest=manifest, calibration=fitted))
+        chunks = iter(np.split(logits, range(CHUNK, count, CHUNK)))
+        model._logits = lambda split: next(chunks)
+        return model.predict_examples(iter(examples))
+
+    found, raw = predict(weights), predict(())
+    np.testing.assert_allclose(found.probabilities, true, atol=0.03 if calibrated else 1e-9)
+    assert np.abs(raw.probabilities - true).max() > 0.2
+    assert found.labels == raw.labels

@@ -71,7 +71,7 @@ def test_each_mistake_has_its_own_picture_and_text(run, table):
     logits = 20 * np.eye(3)[stored.index.labels]
     logits[[4, 8]] = [[0, 0, 2], [5, 0, 0]]
     dataclasses.replace(stored, logits=logits[:, None].repeat(3, 1)).save(folder, "test")
-    page = mmprompt_jax.report(run).read_text()
+    page = mmprompt_jax.report(run, {"data.path": str(run / "gone")}).read_text()
 
     rows = list(csv.DictReader((table / "test.csv").read_text().splitlines()))
     cards = re.findall("<article>(.*?)</article>", page, re.DOTALL)
@@ -88,7 +88,8 @@ def test_a_run_is_reported_without_its_data_and_before_it_is_finished(run, monke
     manifest = json.loads((run / "config.json").read_text())
     manifest["task"]["classes"] = ["<i>a", "<i>b", "<i>c"]
     (run / "config.json").write_text(json.dumps(manifest))
-    page = mmprompt_jax.report(run, {"data.path": str(run / "gone")}).read_text()
+    page = mmprompt_jax.report(run, {"data.cache_dir": str(run / "empty")}).read_text()
+    assert not (run / "empty").exists()  # Nothing is prepared for a few thumbnails.
     assert "Pictures and texts are not shown" in page and "<article>" in page
     assert "<i>" not in page and "<dd>&lt;i&gt;" in page
 

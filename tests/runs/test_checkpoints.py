@@ -1,4 +1,5 @@
 import contextlib
+import re
 import shutil
 
 import jax
@@ -148,3 +149,27 @@ def test_a_reader_follows_a_live_run_that_replaces_the_best(workdir, monkeypatch
         step, params = reader.best(state(0)[0])
     assert step == 8
     np.testing.assert_array_equal(params["w"], values(8))
+
+
+@pytest.mark.parametrize("name", ["run[1]", "a*", "b**", "why?", "50%25 #1"])
+def test_a_workdirs_name_is_not_a_pattern(tmp_path, name):
+    with opened(tmp_path / name) as checkpoints:
+        checkpoints.save(*state(1), Progress(1, 1))
+    assert resumed_step(tmp_path / name) == 1
+
+
+@pytest.mark.parametrize(
+    ("params", "difference"),
+    [
+        ({"w": np.zeros(5, np.float32)}, r"w is \(4096,\) there, and \(5,\)"),
+        ({"w": values(0), "v": values(0)}, r"v is absent there, and \(4096,\)"),
+    ],
+)
+def test_a_checkpoint_of_another_shape_is_not_called_damaged(workdir, params, difference):
+    params = mesh.place_state(params, mesh.make_mesh())
+    with opened(workdir) as checkpoints:
+        for read in checkpoints.best, lambda x: checkpoints.resume(x, state(0)[1]):
+            with pytest.raises(UserError, match=f"of another model: {difference}") as caught:
+                read(params)
+            assert not re.search(" damaged| delete|Move", str(caught.value))
+    assert RunFolder(workdir).checkpoint_steps() == [6, 5, 3, 2]

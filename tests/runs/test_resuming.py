@@ -77,7 +77,7 @@ def test_sigterm_in_the_last_save_stops_the_run_before_its_test(table, finished_
 
 def test_a_run_goes_back_from_a_damaged_checkpoint_to_the_same_end(table, finished_run, tmp_path):
     workdir = shutil.copytree(finished_run, tmp_path / "run")
-    shutil.rmtree(workdir / "checkpoints/12/params/ocdbt.process_0")
+    shutil.rmtree(workdir / "checkpoints/12/params/head.output.kernel")
     (workdir / "results.json").unlink()
     assert mmprompt_jax.train(tiny.config(table), workdir)["resumed_from_step"] == 6
     probes.assert_identical(workdir, finished_run)

@@ -1,0 +1,85 @@
+"""What a run remembers of its training rows, to qualify a score without them at hand."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, UInt64
+from scipy import special
+
+from data_pipelines import missing
+from data_pipelines.dataset import Dataset, Index, Task
+from data_pipelines.store import duplicates
+from mmprompt_jax.runs.folder import TRAINING_ROWS, RunFolder
+from mmprompt_jax.tasks import metrics
+
+SIGNIFICANCE = 0.001
+LEAST_GAIN = 0.01  # In the main metric; for a regression, in the labels' spread.
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingRows:
+    keys: Mapping[str, UInt64[np.ndarray, "N"]]  # Of each modality's content.
+    guesses: Float[np.ndarray, "K+1 C"]  # See `guesses_by_case`.
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> "TrainingRows":
+        index, cases = dataset.splits["train"].index, missing.case_count(dataset.modalities)
+        return cls(dataset.content_keys("train"), guesses_by_case(dataset.task, index, cases))
+
+    def compare(
+        self, task: Task, index: Index, keys: Mapping[str, UInt64[np.ndarray, "N"]]
+    ) -> dict[str, Any]:
+        """Returns a split's "seen_in_training" and, if that predicts the label, "case_alone"."""
+        assert index.labels is not None
+        found: dict[str, Any] = {"seen_in_training": int(duplicates.seen(self.keys, keys).sum())}
+        score, baseline = (
+            metrics.scores(task, self.guesses[rows], index.labels)[task.metric]
+            for rows in (index.cases, np.full(len(index), -1))
+        )
+        if score is not None and baseline is not None:
+            gain = baseline - score if task.metric in metrics.LOWER_IS_BETTER else score - baseline
+            if gain >= LEAST_GAIN * task.spread:
+                found["case_alone"] = {"score": score, "baseline": baseline}
+        return found
+
+    def save(self, folder: RunFolder) -> None:
+        keys = {f"keys/{name}": x for name, x in self.keys.items()}
+        folder.write_arrays(TRAINING_ROWS, {"guesses": self.guesses, **keys})
+
+    @classmethod
+    def load(cls, folder: RunFolder) -> "TrainingRows | None":
+        if not folder.has(TRAINING_ROWS):
+            return None
+        stored = folder.read_arrays(TRAINING_ROWS, "repeat the run's train command")
+        guesses = stored.pop("guesses")
+        return cls({name.removeprefix("keys/"): x for name, x in stored.items()}, guesses)
+
+
+def guesses_by_case(task: Task, index: Index, cases: int) -> Float[np.ndarray, "K+1 C"]:
+    """Returns the logits of a model that knows only a row's case, and last of one that does not.
+
+    They are all the same unless an F-test finds that the labels differ between the cases.
+    """
+    labels = index.labels
+    assert labels is not None
+    if task.kind == "regression":
+        targets = (labels[:, None] - task.centre) / task.spread
+    else:
+        targets = labels if labels.ndim > 1 else labels[:, None] == np.arange(len(task.classes))
+    present, sizes = np.unique(index.cases, return_counts=True)
+    overall = targets.mean(0)
+    by_case = np.array([targets[index.cases == case].mean(0) for case in present])
+    between = sizes @ np.square(by_case - overall).sum(1)
+    squares = np.einsum("nc,nc->", targets, targets, dtype=float)
+    total = squares - len(targets) * overall @ overall
+    means, freedom = np.tile(overall, (cases + 1, 1)), (len(present) - 1, len(index) - len(present))
+    if min(freedom) and total > 0:
+        chance = special.betainc(freedom[1] / 2, freedom[0] / 2, max(1 - between / total, 0))
+        if chance < SIGNIFICANCE:
+            means[present] = by_case
+    if task.kind == "regression":
+        return means
+    means = means.clip(1e-6, 1 - 1e-6)
+    return special.logit(means) if task.kind == "multi_label" else np.log(means)
