@@ -203,7 +203,8 @@ class RunFolder:
 
     def write_manifest(self, manifest: Manifest) -> None:
         content = dataclasses.asdict(manifest)
-        self.write_json(MANIFEST, {"config": content.pop("settings"), **content})
+        del content["settings"]
+        self.write_json(MANIFEST, {"config": manifest.settings.to_dict(), **content})
 
     def read_manifest(self) -> Manifest:
         if not self.has(MANIFEST):
