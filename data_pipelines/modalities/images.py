@@ -152,7 +152,7 @@ def _load(source: ImageSource) -> tuple[Image.Image, Shaped[np.ndarray, "height 
     with _opened(source) as file:
         try:
             return _read(file)
-        except (OSError, ValueError, SyntaxError):
+        except Exception:
             file.seek(0)
             if file.read(len(_PNG)) != _PNG:
                 raise

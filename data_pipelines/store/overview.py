@@ -8,12 +8,12 @@ from jaxtyping import Int
 
 from data_pipelines import missing
 from data_pipelines.dataset import UNKNOWN_ANSWER, ContentKeys, Dataset, Index
+from data_pipelines.formats import text_table
 from data_pipelines.store import duplicates
 from data_pipelines.store.scanning import Entry
 from data_pipelines.store.stored import StoredDataset
 
 _NAMED = 10
-_WIDEST_NAME = 40
 
 
 def find_overlaps(
@@ -45,12 +45,13 @@ def summarize(dataset: Dataset) -> str:
     if dataset.cut_texts:
         rows.append(["texts cut", *dataset.cut_texts.values()])
     if dataset.task.kind != "regression":
-        rows.append(["classes"])
+        rows.append(["classes", *[""] * len(indexes)])
         counts = [_class_counts(index, len(dataset.task.classes)) for index in indexes]
         for number, name in enumerate(dataset.task.classes):
             rows.append([f"  {name}", *("-" if x is None else int(x[number]) for x in counts)])
 
-    lines = [*_aligned(rows), ""]
+    cells = [[f"{x:,}" if isinstance(x, int) else str(x) for x in row] for row in rows]
+    lines = [text_table.plain(cells), ""]
     lines += [f"{x.name}: width {x.width:,}, frames up to {x.frames:,}" for x in dataset.features]
     for (name, source), index in zip(dataset.sources.items(), indexes, strict=True):
         lines.append(f"{name}: {source}{' (no labels)' if index.labels is None else ''}")
@@ -85,12 +86,3 @@ def _class_counts(index: Index, classes: int) -> Int[np.ndarray, "C"] | None:
     if index.labels.ndim == 2:
         return index.labels.sum(axis=0)
     return np.bincount(index.labels[index.labels != UNKNOWN_ANSWER], minlength=classes)
-
-
-def _aligned(rows: Sequence[Sequence[object]]) -> list[str]:
-    width = min(max(len(str(row[0])) for row in rows), _WIDEST_NAME)
-    lines = []
-    for name, *cells in rows:
-        shown = [f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in cells]
-        lines.append((str(name).ljust(width) + "".join(x.rjust(10) for x in shown)).rstrip())
-    return lines

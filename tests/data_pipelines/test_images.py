@@ -1,15 +1,18 @@
+import io
 import struct
+import sys
 import zlib
 from fractions import Fraction
 
 import numpy as np
+import pillow_heif
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
 from data_pipelines.errors import UserError
-from data_pipelines.modalities.images import ImageRule, decode
+from data_pipelines.modalities.images import ImageRule, decode, inspect, white_level
 from tests.data_pipelines.samples import encoded, noise, write
 
 VILT = ImageRule("vilt", 384, 32)
@@ -61,7 +64,7 @@ def test_crop_of_a_very_thin_image_is_its_centre():
     assert (ImageRule("crop", 224, 16).resize(Image.fromarray(strip)) == 200).all()
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"])
 def test_formats_are_read_whatever_the_extension(tmp_path, kind):
     path = write(tmp_path / "photo.jpg", encoded(Image.new("RGB", (8, 6), (200, 100, 50)), kind))
     np.testing.assert_allclose(np.asarray(decode(path)), np.full((6, 8, 3), (200, 100, 50)), atol=3)
@@ -105,10 +108,80 @@ def test_a_hundred_megapixels_are_read_without_a_warning(recwarn):
     assert not recwarn
 
 
+def chunk(kind, content):
+    return struct.pack(">I", len(content)) + kind + content + zlib.crc32(kind + content).to_bytes(4)
+
+
 def claiming(side):
     png = encoded(noise(0))
-    header = b"IHDR" + struct.pack(">II", side, side) + png[24:29]
-    return png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
+    return png[:8] + chunk(b"IHDR", struct.pack(">II", side, side) + png[24:29]) + png[33:]
+
+
+HUGE = b"name\0\0" + zlib.compress(bytes(2**22))
+
+
+@pytest.mark.parametrize("place", [33, -12], ids=["before the pixels", "after them"])
+@pytest.mark.parametrize(
+    "metadata",
+    [
+        chunk(b"eXIf", b"not EXIF"),
+        chunk(b"iCCP", HUGE),
+        chunk(b"zTXt", HUGE),
+        chunk(b"pHYs", b"\0"),
+        chunk(b"gAMA", b""),
+        chunk(b"tEXt", b"name\0value")[:-4] + bytes(4),
+    ],
+    ids=range(6),
+)
+def test_bad_metadata_does_not_cost_the_pixels(metadata, place):
+    png = encoded(noise(0))
+    np.testing.assert_array_equal(decode(png[:place] + metadata + png[place:]), noise(0))
+
+
+def test_rotation_and_transparency_outlive_bad_metadata():
+    exif, pixels = Image.Exif(), noise(1, 4, 6)
+    exif[0x0112] = 6
+    png = encoded(pixels, exif=exif, transparency=tuple(pixels[0, 0]))
+    pixels[0, 0] = 255
+    image = decode(png[:33] + chunk(b"iCCP", HUGE) + png[33:])
+    np.testing.assert_array_equal(image, np.rot90(pixels, -1))
+
+
+def test_heic_is_read_upright_or_names_its_extra(monkeypatch):
+    pixels, exif, file = np.zeros((32, 64, 3), np.uint8), Image.Exif(), io.BytesIO()
+    pixels[:, 32:], exif[0x0112] = 200, 6
+    pillow_heif.from_pillow(Image.fromarray(pixels)).save(file, quality=-1, exif=exif.tobytes())
+    np.testing.assert_allclose(decode(file.getvalue()), np.rot90(pixels, -1), atol=2)
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(UserError, match=r"HEIC file.*mmprompt-jax\[heic\]"):
+        decode(file.getvalue())
+
+
+def deep_png(values):
+    """Pillow writes 16 bits only for grey."""
+    height, width, channels = values.shape
+    header = struct.pack(">IIBBxxx", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels])
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    chunks = chunk(b"IHDR", header), chunk(b"IDAT", rows), chunk(b"IEND", b"")
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunks)
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 16])
+@pytest.mark.parametrize(("colours", "alpha"), [(1, 0), (1, 1), (3, 0), (3, 1)])
+def test_16_bit_images_keep_their_levels_however_many_bits_they_use(bits, colours, alpha):
+    levels = noise(bits)[..., :colours]
+    opaque = np.full((12, 12, alpha), 65535)
+    png = deep_png(np.concatenate([levels.astype(int) << bits - 8, opaque], axis=-1))
+    white = white_level(inspect(png, keyed=False)[1])
+    assert white == 2**bits - 1
+    np.testing.assert_array_equal(decode(png, white), np.broadcast_to(levels, (12, 12, 3)))
+
+
+def test_a_stuck_pixel_does_not_set_the_white_level_and_shows_white():
+    values = np.full((40, 40, 1), 600)
+    values[0, 0] = 65535
+    assert white_level(inspect(deep_png(values), keyed=False)[1]) == 1023
+    assert np.asarray(decode(deep_png(values), 1023))[0, :2, 0].tolist() == [255, 150]
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

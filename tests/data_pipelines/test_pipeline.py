@@ -108,7 +108,7 @@ def test_a_process_exits_with_readers_still_open(dataset):
     code = """
 import itertools, sys
 from etils import epath
-from data_pipelines import stored
+from data_pipelines.store import stored
 split = stored.open_dataset(epath.Path(sys.argv[1])).splits["train"]
 readers = [split.read(itertools.repeat((1, 0))) for _ in range(2)]
 print(*(len(next(reader).tokens) for reader in readers))

@@ -1,3 +1,4 @@
+import dataclasses
 import logging
 import re
 
@@ -6,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from data_pipelines.dataset import Task
+from data_pipelines.dataset import DataRules, Task
 from data_pipelines.errors import UserError
 from data_pipelines.settings import Columns, DataSettings
 from data_pipelines.sources.inputs import read_inputs
@@ -201,3 +202,56 @@ def test_check_names_what_is_wrong_with_a_path(tmp_path, name, present, message)
         write(tmp_path / "data" / file, "")
     with pytest.raises(UserError, match=message):
         prepare.check(DataSettings(name=name, path=str(tmp_path / "data")))
+
+
+def test_texts_that_the_tokenizer_cannot_read_are_refused(tmp_path, prepared):
+    rows = [{"text": f"a farm a {'ก' * (n + 1)}", "label": n % 2} for n in range(20)]
+    path = write_csv(tmp_path / "rows.csv", rows)
+    with pytest.raises(UserError, match=r"25% of the tokens.*multilingual-MiniLM.*from 0\.2\.$"):
+        prepared(path, max_unknown_share=DataSettings.max_unknown_share)
+    allowed = prepared(path, max_unknown_share=0.25)
+    earlier = dataclasses.replace(PREPROCESSOR, rules=DataRules())
+    assert prepared(path, earlier, max_unknown_share=0.2).folder == allowed.folder
+
+
+def test_cut_texts_are_announced_whenever_the_data_is_opened(tmp_path, prepared, caplog):
+    rows = samples.pet_tables(tmp_path)["train"]
+    rows[0]["text"], rows[1]["text"], rows[2]["text"] = "farm " * 15, "a " * 99, "farm " * 14
+    write_csv(tmp_path / "train.csv", rows)
+    prepared(tmp_path)
+    with caplog.at_level(logging.INFO, "data_pipelines"):
+        assert prepared(tmp_path).cut_texts == {"train": 2, "val": 0, "test": 0}
+    assert "2 of 10 texts (20%) were too long" in caplog.text
+
+
+def test_the_training_images_give_one_white_level_that_other_data_keeps(tmp_path, prepared):
+    def greys(dataset, split):
+        return [x.image[0, 0, 0] for x in samples.examples_of(dataset.splits[split])]
+
+    samples.pet_tables(tmp_path)
+    for number, value in enumerate([16, 160, 800, 1600, 2400, 4000, 32, 64, 320, 9000]):
+        grey = np.full((12, 12), value, np.uint16)
+        write(tmp_path / f"images/{number}.png", samples.encoded(grey))
+    dataset = prepared(tmp_path)
+    assert dataset.rules.white_level == 4095
+    assert greys(dataset, "train") == [1, 10, 50, 100, 150, 250]
+    assert greys(dataset, "test") == [20, 255]
+
+    of_run = dataclasses.replace(PREPROCESSOR, rules=dataset.rules)
+    assert of_run.pixels(tmp_path / "images/1.png").max() == 10
+    assert prepared(tmp_path, of_run).folder == dataset.folder
+    lone = write(tmp_path / "new/rows.csv", "image,label\n../images/1.png,dog\n")
+    settings = DataSettings(path=str(lone), cache_dir=prepared.cache_dir)
+    other = prepare.prepare(settings, of_run, ("test", dataset.task))
+    assert (list(other.splits), other.splits["test"].index.labels.tolist()) == (["test"], [1])
+    assert greys(other, "test") == [10]
+
+
+def test_prepared_data_is_found_without_its_source(tmp_path, prepared):
+    samples.pet_tables(tmp_path)
+    settings = DataSettings(path="gone", cache_dir=str(tmp_path / "cache[1]"))
+    assert prepare.find(settings, "any") is None
+    there = dataclasses.replace(settings, path=str(tmp_path), max_unknown_share=1.0)
+    fingerprint = prepare.prepare(there, PREPROCESSOR).fingerprint
+    assert prepare.find(settings, fingerprint).splits["test"].text(1) == "a farm 9"
+    assert prepare.find(settings, "another") is None

@@ -1,0 +1,129 @@
+"""Drawn splits, and the count of rows that training saw."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from data_pipelines.dataset import UNKNOWN_ANSWER, DataRules, row_keys, stack_keys
+from data_pipelines.modalities.preprocess import Preprocessor
+from data_pipelines.settings import DataSettings
+from data_pipelines.store import duplicates, prepare
+from tests.data_pipelines import samples
+from tests.data_pipelines.samples import PREPROCESSOR, encoded, noise, write, write_csv
+
+EARLIER = dataclasses.replace(PREPROCESSOR, rules=DataRules())
+
+
+def table(folder, texts, pictures):
+    """Equal pictures are in files that differ. Each four rows have one label."""
+    rows = []
+    for n, (text, picture) in enumerate(zip(texts, pictures, strict=True)):
+        write(folder / f"{n}.img", encoded(noise(picture), ["BMP", "TIFF"][n % 2]) + bytes(n))
+        rows.append({"id": n, "text": text, "image": f"{n}.img", "label": "ab"[n // 4 % 2]})
+    return write_csv(folder / "train.csv", rows)
+
+
+def numbers(dataset):
+    return {name: list(map(int, split.index.ids)) for name, split in dataset.splits.items()}
+
+
+def chains(folder):
+    """In each four rows, the middle two share pixels, and each shares a text with an outer one."""
+    texts = [["A farm, {}", " a  FARM ,{}"][n % 2].format(n // 2) for n in range(80)]
+    return table(folder, texts, [n - (n % 4 == 2) for n in range(80)])
+
+
+def groups(**columns):
+    keys = {name: np.array(column, np.uint64) for name, column in columns.items()}
+    return duplicates.groups(keys, [()] * len(keys["text"]))
+
+
+def test_rows_that_share_pixels_or_a_text_stay_together(tmp_path, prepared):
+    dataset = prepared(chains(tmp_path))
+    assert [len({n // 4 for n in rows}) for rows in numbers(dataset).values()] == [16, 2, 2]
+    assert [len(rows) for rows in numbers(dataset).values()] == [64, 8, 8]
+    assert dataset.manifest.overlaps == []
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_splits_without_duplicates_are_those_of_the_first_release(tmp_path, prepared, stock):
+    texts = ["No description" if stock and n % 2 else f"a farm {n}" for n in range(40)]
+    pictures = [99 if stock and n % 3 == 0 else n for n in range(40)]
+    drawn = numbers(prepared(table(tmp_path, texts, pictures)))
+    assert (drawn["val"], drawn["test"]) == ([14, 18, 25, 30], [5, 9, 27, 28])
+
+
+def test_a_run_of_the_first_release_gets_its_own_splits_back(tmp_path, prepared):
+    path = chains(tmp_path)
+    earlier = prepared(path, EARLIER)
+    assert earlier.fingerprint == "306637cbc76410562635"  # What that release gave.
+    keys = [earlier.content_keys(split) for split in ("train", "test")]
+    assert duplicates.seen(*keys).sum() == 8
+    assert prepared(path).fingerprint != earlier.fingerprint
+
+    for file in earlier.folder.glob("keys-*"):  # It stored none.
+        file.unlink()
+    np.testing.assert_equal(prepared(path, EARLIER).content_keys("test"), keys[1])
+
+
+@given(st.lists(st.tuples(st.integers(0, 150), st.integers(0, 150)), min_size=40, max_size=60))
+def test_groups_are_the_closure_of_sharing_unless_that_is_most_of_the_rows(rows):
+    keys = np.array(rows)
+    equal = (keys[:, None] == keys) & (keys != 0)
+    links = (equal & (equal.sum(axis=1, keepdims=True) <= max(len(rows) // 10, 5))).any(axis=-1)
+    closure = np.linalg.matrix_power(links | np.eye(len(rows), dtype=bool), len(rows))
+    found = groups(text=keys[:, 0], image=keys[:, 1])
+    assert np.bincount(found).max() <= len(rows) // 2
+    if closure.sum(axis=1).max() <= len(rows) // 2:
+        np.testing.assert_array_equal(found[:, None] == found, closure)
+
+
+def test_questions_asked_of_every_picture_do_not_chain_them_but_a_rare_text_does():
+    pictures, questions = np.arange(600) // 3, np.arange(600) % 20
+    questions[[0, 3]] = 99
+    found = groups(text=1 + questions, image=1 + pictures)
+    expected = np.maximum(pictures, 1)
+    np.testing.assert_array_equal(found[:, None] == found, expected[:, None] == expected)
+
+
+@pytest.mark.parametrize(("has_questions", "expected"), [(False, [1, 1, 0]), (True, [0, 1, 0])])
+def test_a_question_about_another_recording_is_no_duplicate(has_questions, expected):
+    def keys(*rows):
+        found = [row_keys(text, {"visual": np.full((2, 2), video)}) for text, video in rows]
+        return stack_keys(found, ("text", "visual"), has_questions)
+
+    training, test = keys(("Who?", 0), ("", 1)), keys(("who ?", 2), ("Why?", 1), ("", 3))
+    assert duplicates.seen(training, test).tolist() == expected
+
+
+def test_the_rows_of_a_given_split_that_training_saw_are_counted(tmp_path, prepared):
+    rows = samples.pets(tmp_path, range(26))
+    for row in [*rows[10:20], rows[24]]:
+        row["text"] = "No description"
+    rows[22]["text"] = "A  Farm 3"
+    write(tmp_path / "images/23.png", encoded(noise(4), "BMP"))
+    for split, some in {"train": rows[:20], "val": rows[20:22], "test": rows[22:]}.items():
+        write_csv(tmp_path / f"{split}.csv", some)
+    dataset = prepared(tmp_path)
+    seen = duplicates.seen(dataset.content_keys("train"), dataset.content_keys("test"))
+    assert seen.tolist() == [True, True, False, False]
+    assert dataset.manifest.overlaps == [
+        "the text of train '003' is that of test '022'",
+        "the image of train '004' is that of test '023'",
+    ]
+
+
+def test_drawn_splits_get_their_share_of_the_answers_that_are_no_class(tmp_path):
+    answers = ["red", "blue"] * 30 + [f"rare {n}" for n in range(40)]
+    rows = [{"video_id": n, "question": "a farm", "answer": x} for n, x in enumerate(answers)]
+    write_csv(tmp_path / "train.csv", rows)
+    write(tmp_path / "vocab.json", json.dumps({"blue": 1, "red": 0}))
+    template, folders = "{question} [MASK]", {"path": str(tmp_path), "cache_dir": str(tmp_path)}
+    settings = DataSettings(name="music_avqa", template=template, **folders)
+    dataset = prepare.prepare(settings, Preprocessor(samples.TOKENIZER, 16, None, template))
+    labels = [split.index.labels for split in dataset.splits.values()]
+    assert [(len(x), (x == UNKNOWN_ANSWER).sum()) for x in labels] == [(48, 0), (10, 4), (10, 4)]
