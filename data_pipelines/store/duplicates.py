@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Bool, Int, Shaped
-from scipy import sparse
+from scipy.sparse import coo_array, csgraph
 
 from data_pipelines.dataset import ContentKeys
 
@@ -55,8 +55,8 @@ def _joined(together: Groups, rows: Int[np.ndarray, "n"], keys: Shaped[np.ndarra
     """Merges the groups of those `rows` that have equal `keys`."""
     nodes = len(together) + len(keys)
     edges = together[rows], len(together) + np.unique(keys, return_inverse=True)[1]
-    graph = sparse.coo_array((np.ones(len(rows)), edges), shape=(nodes, nodes))
-    return sparse.csgraph.connected_components(graph, directed=False)[1][together]
+    graph = coo_array((np.ones(len(rows)), edges), shape=(nodes, nodes))
+    return csgraph.connected_components(graph, directed=False)[1][together]
 
 
 def _largest(together: Groups) -> int:

@@ -81,7 +81,8 @@ def survey(
         entries = scanner.scan(name, part, keyed=name == "train" and bool(absent) and version > 1)
         splits[name] = PlannedSplit(part.description, part, entries)
 
-    task = source.task or (scored[1] if scored else _task(splits["train"], settings, bad_rows))
+    task = source.task or (scored and scored[1])
+    task = task or _task(splits["train"], settings, bad_rows, version)
     splits = {
         name: _with_usable_labels(name, split, task, settings, bad_rows, source.open_ended)
         for name, split in splits.items()
@@ -118,9 +119,11 @@ def _part_to_score(parts: Mapping[str, Part], split: str, settings: DataSettings
     return parts.get(split) or parts["train"]
 
 
-def _task(train: PlannedSplit, settings: DataSettings, bad_rows: BadRows) -> Task:
+def _task(train: PlannedSplit, settings: DataSettings, bad_rows: BadRows, version: int) -> Task:
+    known = [entry.labels for entry in train.entries if entry.labels]
+    if version == 1:
+        settings = version_1.of_labels(settings, known)
     try:
-        known = [entry.labels for entry in train.entries if entry.labels]
         return labels.infer_task(known, train.description, settings)
     except UserError:
         bad_rows.settle()  # They are the likelier cause.

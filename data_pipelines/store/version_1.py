@@ -20,6 +20,14 @@ def reading(settings: DataSettings) -> DataSettings:
     return dataclasses.replace(settings, missing_markers="", max_unknown_share=1.0)
 
 
+def of_labels(settings: DataSettings, labels: Sequence[tuple[str, ...]]) -> DataSettings:
+    """Without a template, all labels were classes."""
+    if settings.task != "auto" or settings.template:
+        return settings
+    several = any(len(names) > 1 for names in labels)
+    return dataclasses.replace(settings, task="multi_label" if several else "single_label")
+
+
 def as_in_receipts(settings: DataSettings) -> object:
     """Returns the settings that there were, by which prepared data of that time is found."""
     names = _SETTINGS.split()

@@ -70,6 +70,12 @@ def test_a_run_of_the_first_release_gets_its_own_splits_back(tmp_path, prepared)
     np.testing.assert_equal(prepared(path, EARLIER).content_keys("test"), keys[1])
 
 
+def test_a_run_of_the_first_release_gets_its_own_classes_back(tmp_path, prepared):
+    rows = [{"text": f"a farm {n}", "label": ["1.5", "2.5", "NA"][n % 3]} for n in range(30)]
+    task = prepared(write_csv(tmp_path / "train.csv", rows), EARLIER).task
+    assert (task.kind, task.classes) == ("single_label", ("1.5", "2.5", "NA"))
+
+
 @given(st.lists(st.tuples(st.integers(0, 150), st.integers(0, 150)), min_size=40, max_size=60))
 def test_groups_are_the_closure_of_sharing_unless_that_is_most_of_the_rows(rows):
     keys = np.array(rows)

@@ -141,7 +141,7 @@ def test_bad_metadata_does_not_cost_the_pixels(metadata, place):
 def test_rotation_and_transparency_outlive_bad_metadata():
     exif, pixels = Image.Exif(), noise(1, 4, 6)
     exif[0x0112] = 6
-    png = encoded(pixels, exif=exif, transparency=tuple(pixels[0, 0]))
+    png = encoded(pixels, exif=exif, transparency=tuple(pixels[0, 0].tolist()))
     pixels[0, 0] = 255
     image = decode(png[:33] + chunk(b"iCCP", HUGE) + png[33:])
     np.testing.assert_array_equal(image, np.rot90(pixels, -1))
@@ -175,6 +175,18 @@ def test_16_bit_images_keep_their_levels_however_many_bits_they_use(bits, colour
     white = white_level(inspect(png, keyed=False)[1])
     assert white == 2**bits - 1
     np.testing.assert_array_equal(decode(png, white), np.broadcast_to(levels, (12, 12, 3)))
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("deflated", [False, True])
+def test_16_bit_colour_tiffs_keep_their_levels(order, deflated):
+    pixels = (noise(0).astype(int) << 4).astype(f"{order}u2").tobytes()
+    pixels = zlib.compress(pixels) if deflated else pixels
+    tags = {256: 12, 257: 12, 258: 16, 259: 8 if deflated else 1, 262: 2, 273: 110, 277: 3}
+    entries = (struct.pack(f"{order}HHIHxx", tag, 3, 1, x) for tag, x in tags.items())
+    head = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HIH", 42, 8, 8)
+    tail = struct.pack(f"{order}HHIII", 279, 4, 1, len(pixels), 0)
+    np.testing.assert_array_equal(decode(b"".join([head, *entries, tail, pixels]), 4095), noise(0))
 
 
 def test_a_stuck_pixel_does_not_set_the_white_level_and_shows_white():

@@ -126,8 +126,8 @@ def test_all_bad_rows_are_reported_at_once(spoilt, prepared):
     with pytest.raises(UserError) as error:
         prepared(spoilt)
     assert sorted(str(error.value).replace(f"{spoilt}/", "").splitlines()[1:-1]) == [
-        "  test.csv, row 3: the image images/9.png is not a JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP or "
-        "TIFF file",
+        "  test.csv, row 3: the image images/9.png is not a JPEG, PNG, WebP, AVIF, HEIC, GIF, "
+        "BMP or TIFF file",
         "  train.csv, row 3: an earlier row has its id '000'",
         "  train.csv, row 4: the image gone.png does not exist",
         "  train.csv, row 6: it has neither text nor image",
