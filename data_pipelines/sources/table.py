@@ -9,6 +9,7 @@ from etils import epath
 
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files, image_folders, tables
+from data_pipelines.modalities import feature_files
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import table_rows
 from data_pipelines.sources.rows import SPLITS, Part, Row, Source
@@ -62,8 +63,12 @@ def source_of(
             for split, shards in {"train": [], **found}.items()
         }
     unread = _passed_over(root, paths)
-    if settings.name == "table" and "train" in found:
+    # To name one table, and not its folder, is to say that it is all the data.
+    if settings.name == "table" and "train" in found and root not in paths:
         _refuse_to_draw_beside(unread, parts, settings)
+    if not settings.template and root not in paths:
+        unread += [x for x in files.visible(root) if x.suffix.lower() in feature_files.SUFFIXES]
+    names = ", ".join(str(path).removeprefix(f"{root}/") for path in unread)
     return Source(
         parts,
         [
@@ -72,7 +77,7 @@ def source_of(
             for x in (image_folders.files_under(path) if path.is_dir() else [path])
         ],
         notes=notes,
-        unread=(f"Unread, in {root}: {', '.join(x.name for x in unread)}.",) if unread else (),
+        unread=(f"These are not read: {names}.",) if unread else (),
     )
 
 
@@ -135,12 +140,13 @@ def _require_every_shard(shards: list[epath.Path]) -> None:
 
 
 def _passed_over(root: epath.Path, read: Sequence[epath.Path]) -> list[epath.Path]:
-    """Naming one table, and not its folder, says that the others there do not matter."""
-    if root in read:
-        return []
-    others = tables_in(root) + tables_in(root / "data")
-    if read[0].is_dir():
-        others += [path for path in files.visible(root) if path.is_dir()]
+    if root in read:  # Whatever else is in its folder, such as Downloads, is no part of the data.
+        others = [path for path in tables_in(root.parent) if _SPLIT_LIKE.search(path.name)]
+    else:
+        folders = [path for path in files.visible(root) if not path.suffix and path.is_dir()]
+        near = [path for path in folders if path.name == "data" or _SPLIT_LIKE.search(path.name)]
+        others = [path for folder in (root, *near) for path in tables_in(folder)]
+        others += folders if read[0].is_dir() else []
     return [path for path in others if path not in read]
 
 

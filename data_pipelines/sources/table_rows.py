@@ -71,6 +71,9 @@ class RowTable:
                 if not row.problem:
                     if split and "split" in self.columns:
                         found = _split(record.cells.get(self.columns["split"]))
+                    if "id" in self.columns:
+                        name = name_in(record.cells.get(self.columns["id"]), "id")
+                        row = dataclasses.replace(row, id=name or row.id)
                     if split in (None, found):
                         row = self._filled(row, record.cells, keeps_places)
             except BadCell as error:
@@ -108,10 +111,8 @@ class RowTable:
         )
         if may_be_empty and all(tables.is_blank(x) or self._is_marker(x) for x in cells.values()):
             return dataclasses.replace(row, is_empty=True)
-        name = name_in(cells.get(self.columns["id"]), "id") if "id" in self.columns else ""
         row = dataclasses.replace(
             row,
-            id=name or row.id,
             text=text_in(text, "text") or None,
             image=_image(image, os.fspath(self.table.path.parent)),
             labels=_labels(label, self.label_separator) if self.labelled else None,

@@ -29,7 +29,7 @@ def source(settings: DataSettings) -> Source:
     first = next(iter(found.values()))[0]
     folder = first.parent
     paths = feature_files.find(settings.features, folder)
-    vocabularies = [folder / name for name in _VOCABULARIES]
+    vocabularies = [folder / name for name in _VOCABULARIES if settings.name == "music_avqa"]
 
     task, choices = None, video_qa.CHOICES.get(settings.name, 0)
     if settings.name == "table" and "choice" in settings.slots:
@@ -38,7 +38,7 @@ def source(settings: DataSettings) -> Source:
         task = feature_rows.choice_task(choices)
     elif settings.name == "mosei":
         task = feature_table.MOSEI_TASK
-    elif is_video_qa and (vocabulary := next((x for x in vocabularies if x.exists()), None)):
+    elif vocabulary := next((x for x in vocabularies if x.exists()), None):
         task = Task("single_label", class_names.read_class_names(vocabulary), "accuracy")
 
     extras = Extras(settings, folder, [FeatureFile(*item) for item in paths.items()], choices)

@@ -101,6 +101,11 @@ def test_lenient_policies_keep_one_result_for_each_row(tmp_path, policy, second)
     ]  # fmt: skip
 
 
+def test_a_skipped_row_keeps_its_id(tmp_path):
+    path = write(tmp_path / "new.csv", "id,image\nx7,https://example.invalid/a.png\n")
+    assert read(path, bad_rows="skip") == [("x7", None)]
+
+
 def test_only_the_builder_and_the_pipeline_need_tensorflow():
     code = "import sys, data_pipelines.sources.inputs, data_pipelines.store.prepare\n"
     code += "print(*sys.modules)"

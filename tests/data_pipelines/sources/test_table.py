@@ -51,16 +51,19 @@ def test_packed_shards_may_count_from_one(tmp_path):
 def test_no_split_is_drawn_beside_a_table_that_may_be_one(tmp_path, name, content):
     with pytest.raises(UserError, match=f"no test split.*may be it: {name}"):
         source_of(tmp_path, {"train.csv": LABELLED, "val.csv": LABELLED, name: content})
-    assert source_of(tmp_path / "train.csv").unread == ()
-    assert source_of(tmp_path, {"test.csv": LABELLED}).unread == (
-        f"Unread, in {tmp_path}: {name}.",
-    )
+    assert f"{tmp_path}/val.csv" in source_of(tmp_path / "train.csv").unread[0]
+    assert source_of(tmp_path, {"test.csv": LABELLED}).unread == (f"These are not read: {name}.",)
+
+
+def test_nor_beside_a_split_in_a_folder_of_its_own(tmp_path):
+    with pytest.raises(UserError, match=r"may be it: rows\.csv"):
+        source_of(tmp_path, {"train.csv": LABELLED, "test/rows.csv": LABELLED})
 
 
 def test_tables_that_are_no_split_are_only_listed(tmp_path):
     others = {"new.csv": "text\na farm\n", "test_predictions.csv": "id,prediction\n1,cat\n"}
-    source = source_of(tmp_path, {"train.csv": LABELLED, **others})
-    assert source.unread == (f"Unread, in {tmp_path}: new.csv, test_predictions.csv.",)
+    source = source_of(tmp_path, {"train.csv": LABELLED, "audio.npz": "", **others})
+    assert source.unread == ("These are not read: new.csv, test_predictions.csv, audio.npz.",)
     assert source.notes() == ["train.csv: read as ascii text (data.encoding)."]
 
 
