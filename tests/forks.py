@@ -8,7 +8,6 @@ import os
 import socket
 import sys
 import time
-import types
 
 from tests import tiny
 
@@ -104,9 +103,9 @@ def train(table, workdir, changes, *preparations):
 
 def _enter(log, devices, env, task, arguments):
     import jax
-    from jax._src import compiler
 
     from mmprompt_jax.runtime import processes
+    from tests.on_hosts import sitecustomize  # noqa: F401
 
     os.environ.update(env, FORK_NOTES=str(log.with_suffix(".notes")))
     with open(log, "a") as file:
@@ -115,9 +114,6 @@ def _enter(log, devices, env, task, arguments):
     logging.root.handlers.clear()  # In a real launch, the libraries come after our own set-up.
     sys.addaudithook(_refuse_other_machines)
     jax.config.update("jax_num_cpu_devices", devices)
-    # JAX lets only process 0 write to the cache. On CPUs each has keys of its own, so all may.
-    as_leader = types.SimpleNamespace(process_id=0, client=None)
-    compiler.distributed = types.SimpleNamespace(global_state=as_leader)
     processes.HEARTBEAT_SECONDS = 10
     try:
         task(*arguments)

@@ -61,11 +61,10 @@ def first_unreachable(reports: Sequence[Report]) -> str:
 
 
 def table(workers: Workers, reports: Sequence[Report]) -> str:
-    width = max(len(workers.label(report.index)) for report in reports)
-    return "\n".join(
-        f"{workers.label(r.index):{width}}  {r.state:11}{last_lines(r.log, 1)[:100]}".rstrip()
-        for r in reports
-    )
+    from data_pipelines.formats import text_table  # Not for `--help`.
+
+    rows = [[workers.label(r.index), r.state, last_lines(r.log, 1).strip()[:100]] for r in reports]
+    return text_table.plain([["worker", "state", "last line"], *rows], labels=3)
 
 
 def print_logs(workers: Workers, indices: Sequence[int], line_count: int, follow: bool) -> None:
