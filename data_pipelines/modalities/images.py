@@ -171,7 +171,7 @@ def _open(file: IO[bytes]) -> ImageFile.ImageFile:
         import pillow_heif
 
         file.seek(0)
-        image = pillow_heif.HeifImageFile(file)
+        image: ImageFile.ImageFile = pillow_heif.HeifImageFile(file)
     else:
         image = Image.open(file, formats=FORMATS)
     _check_size(image)

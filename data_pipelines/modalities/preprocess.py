@@ -44,10 +44,8 @@ class Preprocessor:
             )
         if self.template:
             return self._template.encode(text, choices, subtitles)
-        # Scraped JSON can hold half an emoji, which the tokenizer refuses.
-        text = text.strip().encode(errors="replace").decode()
         # Unlike `encode`, the batch call lets other threads run.
-        (encoding,) = self._truncating_tokenizer.encode_batch([text])
+        (encoding,) = self._truncating_tokenizer.encode_batch([text.strip()])
         return np.array(encoding.ids, np.int32), bool(encoding.overflowing)
 
     def count_tokens(self, texts: Sequence[str]) -> tuple[int, int]:
@@ -77,10 +75,12 @@ class Preprocessor:
         return hashlib.sha256((description + rules).encode()).hexdigest()
 
     @functools.cached_property
-    def _unknown_token(self) -> int | None:
+    def _unknown_token(self) -> int:
+        """Returns -1 for a tokenizer that can spell anything."""
         model = json.loads(self.tokenizer.to_str())["model"]  # Unigram's is nowhere else.
         name = model.get("unk_token")
-        return self.tokenizer.token_to_id(name) if name else model.get("unk_id")
+        token = self.tokenizer.token_to_id(name) if name else model.get("unk_id")
+        return -1 if token is None else token
 
     @functools.cached_property
     def _template(self) -> Template:

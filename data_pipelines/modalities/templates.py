@@ -89,8 +89,6 @@ class Template:
         return [*tokens, (self._ends[1], "")]
 
     def _tokenize(self, text: str, spans: Mapping[str, range]) -> Iterator[Token]:
-        # Scraped JSON can hold half an emoji, which the tokenizer refuses.
-        text = text.encode(errors="replace").decode()
         (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=False)
         for token, (_, end) in zip(encoding.ids, encoding.offsets, strict=True):
             slot = next((name for name, span in spans.items() if end - 1 in span), "")

@@ -26,7 +26,7 @@ def find_overlaps(
         known = {name for entry in earlier for name in entry.recordings}
         for name, marks in duplicates.shared(keys[first], keys[second]).items():
             owners = dict(zip(keys[first][name][::-1], reversed(earlier), strict=True))
-            for row in np.flatnonzero(marks):
+            for row in np.flatnonzero(marks).tolist():
                 owner, copy = owners[keys[second][name][row]].id, later[row].id
                 if known.isdisjoint(later[row].recordings):
                     found.append(f"the {name} of {first} {owner!r} is that of {second} {copy!r}")

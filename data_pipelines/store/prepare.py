@@ -38,14 +38,14 @@ def prepare(
 ) -> stored.StoredDataset:
     """`scored` asks for one split alone, with the labels of a run's task. Nothing is then drawn."""
     is_version_1 = preprocessor.rules is not None and preprocessor.rules.version == 1
-    if is_version_1:
-        settings = version_1.reading(settings)
-    source, store = open_source(settings), _cache(settings)
     # These two cannot change the result.
     essential = dataclasses.replace(settings, cache_dir="", workers=0)
     asked: tuple[object, ...] = (survey.RULES_VERSION, (essential, scored))
     if is_version_1 and not scored:
         asked = version_1.READING_RULES, version_1.as_in_receipts(essential)
+    if is_version_1:
+        settings = version_1.reading(settings)
+    source, store = open_source(settings), _cache(settings)
 
     def request(preprocessor: Preprocessor) -> str:
         read = [part.description for part in source.parts.values()], *map(str, source.files)

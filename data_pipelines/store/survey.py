@@ -66,13 +66,10 @@ def survey(
     bad_rows: BadRows,
     scored: tuple[str, Task] | None = None,
 ) -> Plan:
-    parts = {
-        name: part
-        for name, part in source.parts.items()
-        if next(part.rows(), None) is not None or (name == "train" and not scored)
-    }
     if scored:
-        parts = {scored[0]: _part_to_score(parts, scored[0], settings)}
+        parts = {scored[0]: _part_to_score(source.parts, scored[0], settings)}
+    else:
+        parts = {name: x for name, x in source.parts.items() if name == "train" or _has_rows(x)}
     absent = [] if scored else [name for name in ("test", "val") if name not in parts]
     version = preprocessor.rules.version if preprocessor.rules else RULES_VERSION
     scanner = Scanner(source, preprocessor, bad_rows, settings.workers)
@@ -111,12 +108,17 @@ def survey(
     return Plan(task, source.modalities, splits, notes, *found, rules, has_questions)
 
 
+def _has_rows(part: Part) -> bool:
+    return next(part.rows(), None) is not None
+
+
 def _part_to_score(parts: Mapping[str, Part], split: str, settings: DataSettings) -> Part:
     """A table that says nothing of splits is scored whole."""
-    if split not in parts and list(parts) != ["train"]:
-        others = f", only {' and '.join(parts)} rows" if parts else ""
-        raise UserError(f"{settings.path} has no {split} rows{others}.")
-    return parts.get(split) or parts["train"]
+    if split in parts and _has_rows(parts[split]):
+        return parts[split]
+    if others := [name for name, part in parts.items() if name != "train" and _has_rows(part)]:
+        raise UserError(f"{settings.path} has a {others[0]} split, but no {split} rows.")
+    return parts["train"]
 
 
 def _task(train: PlannedSplit, settings: DataSettings, bad_rows: BadRows, version: int) -> Task:

@@ -17,7 +17,11 @@ _SETTINGS = (
 
 
 def reading(settings: DataSettings) -> DataSettings:
-    return dataclasses.replace(settings, missing_markers="", max_unknown_share=1.0)
+    """Every cell was text, and an image column went unread under a template."""
+    columns = settings.columns
+    if settings.template and settings.name == "table":
+        columns = dataclasses.replace(columns, image="")
+    return dataclasses.replace(settings, missing_markers="", max_unknown_share=1.0, columns=columns)
 
 
 def of_labels(settings: DataSettings, labels: Sequence[tuple[str, ...]]) -> DataSettings:

@@ -240,11 +240,12 @@ def test_the_training_images_give_one_white_level_that_other_data_keeps(tmp_path
     of_run = dataclasses.replace(PREPROCESSOR, rules=dataset.rules)
     assert of_run.pixels(tmp_path / "images/1.png").max() == 10
     assert prepared(tmp_path, of_run).folder == dataset.folder
-    lone = write(tmp_path / "new/rows.csv", "image,label\n../images/1.png,dog\n")
-    settings = DataSettings(path=str(lone), cache_dir=prepared.cache_dir)
-    other = prepare.prepare(settings, of_run, ("test", dataset.task))
-    assert (list(other.splits), other.splits["test"].index.labels.tolist()) == (["test"], [1])
-    assert greys(other, "test") == [10]
+    for name in ("one/rows.csv", "two/test.csv"):
+        lone = write(tmp_path / name, "image,label\n../images/1.png,dog\n")
+        settings = DataSettings(path=str(lone.parent), cache_dir=prepared.cache_dir)
+        other = prepare.prepare(settings, of_run, ("test", dataset.task))
+        assert (list(other.splits), other.splits["test"].index.labels.tolist()) == (["test"], [1])
+        assert greys(other, "test") == [10]
 
 
 def test_prepared_data_is_found_without_its_source(tmp_path, prepared):

@@ -3,6 +3,7 @@ import csv
 import numpy as np
 import pytest
 import safetensors.numpy
+import tokenizers
 from PIL import Image
 
 from data_pipelines.dataset import Example
@@ -43,8 +44,10 @@ def test_cutting_is_reported_and_leaves_the_callers_tokenizer_alone():
     assert TOKENIZER.truncation is None
 
 
-def test_half_an_emoji_does_not_lose_the_text():
-    assert TOKENIZER.token_to_id("farm") in PREPROCESSOR.tokenize("a farm \ud83d")[0]
+def test_unknown_tokens_are_counted_for_a_sentencepiece_vocabulary_too():
+    pieces = [("a", -1.0), ("<unk>", 0.0)]
+    unigram = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, unk_id=1))
+    assert Preprocessor(unigram, 8, None).count_tokens(["aba", "", "a" * 20]) == (11, 1)
 
 
 def test_text_beyond_the_limit_is_refused():

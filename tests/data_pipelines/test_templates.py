@@ -43,7 +43,7 @@ def test_subtitles_are_cut_first_and_then_the_question():
 
 
 @given(
-    st.lists(st.sampled_from(["[MASK]", "[SEP]", "cat", "{text}", " ", "\ud83d"])),
+    st.lists(st.sampled_from(["[MASK]", "[SEP]", "cat", "{text}", " "])),
     st.integers(6, 20),
 )
 def test_whatever_the_text_there_is_one_mask(pieces, limit):
