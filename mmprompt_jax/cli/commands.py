@@ -33,6 +33,9 @@ def add_all(commands: Any) -> None:
 
     def add_workdir(parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--workdir", required=True, help="the run's folder, local or gs://")
+        parser.add_argument(
+            "--trust-code", action="store_true", help="import the user's code that the run names"
+        )
 
     parser = add(train, "train", _OVERRIDES)
     add_config(parser)
@@ -80,10 +83,9 @@ def add_all(commands: Any) -> None:
 
 
 def parse_overrides(args: Args) -> dict[str, Any]:
-    from mmprompt_jax.config import schema
+    from mmprompt_jax.config.keys import Typed
 
-    typed = args.overrides["config"]
-    return {key: schema.key_named(key).parse(text) for key, text in typed.items()}
+    return {key: Typed(text) for key, text in args.overrides["config"].items()}
 
 
 def _settings(args: Args) -> "Settings":
@@ -114,7 +116,7 @@ def _check_output(
 
     if args.output:
         folder = RunFolder(args.workdir)
-        manifest = trained.read_manifest(folder, overrides)
+        manifest = trained.read_manifest(folder, overrides, args.trust_code)
         inputs = input_files(manifest, table, image, features)
         output.check(args.output, folder, manifest.settings, inputs)
 
@@ -141,7 +143,12 @@ def evaluate(args: Args) -> None:
 
     _check_output(args, overrides)
     results = evaluation.evaluate(
-        args.workdir, args.split, overrides, args.mask_seed, curve=args.curve
+        args.workdir,
+        args.split,
+        overrides,
+        args.mask_seed,
+        curve=args.curve,
+        trust_code=args.trust_code,
     )
     _print_scores(results, args.split)
     if args.curve and processes.is_leader():
@@ -164,7 +171,7 @@ def predict(args: Args) -> None:
     from mmprompt_jax.prediction import prediction_table, predictor
 
     _check_output(args, overrides, args.input, args.image, args.features)
-    model = predictor.load(args.workdir, overrides)
+    model = predictor.load(args.workdir, overrides, args.trust_code)
     if args.input:
         prediction_table.predict_table(model, args.input, args.output, args.split, args.features)
     else:
@@ -212,7 +219,7 @@ def report(args: Args) -> None:
     overrides = parse_overrides(args)
     from mmprompt_jax.reporting import report as reporting
 
-    print(f"Wrote {reporting.report(args.workdir, overrides)}")
+    print(f"Wrote {reporting.report(args.workdir, overrides, args.trust_code)}")
 
 
 def cluster(args: Args) -> int:

@@ -58,9 +58,6 @@ class Key:
                 raise UserError(f"{self.name} must be {limits}, not {value}.")
         return value
 
-    def parse(self, text: str) -> Any:
-        return self.check(Typed(text))
-
     def _parse(self, text: str) -> Any:
         if self.optional and text.lower() == "none":
             return None

@@ -25,8 +25,7 @@ def _our_keys() -> dict[str, Key]:
     return keys_of(Settings, "") | sections.default_keys()
 
 
-def key_named(name: str, known: Mapping[str, Key] | None = None) -> Key:
-    known = known or keys()
+def key_named(name: str, known: Mapping[str, Key]) -> Key:
     if name not in known:
         same_ending = [key for key in known if key.endswith("." + name.rpartition(".")[2])]
         raise UserError(f"There is no setting {name!r}. {suggest(name, same_ending or known)}")

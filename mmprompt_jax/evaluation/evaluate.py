@@ -38,12 +38,13 @@ def evaluate(
     mask_seed: int | None = None,
     resources: Resources | None = None,
     curve: bool = False,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """Returns one split's results in the form of results.json, which itself stays as it is."""
     if split not in SPLITS:
         raise UserError(f"The split must be one of {', '.join(SPLITS)}, not {split!r}.")
     folder, resources = RunFolder(workdir), resources or Resources()
-    manifest = trained.read_manifest(folder, overrides or {})
+    manifest = trained.read_manifest(folder, overrides or {}, trust_code)
     settings = manifest.settings
     missing.cases_of_type(masks.rule_of(settings, split).type, manifest.modalities)
     prepare.open_source(settings.data)

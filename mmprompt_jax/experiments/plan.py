@@ -8,6 +8,7 @@ from typing import Any
 
 from data_pipelines.errors import UserError
 from mmprompt_jax.config import Settings, schema, sections
+from mmprompt_jax.config.settings import CalibrationSettings
 from mmprompt_jax.experiments.grid import Cell, keys_of
 from mmprompt_jax.runs.folder import (
     MANIFEST,
@@ -32,9 +33,10 @@ class Run:
 
     def is_done(self) -> bool:
         """Whether it has all the results that its settings ask for."""
-        if not self.folder.has(RESULTS):
+        results = self.folder.read_current(RESULTS)
+        if not results or (self.settings.train.test and "test" not in results):
             return False
-        return not self.settings.train.test or "test" in self.folder.read_json(RESULTS)
+        return self.folder.read_manifest().settings.calibration == self.settings.calibration
 
 
 def state_of(folder: RunFolder) -> str:
@@ -44,11 +46,18 @@ def state_of(folder: RunFolder) -> str:
 
 def training_values(settings: Settings) -> dict[str, Any]:
     """Returns the settings without those that cannot change what is trained."""
-    idle = ["missing.test."]
+    idle = ["missing.test.", "calibration."]
     idle += [f"missing.{x}.type" for x in ("train", "val") if not vars(settings.missing)[x].rate]
     values = schema.values_of(settings)
     unread = sections.idle_keys(settings) | {key for key in values if key.startswith(tuple(idle))}
     return {key: value for key, value in values.items() if key not in unread}
+
+
+def inputs_of(settings: Settings) -> Hashable:
+    """Equal for runs whose data and backbone must be the same."""
+    names = settings.backbone.name, settings.backbone.text, settings.backbone.image
+    own = (x for x in sections.of_user(settings) if x.use in (*names, settings.data.name))
+    return settings.data, *names, *own
 
 
 def existing_runs(workdir: RunFolder) -> list[RunFolder]:
@@ -64,7 +73,7 @@ def assign(cells: Sequence[Cell], workdir: RunFolder) -> list[Run]:
     """
     wanted = [with_absolute_paths(cell.settings) for cell in cells]
     values = [schema.values_of(settings) for settings in wanted]
-    varied = {key for key in values[0] if any(x[key] != values[0][key] for x in values)}
+    varied = {key for key in values[0] if any(x.get(key) != values[0][key] for x in values)}
     varied |= {axis for cell in cells for axis in cell.axes}
 
     def identity(settings: Settings) -> Hashable:
@@ -93,6 +102,8 @@ def assign(cells: Sequence[Cell], workdir: RunFolder) -> list[Run]:
             taken.add(name)
             runs[key] = Run(RunFolder(workdir.path / name), settings)
             _check_folder(runs[key])
+    for settings, key in zip(wanted, identities, strict=True):
+        runs[key] = _also_calibrated(runs[key], settings.calibration)
     return [runs[key] for key in identities]
 
 
@@ -102,11 +113,17 @@ def in_working_order(runs: Sequence[Run]) -> list[Run]:
 
     def place(run: Run) -> list[int]:
         x = run.settings
-        inputs = x.data, x.backbone.name, x.backbone.text, x.backbone.image
+        inputs = inputs_of(x)
         model = inputs, x.backbone, x.sections
         return [first_seen.setdefault(key, len(first_seen)) for key in (inputs, model)]
 
     return sorted({run.name: run for run in runs}.values(), key=place)
+
+
+def _also_calibrated(run: Run, wanted: CalibrationSettings) -> Run:
+    flags = {name: x or vars(wanted)[name] for name, x in vars(run.settings.calibration).items()}
+    settings = dataclasses.replace(run.settings, calibration=CalibrationSettings(**flags))
+    return Run(run.folder, settings)
 
 
 def _check_folder(run: Run) -> None:

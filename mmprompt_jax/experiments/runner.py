@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from etils import epath
 from ml_collections import ConfigDict
 
+from data_pipelines.dataset import DataRules
 from data_pipelines.errors import UserError
 from mmprompt_jax.errors import Stopped
 from mmprompt_jax.experiments import grid as grids
@@ -83,9 +84,12 @@ class Sweep:
         processes.start(self.runs[0].settings.runtime)
         wanting = [run for run in self.mine if not run.is_done()]
         self.validate(resources)
-        # Backwards, so that the resources is left holding what the first run needs.
+        new = {
+            plan.inputs_of(x.settings) for x in self.runs if not x.folder.check_usable(x.settings)
+        }
+        # Backwards, so that `resources` is left holding what the first run needs.
         for run in reversed(plan.in_working_order(self.runs)):
-            _check_current(run, resources)
+            _check_current(run, resources, plan.inputs_of(run.settings) in new)
         folders = [run.folder for run in self.runs]
         processes.on_leader(lambda: sweep_file.write(self.workdir, self.grid, folders))
         present = {folder.path.name for folder in plan.existing_runs(self.workdir)}
@@ -110,23 +114,31 @@ def sweep(
     return Sweep.create(grids.expand(config, overrides, axes), workdir, shard).run()
 
 
-def _check_current(run: Run, resources: "Resources") -> None:
+def _check_current(run: Run, resources: "Resources", beside_new: bool) -> None:
     """Refuses to put new runs beside those of other data or another backbone."""
     earlier = run.folder.check_usable(run.settings)
     if earlier is None:
         return
-    pretrained = resources.pretrained(run.settings)
-    changed = "backbone"
-    if earlier.backbone_fingerprint == pretrained.fingerprint:
-        changed = "data"
+
+    def changed(fingerprint: str | None, rules: DataRules | None) -> str | None:
+        pretrained = resources.pretrained(run.settings, fingerprint)
+        if earlier.backbone_fingerprint != pretrained.fingerprint:
+            return "backbone"
         preprocessor = pretrained.preprocessor(pretrained.tokenizer)
-        dataset = resources.dataset(run.settings.data, preprocessor)
-        if earlier.data_fingerprint == dataset.fingerprint:
-            return
-    raise UserError(
-        f"The {changed} has changed since {run.folder.path} was trained, so its results are out "
-        f"of date. Choose another workdir, or go back to the former {changed}."
-    )
+        data = resources.dataset(run.settings.data, dataclasses.replace(preprocessor, rules=rules))
+        is_same = data.rules.white_level == earlier.data_rules.white_level
+        return None if is_same and data.fingerprint == earlier.data_fingerprint else "data"
+
+    if part := changed(earlier.backbone_fingerprint, earlier.data_rules):
+        raise UserError(
+            f"The {part} has changed since {run.folder.path} was trained, so its results are out "
+            f"of date. Choose another workdir, or go back to the former {part}."
+        )
+    if part := beside_new and changed(None, None):
+        raise UserError(
+            f"{run.folder.path} keeps an earlier release's rules for the {part}, so new runs "
+            "could not be compared with it. Choose another workdir for the whole sweep."
+        )
 
 
 def _attempt(run: Run, resources: "Resources", outcome: Outcome, since: float, place: str) -> None:

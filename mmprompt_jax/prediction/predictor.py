@@ -44,10 +44,15 @@ class Predictions:
     probabilities: Float[np.ndarray, "N C"]
 
 
-def load(workdir: epath.PathLike, overrides: Mapping[str, Any] | None = None) -> "Predictor":
-    """Opens a run. `overrides` are dotted config keys, such as a moved "backbone.name"."""
+def load(
+    workdir: epath.PathLike, overrides: Mapping[str, Any] | None = None, trust_code: bool = False
+) -> "Predictor":
+    """Opens a run. `overrides` are dotted config keys, such as a moved "backbone.name".
+
+    A run that names the user's own code needs `trust_code`, since importing that runs it.
+    """
     folder = RunFolder(workdir)
-    manifest = trained.read_manifest(folder, overrides or {})
+    manifest = trained.read_manifest(folder, overrides or {}, trust_code)
     processes.use_compilation_cache(manifest.settings.runtime)
     return Predictor(trained.open_run(folder, manifest, Resources(), jax.local_devices()[:1]))
 

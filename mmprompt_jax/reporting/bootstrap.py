@@ -1,4 +1,4 @@
-"""How far a method is ahead of the no-prompt baseline, with a paired bootstrap interval."""
+"""How far a method is ahead of its baseline, with a paired bootstrap interval."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Shaped
 
+from mmprompt_jax.config import schema, sections
 from mmprompt_jax.reporting import results, wording
 from mmprompt_jax.reporting.results import Group, Result
 from mmprompt_jax.tasks import weighted
@@ -51,45 +52,47 @@ def paired_difference(
     return Difference(differences(np.ones((1, len(items)), int)).mean(), low, high, len(pairs))
 
 
-def against_baselines(groups: Sequence[Group]) -> list[tuple[Group, Difference]]:
-    """Compares each group with the one that has no prompts and is otherwise the same.
-
-    Where the grid varies LoRA or class weighting, that baseline has the least of them.
-    """
-    own = wording.METHOD, "prompt.", "lora.", "loss."
-    axes = [axis for axis in groups[0].place if not axis.startswith(own)]
-    tested = [group for group in groups if group.results and group.tested]
-    least = min((_additions(x) for x in groups if wording.is_plain(x.settings)), default=None)
-    plain = [x for x in tested if wording.is_plain(x.settings) and _additions(x) == least]
+def against_baselines(groups: Sequence[Group]) -> list[tuple[Group, Group, Difference]]:
+    """Returns each tested group that has a tested baseline, that one, and their difference."""
     found = []
-    for group in tested:
-        candidates, shared = plain, axes
-        if any(group is x for x in plain):  # All that it can still have is query prompts.
-            shared = [axis for axis in axes if not axis.startswith("query.")]
-            has_queries = group.settings.query.kind != "none"
-            candidates = [x for x in plain if has_queries and x.settings.query.kind == "none"]
-        baselines = {
-            result.cell.settings.seed: result
-            for candidate in candidates
-            if candidate.at(shared) == group.at(shared)
-            for result in candidate.results
-        }
-        partners = [baselines.get(result.cell.settings.seed) for result in group.results]
+    for group, baseline in zip(groups, _baselines(groups), strict=True):
+        if baseline is group or not (group.tested and baseline.tested):
+            continue
+        partners = {result.cell.settings.seed: result for result in baseline.results}
         pairs = [
             (ours, theirs)
-            for ours, theirs in zip(group.results, partners, strict=True)
-            if theirs and theirs.manifest.data_fingerprint == ours.manifest.data_fingerprint
+            for ours in group.results
+            if (theirs := partners.get(ours.cell.settings.seed))
+            and theirs.manifest.data_fingerprint == ours.manifest.data_fingerprint
         ]
         if pairs:
             items = results.stored_logits(pairs[0][0].folder).index.items
             scorings = [(_scoring(ours), _scoring(theirs)) for ours, theirs in pairs]
-            found.append((group, paired_difference(scorings, items)))
+            found.append((group, baseline, paired_difference(scorings, items)))
     return found
 
 
-def _additions(group: Group) -> tuple[float, ...]:
-    lora = group.settings.lora
-    return lora.rank, group.settings.loss.balance, lora.alpha if lora.rank else 0
+def _baselines(groups: Sequence[Group]) -> list[Group]:
+    """For each group, the plainest that has no other method and agrees on all that it reads."""
+    switches = sections.switches()
+    methods = [set(wording.methods_of(group.settings)) for group in groups]
+    amounts = [key for key in switches if switches[key].type is int] + ["loss.balance"]
+    read, additions = [], []
+    for group, own in zip(groups, methods, strict=True):
+        free = {wording.METHOD, *switches, *amounts, *sections.idle_keys(group.settings)}
+        read.append([axis for axis in group.place if axis not in free])
+        values = schema.values_of(group.settings)
+        additions.append((len(own), *(values[key] for key in amounts)))
+
+    def baseline(ours: int) -> Group:
+        alike = (
+            n
+            for n, group in enumerate(groups)
+            if methods[n] <= methods[ours] and group.at(read[n]) == groups[ours].at(read[n])
+        )
+        return groups[min([ours, *alike], key=additions.__getitem__)]
+
+    return list(map(baseline, range(len(groups))))
 
 
 def _scoring(result: Result) -> weighted.Scoring:

@@ -11,6 +11,7 @@ import functools
 import pathlib
 
 from mmprompt_jax.config import Settings
+from mmprompt_jax.reporting import wording
 
 CREDIT = (
     "“Paper” is Lee, Tsai, Chiu and Lee, Multimodal Prompting with Missing Modalities for Visual "
@@ -28,8 +29,9 @@ def score(settings: Settings, plotted: bool = False) -> float | None:
     if not (
         pathlib.PurePath(settings.backbone.name).name in _BACKBONES
         and rule == settings.missing.test
-        and not (settings.missing.resample or settings.head.enlarged)
-        and not (settings.lora.rank or settings.loss.balance)
+        and not (settings.missing.resample or settings.loss.balance)
+        and len(wording.methods_of(settings))
+        == (prompt.kind != "none") + settings.backbone.trainable
         and (prompt.kind == "none" or (default_prompts and not settings.backbone.trainable))
     ):
         return None

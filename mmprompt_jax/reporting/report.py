@@ -29,10 +29,13 @@ class Report:
     cells: Sequence[Result | Unfinished]
 
 
-def report(workdir: epath.PathLike, overrides: Mapping[str, Any] | None = None) -> epath.Path:
+def report(
+    workdir: epath.PathLike, overrides: Mapping[str, Any] | None = None, trust_code: bool = False
+) -> epath.Path:
     """Writes the report of a run or a sweep into its folder, and returns the page's path.
 
-    `overrides` say where a single run's data or backbone has moved.
+    `overrides` say where a single run's data or backbone has moved. A report needs none of the
+    user's code, but with `trust_code` a single run's is checked and imported.
     """
     folder = RunFolder(workdir)
     if folder.has(sweep_file.SWEEP):
@@ -40,7 +43,7 @@ def report(workdir: epath.PathLike, overrides: Mapping[str, Any] | None = None) 
             raise UserError("A sweep's report reads only its own folder, and takes no settings.")
         content = of_sweep(folder)
     elif folder.has(MANIFEST):
-        content = of_run(folder, overrides or {})
+        content = of_run(folder, overrides or {}, trust_code)
     else:
         raise UserError(
             f"{folder.path} is neither a run nor a sweep: it has no {MANIFEST} or "
@@ -67,11 +70,11 @@ def of_sweep(folder: RunFolder) -> Report:
     return Report(facts, [x for x in parts if isinstance(x, Figure) or x.rows], cells)
 
 
-def of_run(folder: RunFolder, overrides: Mapping[str, Any]) -> Report:
+def of_run(folder: RunFolder, overrides: Mapping[str, Any], trust_code: bool = False) -> Report:
     from mmprompt_jax.runs import trained
 
     settings = folder.read_manifest().settings
-    manifest = trained.read_manifest(folder, overrides)
+    manifest = trained.read_manifest(folder, overrides, trust_code or None)
     cell = results.read(Cell({"seed": settings.seed}, manifest.settings), folder)
     facts = _facts([settings]) | {"Method": wording.method_of(settings)}
     if isinstance(cell, Result):
@@ -89,7 +92,7 @@ def _facts(settings: Sequence[Settings]) -> dict[str, str]:
         return ", ".join(map(str, dict.fromkeys(values)))
 
     return {
-        "Data": listed(wording.axis_value("data.name", x.data.name) for x in settings),
+        "Data": listed(map(wording.data_of, settings)),
         "Backbone": listed(map(wording.backbone_of, settings)),
         "Seeds": listed(x.seed for x in settings),
     }
@@ -97,10 +100,11 @@ def _facts(settings: Sequence[Settings]) -> dict[str, str]:
 
 def _settings(settings: Sequence[Settings]) -> Table:
     values = list(map(schema.values_of, settings))
+    defaults = schema.values_of(schema.to_settings({}))
     rows = [
-        [key, ", ".join(map(str, dict.fromkeys(x[key] for x in values))) or wording.NOTHING]
-        for key, default in schema.values_of(Settings()).items()
-        if any(x[key] != default for x in values)
+        [key, ", ".join(map(str, dict.fromkeys(x.get(key) for x in values))) or wording.NOTHING]
+        for key in values[0]
+        if any(x.get(key) != defaults.get(key) for x in values) and not key.endswith(".title")
     ]
     caption = "Those that differ from the defaults, which are the paper's."
     return Table("settings", "Settings", caption, ["Key", "Value"], rows, 2)

@@ -8,13 +8,12 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from data_pipelines.errors import UserError
-from mmprompt_jax.config import Settings, schema
+from mmprompt_jax.config import Settings, schema, sections
 from mmprompt_jax.experiments import plan
 from mmprompt_jax.experiments.grid import Cell, keys_of
 from mmprompt_jax.reporting import wording
 from mmprompt_jax.reporting.wording import METHOD, METHOD_AXES
-from mmprompt_jax.runs import masks
-from mmprompt_jax.runs.calibration import Calibration
+from mmprompt_jax.runs import calibration, masks
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RESULTS, Manifest, RunFolder, may_change
 from mmprompt_jax.tasks import scoring
@@ -42,9 +41,10 @@ class Result:
         return scoring.caveats(self.stored, self.split)
 
     @property
-    def prompt_share(self) -> float:
+    def method_share(self) -> float:
         counts = self.stored["parameters"]
-        return counts.get("prompts", 0) / (counts["trainable"] + counts["frozen"])
+        added = counts["trainable"] - counts.get("head", 0) - counts.get("backbone", 0)
+        return added / (counts["trainable"] + counts["frozen"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,25 +79,36 @@ class Group:
         return np.array([result.summary["scores"][case] for result in self.results], float)
 
 
-def stored_logits(folder: RunFolder) -> CaseLogits:
+def stored_logits(folder: RunFolder, split: str = "test") -> CaseLogits:
     """Read anew at each use, since those of a whole sweep can fill the memory."""
-    stored = CaseLogits.load(folder, "test")
+    stored = CaseLogits.load(folder, split)
     if stored is None:
-        raise UserError(f"{folder.path} has lost its logits. `evaluate` on it writes them again.")
+        raise UserError(
+            f"{folder.path} has lost its logits. `evaluate --split={split}` writes them again."
+        )
     return stored
 
 
 def tested_cases(
-    settings: Settings, manifest: Manifest, stored: CaseLogits
+    settings: Settings, manifest: Manifest, stored: CaseLogits, split: str = "test"
 ) -> Int[np.ndarray, "N"]:
-    return masks.cases_of(settings, stored.index, manifest.modalities, "test", settings.seed)
+    return masks.cases_of(settings, stored.index, manifest.modalities, split, settings.seed)
 
 
 def summarize(
-    folder: RunFolder, manifest: Manifest, stored: CaseLogits, cases: Int[np.ndarray, "N"]
+    folder: RunFolder, manifest: Manifest, settings: Settings, split: str = "test"
 ) -> dict[str, Any]:
-    summary = stored.summarize(manifest.task, manifest.modalities, cases)
-    if fitted := Calibration.load(folder):
+    """Scores a run by a cell's own missing rule and calibration, which may not be the run's."""
+    stored = stored_logits(folder, split)
+    cases = tested_cases(settings, manifest, stored, split)
+    summary, fitted = stored.summarize(manifest.task, manifest.modalities, cases), None
+    if settings.calibration == manifest.settings.calibration:
+        fitted = calibration.Calibration.load(folder)
+    elif any(vars(settings.calibration).values()):
+        val = stored_logits(folder, "val")
+        val_cases = tested_cases(settings, manifest, val, "val")
+        fitted = calibration.fit(settings.calibration, manifest.task, val, val_cases)
+    if fitted:
         summary["calibrated"] = fitted.scores(manifest.task, manifest.modalities, stored, cases)
     return summary
 
@@ -113,21 +124,22 @@ def read(cell: Cell, folder: RunFolder) -> Result | Unfinished:
     wanted, found = plan.training_values(cell.settings), plan.training_values(manifest.settings)
     if changed := [key for key in wanted if wanted[key] != found.get(key) and not may_change(key)]:
         return Unfinished(cell, folder, "replaced", f"Its run has another {changed[0]}.")
-    if not (cell.settings.train.test and "test" in stored):
-        kinds = stored.keys() & {"metrics", "counts", "calibrated"}
-        summary = {kind: stored[kind]["val"] for kind in kinds}
-        return Result(cell, folder, manifest, stored, "val", {"scores": stored["val"], **summary})
-    logits = stored_logits(folder)
-    summary = summarize(folder, manifest, logits, tested_cases(cell.settings, manifest, logits))
-    return Result(cell, folder, manifest, stored, "test", summary)
+    flags = vars(cell.settings.calibration)
+    if any(flags[name] > x for name, x in vars(manifest.settings.calibration).items()):
+        return Unfinished(cell, folder, "started", "Its run is not calibrated yet.")
+    split = "test" if cell.settings.train.test and "test" in stored else "val"
+    if split == "test" or any(flags.values()):
+        summary = summarize(folder, manifest, cell.settings, split)
+    else:  # Validation's logits are stored only for calibration.
+        summary = {"scores": stored[split], **{x: stored[x][split] for x in ("metrics", "counts")}}
+    return Result(cell, folder, manifest, stored, split, summary)
 
 
 def check_comparable(results: Iterable[Result]) -> None:
     """Refuses runs whose data or backbone changed between them, with no setting to show for it."""
     first: dict[object, Result] = {}
     for result in results:
-        settings = result.cell.settings
-        other = first.setdefault((settings.data, wording.backbone_of(settings)), result)
+        other = first.setdefault(plan.inputs_of(result.cell.settings), result)
         for part in ("data", "backbone"):
             if len({getattr(x.manifest, f"{part}_fingerprint") for x in (result, other)}) > 1:
                 raise UserError(
@@ -159,9 +171,14 @@ def value_on(axis: str, cell: Cell) -> Any:
     """A cell that does not name an axis has its settings' value there, if that means anything."""
     if axis in cell.axes:
         return cell.axes[axis]
-    if axis.startswith("prompt.") and axis != "prompt.kind" and cell.settings.prompt.kind == "none":
+    settings = cell.settings
+    ours = tuple(x for x in settings.sections if x not in sections.of_user(settings))
+    on = dict(sections.methods(dataclasses.replace(settings, sections=ours)))
+    # A method that is off has no place on its axes, even if another one reads them.
+    is_off = any(axis.startswith(f"{x.name}.") for x in ours if x.name not in on)
+    if axis in sections.idle_keys(settings) or (is_off and axis not in sections.switches()):
         return None
-    return schema.values_of(cell.settings)[keys_of(axis)[0]]
+    return schema.values_of(settings).get(keys_of(axis)[0])
 
 
 def _place(cell: Cell, axes: Iterable[str]) -> dict[str, Any]:

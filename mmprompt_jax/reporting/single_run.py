@@ -23,7 +23,7 @@ def parts(folder: RunFolder, manifest: Manifest) -> Iterator[Table | Figure | mi
     finished = folder.read_current(RESULTS) or {}
     if stored is not None:
         cases = results.tested_cases(manifest.settings, manifest, stored)
-        summary = results.summarize(folder, manifest, stored, cases)
+        summary = results.summarize(folder, manifest, manifest.settings)
         yield _cases(manifest, summary, "test", finished)
     elif history.get("validations"):
         best = next(x for x in history["validations"] if x["step"] == history["best_step"])

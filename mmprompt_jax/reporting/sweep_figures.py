@@ -52,7 +52,9 @@ def robustness_curves(groups: Sequence[Group]) -> list[Figure]:
     models = {group.at(axes): group for group in groups if group.results and group.tested}
     apart = [axis for axis in axes if axis in DATA_AXES]
     if METHOD in axes and max(map(len, _split(models.values(), apart)), default=0) > FEW_LINES:
-        apart = [axis for axis in axes if axis != METHOD and not axis.startswith("prompt.")]
+        apart = [
+            x for x in axes if x != METHOD and not wording.is_of_section(x, groups[0].settings)
+        ]
     sets = _split(models.values(), apart)
     if len(sets) > MOST_FIGURES or max(map(len, sets), default=0) > MOST_LINES:
         return []
@@ -136,10 +138,11 @@ def _panel(
     x_label = wording.axis_title(x)
     if x.startswith("missing.") and x.endswith(".rate"):
         return Panel(title, x_label, y_label, series, RATE_TICKS)
-    if x == "prompt.length":
-        sizes = {g.place[x]: g.results[0] for g in groups if g.results[0].prompt_share}
-        ticks |= {n: f"{n}\n{sweep_tables.share(sizes[n])}" for n in sizes if is_numeric}
-        x_label += ", and the prompts' share of all parameters"
+    if is_numeric and wording.is_of_section(x, groups[0].settings):
+        sizes = {g.place[x]: g.results[0] for g in placed if g.results[0].method_share}
+        if len({result.method_share for result in sizes.values()}) > 1:
+            ticks |= {n: f"{n}\n{sweep_tables.share(sizes[n])}" for n in sizes}
+            x_label += ", and the methods' share of all parameters"
     wide = is_numeric and bool(values) and 0 < 16 * min(values) <= max(values)
     return Panel(title, x_label, y_label, series, ticks, wide)
 

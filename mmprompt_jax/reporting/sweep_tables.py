@@ -50,21 +50,19 @@ def scores(groups: Sequence[Group], layout: grid.Layout) -> Table:
 
 def against_baseline(groups: Sequence[Group]) -> Table:
     axes, rows = list(groups[0].place), []
-    for group, found in bootstrap.against_baselines(groups):
+    for group, baseline, found in bootstrap.against_baselines(groups):
         mean, low, high = (group.unit.number(x, "+") for x in (found.mean, found.low, found.high))
-        rows.append([*_values(group, axes), str(found.seeds), mean, f"{low} to {high}"])
+        row = [*_values(group, axes), str(found.seeds), mean, f"{low} to {high}"]
+        rows.append([*row, wording.method_of(baseline.settings)])
     caption = (
-        "The test score less that of the run without prompts, at the same seeds and masks. The "
+        "The test score less that of the baseline, at the same seeds and masks. That is the run "
+        "with the least of the methods and of class balance that is otherwise the same. The "
         f"interval is a paired bootstrap of {bootstrap.RESAMPLES:,} resamples of both the test "
         "items and the seeds; with few seeds it understates how much training varies. Where it "
         "holds 0, these runs do not show a difference."
     )
-    if any(axis.startswith(("lora.", "loss.")) for axis in axes):
-        caption += " The run without prompts is the one with the least LoRA and class balance."
-    if "query.kind" in axes:
-        caption += " A run with query prompts alone is compared with query.kind=none."
-    header = [*map(wording.axis_title, axes), "Seeds", "Difference", "95% interval"]
-    return Table("against_baseline", "Against no prompts", caption, header, rows, len(axes))
+    header = [*map(wording.axis_title, axes), "Seeds", "Difference", "95% interval", "Baseline"]
+    return Table("against_baseline", "Against the baseline", caption, header, rows, len(axes))
 
 
 def cases(groups: Sequence[Group]) -> Table:
@@ -84,7 +82,7 @@ def cases(groups: Sequence[Group]) -> Table:
         row += [f"{first.stored['parameters']['trainable']:,}", share(first), f"{minutes:.1f}"]
         rows.append(row)
     header = [*map(wording.axis_title, axes), "Validation", *names.values()]
-    header += ["Calibrated"] * calibrated + ["Trained parameters", "Prompts' share", "Minutes"]
+    header += ["Calibrated"] * calibrated + ["Trained parameters", "Methods' share", "Minutes"]
     caption = (
         f"{_SPREAD} The best validation score, by which to choose among settings, and then the "
         "test examples of each case. The share is of all the model's parameters, and the minutes "
@@ -101,7 +99,7 @@ def unfinished(cells: Sequence[Result | Unfinished]) -> Table:
 
 
 def share(result: Result) -> str:
-    return f"{100 * result.prompt_share:.2g}%" if result.prompt_share else NOTHING
+    return f"{100 * result.method_share:.2g}%" if result.method_share else NOTHING
 
 
 def record(found: Result | Unfinished) -> dict[str, Any]:
@@ -123,7 +121,7 @@ def record(found: Result | Unfinished) -> dict[str, Any]:
         "examples": found.summary["counts"]["all"],
         "best_step": found.stored["best_step"],
         "trainable_parameters": found.stored["parameters"]["trainable"],
-        "prompt_share": found.prompt_share,
+        "prompt_share": found.method_share,
     }
 
 

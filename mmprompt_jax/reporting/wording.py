@@ -69,9 +69,9 @@ def method_of(settings: Settings) -> str:
     return ", ".join(methods_of(settings)) or BASELINE
 
 
-def is_plain(settings: Settings) -> bool:
-    extras = settings.prompt.kind != "none", settings.head.enlarged, settings.backbone.trainable
-    return not any(extras)
+def is_of_section(axis: str, settings: Settings) -> bool:
+    """Whether it is a setting of a method, or of a class of the user's."""
+    return any(axis.startswith(f"{section.name}.") for section in settings.sections)
 
 
 def axis_title(axis: str) -> str:
@@ -114,6 +114,14 @@ def split_title(split: str) -> str:
     return {"val": "Validation", "test": "Test"}[split]
 
 
+def data_of(settings: Settings) -> str:
+    return _title(axis_value("data.name", settings.data.name), settings)
+
+
 def backbone_of(settings: Settings) -> str:
     names = settings.backbone
-    return names.name or f"{names.text} and {names.image}"
+    return names.name or " and ".join(_title(x, settings) for x in (names.text, names.image))
+
+
+def _title(name: str, settings: Settings) -> str:
+    return next((x.title for x in sections.of_user(settings) if x.use == name), name)

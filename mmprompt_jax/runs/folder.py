@@ -18,7 +18,7 @@ from etils.epath import backend
 from data_pipelines import missing
 from data_pipelines.dataset import DataRules, FeatureSpec, Task
 from data_pipelines.errors import UserError
-from mmprompt_jax.config import Settings, schema
+from mmprompt_jax.config import Settings, code, schema
 from mmprompt_jax.tasks.published import with_rules_of
 
 FORMAT_VERSION = 1
@@ -48,10 +48,10 @@ PATH_KEYS = (
     "backbone.tokenizer",
     "missing.tables",
 )
-# These may differ even between the hosts of one launch.
-HOST_KEYS = (*PATH_KEYS, "data.cache_dir", "data.workers")
-# They only say how to read the data, whose fingerprint shows whether it came out the same.
-READING_KEYS = (
+CODE_FOLDER = ".folder"  # Ends the key that says where a class of the user's is.
+# Calibration needs no training, and the data's fingerprint shows if it was read the same.
+_FREE_ON_RESUMING = (
+    "calibration.",
     "data.columns.",
     "data.encoding",
     "data.features",
@@ -86,24 +86,36 @@ class Manifest:
         return [name for name in names if name not in (self.trained_cases or names)]
 
 
+def is_of_host(key: str) -> bool:
+    """Whether a setting can differ even between the hosts of one launch."""
+    return key in (*PATH_KEYS, "data.cache_dir", "data.workers") or key.endswith(CODE_FOLDER)
+
+
 def may_change(key: str) -> bool:
     """Whether a setting can differ between launches of one run."""
     if key == "missing.tables":  # No fingerprint would notice other masks.
         return False
-    return key.startswith("runtime.") or key in (*HOST_KEYS, "train.test")
+    return key.startswith("runtime.") or key == "train.test" or is_of_host(key)
 
 
 def differences(stored: Settings, given: Settings) -> list[str]:
     old, new = schema.values_of(stored), schema.values_of(given)
-    fixed = (key for key in old if not (may_change(key) or key.startswith(READING_KEYS)))
-    changed = [key for key in fixed if old[key] != new[key]]
-    return [f"{key}: {old[key]!r} there, {new[key]!r} here" for key in changed]
+    found = []
+    for key in old | new:
+        there, here = (repr(x[key]) if key in x else "absent" for x in (old, new))
+        if there == here or may_change(key) or key.startswith(_FREE_ON_RESUMING):
+            continue
+        if not key.endswith(".sha256"):
+            found.append(f"{key}: {there} there, {here} here")
+        elif key in old and key in new:
+            found.append(f"{code.changed_files(old[key], new[key])} has been edited")
+    return found
 
 
 def with_absolute_paths(settings: Settings) -> Settings:
     """So that the run can be used from any directory. Hub ids stay as they are."""
     values = schema.values_of(settings)
-    for key in (*PATH_KEYS, "data.cache_dir"):
+    for key in [key for key, x in values.items() if is_of_host(key) and isinstance(x, str)]:
         path = os.path.expanduser(values[key])
         if os.path.exists(path):
             values[key] = os.path.abspath(path)
@@ -186,10 +198,10 @@ class RunFolder:
         content = self.read_json(name) if self.has(name) else None
         return content if content and self.is_current(content.get("checkpoint", "")) else None
 
-    def remove_derived(self) -> None:
-        """For when the parameters are about to change. A resumed run keeps its history."""
+    def remove_derived(self, names: tuple[str, ...] = DERIVED) -> None:
+        """For when what they came from is about to change. Any report goes with them."""
         self.remove_report()
-        for name in filter(self.has, DERIVED + (HISTORY,) * (not self.has_checkpoint())):
+        for name in filter(self.has, names):
             path = self.path / name
             for file in list(path.iterdir()) if path.is_dir() else [path]:
                 file.unlink()

@@ -14,11 +14,19 @@ from data_pipelines.modalities.preprocess import Preprocessor
 from mmprompt_jax.assembly import assemble
 from mmprompt_jax.assembly.engine import Engine, make_engine
 from mmprompt_jax.assembly.resources import Pretrained, Resources
-from mmprompt_jax.config import schema
+from mmprompt_jax.config import schema, sections
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runs.calibration import Calibration
 from mmprompt_jax.runs.checkpoints import Checkpoints, checkpoint_id
-from mmprompt_jax.runs.folder import BACKBONE, TOKENIZER, Manifest, RunFolder, may_change
+from mmprompt_jax.runs.folder import (
+    BACKBONE,
+    CODE_FOLDER,
+    TOKENIZER,
+    Manifest,
+    RunFolder,
+    may_change,
+    with_absolute_paths,
+)
 from mmprompt_jax.runtime import mesh
 
 _MODEL_DATA_KEYS = (
@@ -44,12 +52,20 @@ class TrainedRun:
         return checkpoint_id(self.step, self.engine.model.split(self.params)[0])
 
 
-def read_manifest(folder: RunFolder, overrides: Mapping[str, Any]) -> Manifest:
-    """Overrides may say where things are, what data to use and how to run, but not the model."""
+def read_manifest(
+    folder: RunFolder, overrides: Mapping[str, Any], trust_code: bool | None = False
+) -> Manifest:
+    """Overrides may say where things are, what data to use and how to run, but not the model.
+
+    With `trust_code` None the run is only described, and so its code is never imported.
+    """
     manifest = folder.read_manifest()
     values = schema.values_of(manifest.settings)
+    if trust_code is not None:
+        moved = {key: x for key, x in overrides.items() if key.endswith(CODE_FOLDER)}
+        sections.trust(with_absolute_paths(schema.to_settings(values | moved)), trust_code)
+    overrides = schema.checked(overrides, values)
     for key, value in overrides.items():
-        schema.key_named(key).check(value)
         of_data = key.startswith(("data.", "missing.")) and key not in _MODEL_DATA_KEYS
         # The authors' rule for it suits their scores, and ours suits `predict`.
         of_import = key == "backbone.absent_image" and manifest.data_fingerprint is None
@@ -71,7 +87,7 @@ def open_run(
     settings = manifest.settings
     if not folder.has_checkpoint():
         raise UserError(f"{folder.path} has no checkpoint yet.")
-    pretrained = resources.pretrained(settings)
+    pretrained = resources.pretrained(settings, manifest.backbone_fingerprint)
     check_backbone(manifest, pretrained, folder)
     tokenizer = read_tokenizer(folder)
     task, modalities = manifest.task, manifest.modalities

@@ -30,13 +30,16 @@ from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runs import calibration, lock, masks
 from mmprompt_jax.runs.checkpoints import Checkpoints, Progress
 from mmprompt_jax.runs.folder import (
-    HOST_KEYS,
+    CALIBRATION,
+    DERIVED,
+    HISTORY,
     MANIFEST,
     RESULTS,
     TOKENIZER,
     TRAINING_ROWS,
     Manifest,
     RunFolder,
+    is_of_host,
     with_absolute_paths,
 )
 from mmprompt_jax.runs.trained import TrainedRun, check_backbone, read_tokenizer
@@ -91,7 +94,8 @@ class _Job:
 
     @functools.cached_property
     def pretrained(self) -> Pretrained:
-        return self.resources.pretrained(self.settings)
+        fingerprint = self.earlier.backbone_fingerprint if self.earlier else None
+        return self.resources.pretrained(self.settings, fingerprint)
 
     @functools.cached_property
     def earlier(self) -> Manifest | None:
@@ -163,12 +167,10 @@ class _Job:
     def run(self) -> dict[str, Any]:
         calibration.check(self.settings.calibration, self.dataset.task)
         self._claim_folder()
-        manifest, earlier = self.manifest, self.earlier
+        manifest = self.manifest
         tests = self.settings.train.test and self.dataset.splits["test"].index.labels is not None
         results = processes.from_leader(self._stored_results)
-        # A run that did not record its class weights was calibrated without them.
-        is_whole = earlier and bool(earlier.class_weights) == bool(manifest.class_weights)
-        if results and is_whole and ("test" in results or not tests):
+        if results and ("test" in results or not tests):
             logger.info("This run is already finished.")
             return results
 
@@ -222,7 +224,9 @@ class _Job:
         def write() -> None:
             self.check_lock()
             if self.folder.has(MANIFEST) and not self.folder.has_checkpoint():
-                self.folder.remove_derived()
+                self.folder.remove_derived((*DERIVED, HISTORY))
+            elif earlier and _fitted_to(earlier) != _fitted_to(self.manifest):
+                self.folder.remove_derived((RESULTS, CALIBRATION))
             self.folder.write_manifest(self.manifest)
             if not (earlier and self.folder.has(TRAINING_ROWS)):
                 TrainingRows.of(self.dataset).save(self.folder)
@@ -240,7 +244,7 @@ class _Job:
                 "all of them mount."
             )
         values = schema.values_of(self.settings)
-        own = {key: values[key] for key in values if key not in HOST_KEYS} | {
+        own = {key: values[key] for key in values if not is_of_host(key)} | {
             "the data": manifest.data_fingerprint,
             "the backbone": manifest.backbone_fingerprint,
             "the kind of device": str(self.engine),
@@ -300,6 +304,11 @@ class _Job:
                 check_lock=self.check_lock,
             ).run()
         return progress, resumed_from, stepper.state.params
+
+
+def _fitted_to(manifest: Manifest) -> tuple[object, ...]:
+    """What calibration depends on. The oldest runs did not record their class weights."""
+    return manifest.settings.calibration, bool(manifest.class_weights)
 
 
 def _validate(

@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import json
 import shutil
@@ -9,15 +10,20 @@ import numpy as np
 import pytest
 
 import mmprompt_jax
+from data_pipelines.dataset import DataRules
 from data_pipelines.errors import UserError
+from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.cli import main
+from mmprompt_jax.experiments import grid
+from mmprompt_jax.experiments.runner import Sweep
 from mmprompt_jax.reporting import report
 from mmprompt_jax.reporting.text_table import Table
 from mmprompt_jax.runs import lock
 from mmprompt_jax.runs.case_logits import CaseLogits
-from mmprompt_jax.runs.folder import RunFolder
+from mmprompt_jax.runs.folder import Manifest, RunFolder
 from mmprompt_jax.training import job
 from tests import forks, probes, tiny
+from tests.reporting import made_up
 
 AXES = {"missing.test.type": ["text", "image"], "seed": [0, 1]}
 
@@ -173,3 +179,53 @@ def test_each_gpu_gets_a_worker_with_the_same_command(table, tmp_path, monkeypat
     assert sorted((tmp_path / "gpu-6").read_text().split()) == sorted(
         ["-m", "mmprompt_jax", *flags]
     )
+
+
+def test_a_setting_of_a_method_that_is_off_makes_no_new_run(tmp_path):
+    axes = {"lora.alpha": [4.0, 8.0], "prompt.pool_size": [10, 20], "lora.rank": [0, 2]}
+    runs = Sweep.create(grid.expand("demo", axes=axes), tmp_path, None).mine
+    assert sorted(run.name for run in runs) == [
+        "lora.alpha=4.0,lora.rank=2,seed=0",
+        "lora.alpha=8.0,lora.rank=2,seed=0",
+        "lora.rank=0,seed=0",
+    ]
+
+
+def test_cells_that_differ_only_in_calibration_share_a_run_that_is_not_retrained(
+    table, copy, monkeypatch
+):
+    monkeypatch.delattr(job, "Loop")
+    axes = {"calibration.temperatures": [False, True]}
+    assert sweep(table, copy, axes).trained == ["seed=0"]
+    assert sweep(table, copy, axes).skipped == sweep(table, copy, {"seed": [0]}).skipped
+    assert (copy / "seed=0/calibration.json").exists()
+    sweep(table, copy, axes)
+    plain, fitted = report.of_sweep(RunFolder(copy)).cells
+    # A temperature changes no decision among classes.
+    assert (plain.calibrated_score, fitted.calibrated_score) == (
+        None,
+        plain.summary["scores"]["all"],
+    )
+
+    mmprompt_jax.train(tiny.config(table, missing__test__type="text"), copy / "seed=0")
+    assert mmprompt_jax.load(copy / "seed=0").run.calibration is None
+
+
+def test_no_new_run_is_put_beside_one_that_keeps_former_rules(table, tmp_path):
+    lone = {"data__path": str(table / "train.csv")}
+    made = Sweep.create(
+        grid.expand("table", tiny.overrides(table, **lone), {"seed": [0]}), tmp_path, None
+    )
+    (run,), resources = made.runs, Resources()
+    pretrained = resources.pretrained(run.settings)
+    former = dataclasses.replace(pretrained.preprocessor(pretrained.tokenizer), rules=DataRules())
+    data = resources.dataset(run.settings.data, former)
+    made_up.finish(run)
+    fingerprints = pretrained.fingerprint, data.fingerprint
+    run.folder.write_manifest(
+        Manifest(run.settings, data.task, data.modalities, *fingerprints, None)
+    )
+    assert sweep(table, tmp_path, {"seed": [0]}, **lone).skipped == ["seed=0"]
+    with pytest.raises(UserError, match="an earlier release's rules for the data"):
+        sweep(table, tmp_path, {"seed": [0, 1]}, **lone)
+    assert not (tmp_path / "seed=1").exists()

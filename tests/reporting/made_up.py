@@ -47,7 +47,7 @@ def finish(run, modalities=IMAGE_TEXT, task=None, data="data"):
     stored.save(folder, "test")
     folder.write_manifest(Manifest(settings, task, modalities, "backbone", data, None))
     results = {"metric": task.metric, "best_step": 1, "train_seconds": 90.0}
-    results["parameters"] = {"trainable": 2000 + prompts, "prompts": prompts, "frozen": 10**6}
+    results["parameters"] = {"trainable": 2000 + prompts, "head": 2000, "frozen": 10**6}
     for split in ("val", "test")[: 1 + settings.train.test]:
         cases = masks.cases_of(settings, stored.index, modalities, split, settings.seed)
         found = scoring.as_results(split, stored.summarize(task, modalities, cases))

@@ -62,7 +62,8 @@ def test_evaluate_prints_and_stores_the_curve(run, capsys):
     last = found["curves"]["test"]["text"][-1]
     expected = found["every_case"]["test"]["missing_text"]
     assert list(last.values()) == pytest.approx([1.0, expected, expected, expected])
-    assert f"1.0  {expected:.4f} ({expected:.4f} to {expected:.4f})" in capsys.readouterr().out
+    printed = " ".join(capsys.readouterr().out.split())
+    assert f"1.0 {expected:.4f} ({expected:.4f} to {expected:.4f})" in printed
 
 
 def test_each_mistake_has_its_own_picture_and_text(run, table):

@@ -221,11 +221,38 @@ def test_a_regression_is_in_its_own_units_and_query_prompts_have_a_baseline(tmp_
     sweep = made_up.sweep("qap/mosei", tmp_path, axes=axes, modalities=("text", "audio"))
     tables, _ = parts_of(sweep)
     errors = [run.folder.read_json("results.json")["test"]["all"] for run in sweep.runs]
-    first = ["none", "MAE (lower is better)", f"{errors[0]:.4f}", f"{errors[1]:.4f}"]
-    assert tables["scores"].rows[0] == first
-    assert [row[3] for row in tables["against_baseline"].rows] == [
-        f"{errors[ours] - errors[theirs]:+.4f}" for ours, theirs in [(1, 0), (2, 0), (3, 2)]
+    assert [row[1:] for row in tables["scores"].rows] == [
+        ["MAE (lower is better)", f"{error:.4f}"] for error in errors
     ]
+    assert [row[2] for row in tables["against_baseline"].rows] == [
+        f"{error - errors[0]:+.4f}" for error in errors[1:]
+    ]
+
+
+def test_the_recipe_is_titled_by_its_method(tmp_path):
+    tables, _ = parts_of(made_up.sweep("recipes/methods", tmp_path))
+    rows = [
+        dict(zip(tables["against_baseline"].header, x, strict=True))
+        for x in tables["against_baseline"].rows
+    ]
+    assert (rows[-1]["Method"], rows[-1]["Baseline"], len(rows)) == ("LoRA", "No prompts", 5)
+
+
+@pytest.mark.parametrize("tested", [True, False])
+def test_each_cell_of_a_shared_run_is_calibrated_by_its_own_settings(tmp_path, tested):
+    axes = {"calibration.thresholds": [False, True], "calibration.temperatures": [False, True]}
+    same_masks = {"missing.val.rate": 0, "missing.test.rate": 0}
+    sweep = made_up.sweep("mmimdb", tmp_path, {"train.test": tested, **same_masks}, axes)
+    (run,) = sweep.mine
+    stored = CaseLogits.load(run.folder, "test")
+    stored.save(run.folder, "val")
+    Calibration([1.0] * 3, [99.0] * 3).save(run.folder)  # Of both flags. It predicts no label.
+    cells = report.of_sweep(sweep.workdir).cells
+    plain, tempered, cut, both = (cell.calibrated_score for cell in cells)
+    assert (plain, tempered, both) == (None, cells[0].summary["scores"]["all"], 0)
+    pairs = zip(stored.select(stored.index.cases).T, stored.index.labels.T, strict=True)
+    best = [max(f1_score(truth, x >= level) for level in x[truth]) for x, truth in pairs]
+    assert cut == pytest.approx(statistics.mean(best))
 
 
 def test_the_command_refuses_a_folder_of_neither_kind(tmp_path, capsys):
