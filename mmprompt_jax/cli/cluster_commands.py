@@ -47,8 +47,8 @@ def _add(shell: Shell, args: argparse.Namespace) -> None:
 def _start(shell: Shell, args: argparse.Namespace) -> None:
     """Send the code, install it, and leave `train` or `sweep` running on every worker."""
     cluster = known_clusters.load(args.name)
-    job, config = jobs.parse(args.job, args.env, args.python, args.coordinator, args.split_grid)
-    submit.start(shell, cluster, job, bundle.pack(cluster.accelerator, config))
+    job, files = jobs.parse(args.job, args.env, args.python, args.coordinator, args.split_grid)
+    submit.start(shell, cluster, job, bundle.pack(cluster.accelerator, files))
 
 
 def _status(shell: Shell, args: argparse.Namespace) -> int:

@@ -1,7 +1,7 @@
 """Packs the code that goes to the hosts, laid out as in the wheel, with a list of what to install.
 
-Only the packages' modules and their few data files are taken. The rest of a checkout, where
-credentials, runs and virtual environments lie, is never read.
+Only the packages' modules, their few data files and the config with its code are taken. The rest of
+a checkout, where credentials, runs and virtual environments lie, is never read.
 """
 
 import importlib.metadata
@@ -11,6 +11,7 @@ import re
 import sys
 import tomllib
 import zipfile
+from collections.abc import Mapping
 
 from data_pipelines.errors import UserError
 
@@ -66,16 +67,17 @@ def _installed_dependencies(extra: str) -> tuple[list[str], list[str]]:
     return required, [f"{name}=={installed[name].version.partition('+')[0]}" for name in names]
 
 
-def place_config(config: pathlib.Path) -> str:
-    """Returns the name that a config file has in the archive."""
-    shipped = {path.resolve(): name for name, path in package_files().items()}
-    return shipped.get(config.resolve(), f"config/{config.name}")
+def place(config: pathlib.Path, code: Mapping[str, pathlib.Path]) -> dict[str, pathlib.Path]:
+    """Names a config and then its code in the archive. On a host, it finds that beside itself."""
+    ours = package_files()
+    name = next((name for name in ours if ours[name].samefile(config)), f"config/{config.name}")
+    folder = name.rpartition("/")[0]
+    return {name: config} | {f"{folder}/{key}": code[key] for key in code if key not in ours}
 
 
-def pack(accelerator: str, config: pathlib.Path | None) -> bytes:
-    files = package_files()
-    if config:
-        files[place_config(config)] = config
+def pack(accelerator: str, own_files: Mapping[str, pathlib.Path]) -> bytes:
+    """`own_files` come from `place`."""
+    files = {**package_files(), **own_files}
     dependencies = _checkout_dependencies if _is_checkout() else _installed_dependencies
     required, pins = dependencies(accelerator)
     buffer = io.BytesIO()

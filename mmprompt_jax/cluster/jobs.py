@@ -1,10 +1,11 @@
 """Checks a job's command line before any host is called, and spells it out for each worker."""
 
+import logging
 import os
 import pathlib
 import re
 
-from data_pipelines.errors import UserError, suggest
+from data_pipelines.errors import UserError
 from mmprompt_jax.cluster import bundle
 from mmprompt_jax.cluster.known_clusters import Job
 
@@ -26,22 +27,25 @@ def _joined(arguments: list[str]) -> list[str]:
     return joined
 
 
-def _local_config(name: str) -> pathlib.Path | None:
-    """Returns the file to send, or None for the name of a shipped config."""
-    path = pathlib.Path(name).expanduser()
-    if path.is_file():
-        if path.suffix != ".py":
-            raise UserError(f"--config={name} is not a Python file.")
-        return path
-    prefix = "mmprompt_jax/configs/"
-    files = [file.removesuffix(".py") for file in bundle.package_files() if file.startswith(prefix)]
-    shipped = [file.removeprefix(prefix) for file in files]
-    if name.removeprefix("configs/").removesuffix(".py") not in shipped:
-        raise UserError(
-            f"--config={name} is neither a file on this machine nor a shipped config. "
-            + suggest(name, shipped)
+def _own_files(name: str) -> dict[str, pathlib.Path]:
+    """Returns a config's file and then the user's code that it needs, by their names when sent."""
+    from mmprompt_jax.config import code, files  # Not for `--help`.
+
+    name = os.path.expanduser(name)
+    path = files.find_config(name).absolute()
+    if not os.path.isfile(name):  # The name of a shipped config.
+        return {}
+    if path.suffix != ".py":
+        raise UserError(f"--config={name} is not a Python file.")
+    needed = code.imported_by([path], path.parent)
+    try:
+        needed |= files.local_files(name)
+    except Exception as error:  # It may read a file or a variable that only the hosts have.
+        logging.getLogger(__name__).warning(
+            "The config does not run here, so only it and the files that it imports are sent: %s",
+            error,
         )
-    return None
+    return bundle.place(path, needed)
 
 
 def resolve_environment(settings: list[str]) -> dict[str, str]:
@@ -59,8 +63,8 @@ def resolve_environment(settings: list[str]) -> dict[str, str]:
 
 def parse(
     arguments: list[str], environment: list[str], python: str, coordinator: str, split_grid: bool
-) -> tuple[Job, pathlib.Path | None]:
-    """Returns the job, and the config file to send with it."""
+) -> tuple[Job, dict[str, pathlib.Path]]:
+    """Returns the job, and the user's files to send with it."""
     arguments = _joined(arguments)
     flags = {flag: value for flag, _, value in (word.partition("=") for word in arguments[1:])}
     if arguments[0] not in ("train", "sweep"):
@@ -73,17 +77,17 @@ def parse(
     if not re.fullmatch(r"|auto|\S+:\d+", coordinator):
         raise UserError(f"--coordinator takes ADDRESS:PORT or auto, not {coordinator!r}.")
 
-    config = _local_config(flags["--config"])
+    own_files = _own_files(flags["--config"])
     cache_root = resolve_environment(environment).get("MMPROMPT_CACHE", "~/.cache/mmprompt")
     shared_paths = {"--workdir": flags["--workdir"]}
-    # Only the job can evaluate a config, so one that sets its own cache is trusted.
-    config_sets_cache = config and b"cache_dir" in config.read_bytes()
+    # What a config computes may differ on the hosts, so one that sets its own cache is trusted.
+    config_sets_cache = any(b"cache_dir" in path.read_bytes() for path in own_files.values())
     if not split_grid and (flags.get(CACHE_FLAG) or not config_sets_cache):
         shared_paths[CACHE_FLAG] = flags.get(CACHE_FLAG) or f"{cache_root}/data"
     job = Job(
         arguments=arguments,
         workdir=flags["--workdir"],
-        sent_config=bundle.place_config(config) if config else "",
+        sent_config=next(iter(own_files), ""),
         shared_paths=shared_paths,
         data_path=flags.get("--config.data.path", ""),
         environment=environment,
@@ -91,7 +95,7 @@ def parse(
         coordinator=coordinator,
         split_grid=split_grid,
     )
-    return job, config
+    return job, own_files
 
 
 def worker_command(job: Job, folder: str, index: int, count: int) -> list[str]:
@@ -109,10 +113,5 @@ def worker_command(job: Job, folder: str, index: int, count: int) -> list[str]:
 
 
 def process_environment(coordinator: str, index: int, count: int) -> dict[str, str]:
-    if coordinator in ("", "auto"):
-        return {"MMPROMPT_COORDINATOR": coordinator} if coordinator else {}
-    return {
-        "MMPROMPT_COORDINATOR": coordinator,
-        "MMPROMPT_PROCESS_COUNT": str(count),
-        "MMPROMPT_PROCESS_ID": str(index),
-    }
+    values = {"COORDINATOR": coordinator, "PROCESS_COUNT": count, "PROCESS_ID": index}
+    return {f"MMPROMPT_{name}": str(value) for name, value in values.items() if coordinator}

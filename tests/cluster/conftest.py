@@ -12,7 +12,8 @@ import time
 import pytest
 
 from mmprompt_jax.cli import cluster_commands
-from mmprompt_jax.cluster import bundle, worker
+from mmprompt_jax.cluster import bundle, shell, worker
+from tests.cluster.cloud import Cloud
 
 STAND_INS = pathlib.Path(__file__).with_name("stand_ins.py")
 
@@ -21,12 +22,12 @@ class World:
     def __init__(self, root, capsys):
         self.root, self.capsys = root, capsys
         self.config = root / "my config.py"
-        self.config.write_text("def get_config(): ...\n")
-        self.set_cloud(slices={}, outcome={"state": "ACTIVE"}, refusal="", node={})
+        self.config.write_text("from mmprompt_jax import default_config as get_config\n")
+        self.cloud = Cloud(root)
         (root / "calls").touch()
         (root / "bin").mkdir()
         python = os.path.realpath(sys.executable)
-        for name in ["gcloud", "ssh", "uv", "job", "python3"]:
+        for name in ["uv", "job", "python3"]:
             program = root / "bin" / name
             command = shlex.join([python, "-S", *[str(STAND_INS), name] * (name != "python3")])
             program.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
@@ -53,23 +54,14 @@ class World:
         calls = map(json.loads, (self.root / "calls").read_text().splitlines())
         return [call for call in calls if set(words) <= set(call)]
 
-    def cloud(self):
-        return json.loads((self.root / "cloud.json").read_text())
-
     def set_cloud(self, **changes):
-        cloud = self.cloud() if (self.root / "cloud.json").exists() else {}
-        (self.root / "cloud.json").write_text(json.dumps(cloud | changes))
+        vars(self.cloud).update(changes)
 
     def until(self, condition):
         deadline = time.monotonic() + 120
         while not condition():
             assert time.monotonic() < deadline
             time.sleep(0.01)
-
-    def fail_once(self, *calls):
-        """Each is a gcloud command such as `tpu-vm list`, or ACTION-HOST for a call to a host."""
-        for call in calls:
-            (self.root / f"fail-{call}").touch()
 
     def started(self, host):
         """Waits for a stand-in job to start on the host, and returns its record, once."""
@@ -105,6 +97,7 @@ def world(tmp_path, monkeypatch, capsys):
     (tmp_path / "pyproject.toml").write_text("[project]\ndependencies=[]\noptional-dependencies={}")
     monkeypatch.setattr(bundle, "ROOT", tmp_path)
     world = World(tmp_path, capsys)
+    monkeypatch.setattr(shell, "subprocess", world.cloud)
     yield world
     for folder in world.folders():
         worker.stop(folder, "KILL", for_good=True)

@@ -1,6 +1,7 @@
 import io
 import shutil
 import subprocess
+import sys
 import zipfile
 
 import pytest
@@ -37,9 +38,10 @@ def write(root, files):
         (root / name).write_text(text)
 
 
-def packed(config=None):
-    archive = zipfile.ZipFile(io.BytesIO(bundle.pack("tpu", config)))
-    return {name: archive.read(name).decode() for name in archive.namelist()}
+def packed(config):
+    _, own_files = jobs.parse(["train", f"--config={config}", "--workdir=w"], [], "", "", False)
+    archive = zipfile.ZipFile(io.BytesIO(bundle.pack("tpu", own_files)))
+    return {name: archive.read(name).decode(errors="replace") for name in archive.namelist()}
 
 
 def test_a_checkout_sends_its_code_and_nothing_private(root):
@@ -62,6 +64,13 @@ def test_a_checkout_sends_its_code_and_nothing_private(root):
     assert files["constraints.txt"] == "jax==0.10.2\nnumpy==2.4.6 ; python_version < '3.12'"
 
 
+def test_a_config_in_a_checkout_has_its_code_beside_it_and_no_second_copy_of_ours(root):
+    write(root, dict.fromkeys([*CODE, "pyproject.toml", "configs/mine.py", "method.py"], ""))
+    code = {name: root / name for name in ["method.py", *CODE]}
+    placed = bundle.place(root / "configs/mine.py", code)
+    assert list(placed) == ["mmprompt_jax/configs/mine.py", "mmprompt_jax/configs/method.py"]
+
+
 def test_an_installed_wheel_sends_itself_and_the_users_config(root):
     write(root, dict.fromkeys([*CODE, "mmprompt_jax/configs/demo.py", "jax/__init__.py"], "code"))
     write(root, {"work/mine.py": "mine", "work/secrets.py": "SECRET"})
@@ -76,8 +85,56 @@ def test_an_installed_wheel_sends_itself_and_the_users_config(root):
         "jax[tpu]",
     ]
     assert files["constraints.txt"] == "jax==0.10.2"
-    job, config = jobs.parse(["train", "--config=demo", "--workdir=w"], [], "", "", False)
-    assert config is None and "--config=demo" in jobs.worker_command(job, "folder", 0, 1)
+    job, files = jobs.parse(["train", "--config=demo", "--workdir=w"], [], "", "", False)
+    assert not files and "--config=demo" in jobs.worker_command(job, "folder", 0, 1)
+
+
+def test_the_code_that_a_config_imports_or_names_is_sent_and_loads_on_a_host(tmp_path, monkeypatch):
+    config = """
+from mmprompt_jax import default_config, use
+from shared_rates import RATE
+
+def get_config():
+    config = default_config()
+    use(config, "mine", "my_methods.scaled:Scaled")
+    config.mine.rate = RATE
+    return config
+"""
+    method = """
+from mmprompt_jax.models.method import Method
+from .sizes import SIZE
+
+class Scaled(Method):
+    rate: float = 0.0
+    size: int = SIZE
+"""
+    work, host = tmp_path / "work", tmp_path / "host"
+    write(work, {"configs/mine.py": config, "configs/shared_rates.py": "RATE = 0.25"})
+    write(work, {"my_methods/scaled.py": method, "my_methods/sizes.py": "SIZE = 7"})
+    write(work, {"my_methods/__init__.py": "", "configs/secrets.py": "", "my_methods/key.py": ""})
+    monkeypatch.chdir(work)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    files = packed("configs/mine.py")
+    assert {name.removeprefix("config/") for name in files if name.startswith("config/")} == {
+        *("mine.py", "shared_rates.py"),
+        *("my_methods/__init__.py", "my_methods/scaled.py", "my_methods/sizes.py"),
+    }
+
+    write(host / "code", files)
+    shutil.rmtree(work)
+    program = (
+        "import mmprompt_jax as m; c = m.load_config('code/config/mine.py').mine; "
+        "print(c.rate, c.size, m.__file__)"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(host / "code"))
+    output = subprocess.check_output([sys.executable, "-P", "-c", program], cwd=host, text=True)
+    assert output == f"0.25 7 {host}/code/mmprompt_jax/__init__.py\n"
+
+
+def test_a_config_that_runs_only_on_the_hosts_is_sent_with_its_imports(tmp_path, caplog):
+    write(tmp_path, {"mine.py": "import near\nopen('/absent/on/this/machine')", "near.py": ""})
+    assert {"config/mine.py", "config/near.py"} <= packed(tmp_path / "mine.py").keys()
+    assert "does not run here" in caplog.text and "/absent/on" in caplog.text
 
 
 @pytest.mark.skipif(

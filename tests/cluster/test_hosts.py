@@ -4,13 +4,14 @@ import json
 import os
 import shlex
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from data_pipelines.errors import UserError
-from mmprompt_jax.cluster import remote
+from mmprompt_jax.cluster import remote, shell
 
 AWKWARD = """it's a  "run" $(echo x) `echo y`; * \\ é\nnext line"""
 
@@ -92,11 +93,12 @@ def test_a_stopped_job_waits_for_resubmit_which_sends_the_first_code(lab):
     with pytest.raises(UserError, match="was stopped"):
         lab.cluster("wait", "lab", "--resubmit=3")
 
+    original = lab.config.read_text()
     lab.config.write_text("an edit for another run")
     lab.cluster("resubmit", "lab")
     assert [lab.started(host)["arguments"] for host in "ab"] == first
     sent = [path.read_text() for path in lab.root.glob("homes/**/my config.py")]
-    assert sent == ["def get_config(): ...\n"] * 2
+    assert sent == [original] * 2
     assert len(lab.calls("uv", "install")) == 2  # Once on each host.
 
 
@@ -156,18 +158,19 @@ def test_a_split_grid_gives_each_host_a_shard_and_outlives_a_failure(lab):
 
 
 def test_nothing_starts_unless_every_host_is_ready(lab):
-    (lab.root / "down-b").touch()
+    lab.cloud.down.add("b")
     with pytest.raises(UserError, match=r"(?s)worker 1 \(b\).*Connection refused"):
         lab.start("lab")
     assert "unreachable" in lab.cluster("status", "lab") and lab.exit_code == 1
-    (lab.root / "down-b").rename(lab.root / "no-packages")
+    lab.cloud.down.clear()
+    (lab.root / "no-packages").touch()
     with pytest.raises(UserError, match=r"(?s)worker 0.*Failed to fetch the package index"):
         lab.start("lab")
     assert not lab.calls("job")
 
 
 def test_a_host_lost_during_start_is_a_preemption_and_not_a_stop(lab):
-    lab.fail_once("start-b")
+    lab.cloud.fails_once.add("start-b")
     with pytest.raises(UserError, match=r"worker 1 \(b\)"):
         lab.start("lab")
     lab.until_ended("a")
@@ -230,8 +233,8 @@ def test_mistakes_are_explained_before_anything_is_called(lab, arguments, compla
     assert not lab.calls()
 
 
-def test_absent_programs_and_damaged_records_are_explained(lab):
-    (lab.root / "bin" / "ssh").unlink()
+def test_absent_programs_and_damaged_records_are_explained(lab, monkeypatch):
+    monkeypatch.setattr(shell, "subprocess", subprocess)
     with pytest.raises(UserError, match="ssh was not found"):
         lab.cluster("status", "lab")
     next(lab.root.glob("state/**/lab.json")).write_text('{"format_version": 9}')

@@ -59,7 +59,7 @@ def test_nothing_billed_changes_without_a_yes(pod, monkeypatch, reply):
 def test_delete_after_a_yes(pod, monkeypatch):
     answer(monkeypatch, "y\n")
     pod.cluster("delete", "pod")
-    assert pod.cloud()["slices"] == {} and pod.cluster("list") == ""
+    assert pod.cloud.slices == {} and pod.cluster("list") == ""
 
 
 def test_dry_runs_call_nothing_and_change_nothing(pod):
@@ -106,7 +106,7 @@ def test_a_slice_made_elsewhere_is_used_but_never_deleted(world):
         world.cluster(*CREATE, "--yes")
     assert "workers: 2" in world.cluster("add", "pod", "--project=p", "--zone=z", "--internal-ip")
     world.cluster("delete", "pod", "--yes")
-    assert world.calls("ssh", "--internal-ip") and "pod" in world.cloud()["slices"]
+    assert world.calls("ssh", "--internal-ip") and "pod" in world.cloud.slices
 
 
 def test_wait_replaces_a_preempted_slice_and_the_job_finishes(pod):
@@ -132,16 +132,16 @@ def test_wait_outlasts_an_error_in_each_step_of_one_resubmission(pod, monkeypatc
     preempt(pod)
     for host in HOSTS:
         pod.end(host)
-    request = tpu.request
+    request, failing = tpu.request, pod.cloud.fails_once
 
     def request_and_lose_contact(*arguments):
         request(*arguments)
-        pod.fail_once("queued-resources list", "tpu-vm list", "install-pod-0", "start-pod-1")
+        failing.update(["queued-resources list", "tpu-vm list", "install-pod-0", "start-pod-1"])
 
     monkeypatch.setattr(tpu, "request", request_and_lose_contact)
-    pod.fail_once("queued-resources delete", "queued-resources create")
+    failing.update(["queued-resources delete", "queued-resources create"])
     assert "Finished" in pod.cluster("wait", "pod", "--resubmit=1", "--yes")
-    assert not list(pod.root.glob("fail-*"))
+    assert not failing
     assert len(pod.calls("create")) == 3  # The first slice, the failed call and the new slice.
 
 
