@@ -134,7 +134,7 @@ def _check_current(run: Run, resources: "Resources", beside_new: bool) -> None:
             f"The {part} has changed since {run.folder.path} was trained, so its results are out "
             f"of date. Choose another workdir, or go back to the former {part}."
         )
-    if part := beside_new and changed(None, None):
+    if beside_new and (part := changed(None, None)):
         raise UserError(
             f"{run.folder.path} keeps an earlier release's rules for the {part}, so new runs "
             "could not be compared with it. Choose another workdir for the whole sweep."
