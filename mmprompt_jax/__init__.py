@@ -25,11 +25,13 @@ if TYPE_CHECKING:
     from mmprompt_jax.prediction.predictor import load
     from mmprompt_jax.reporting.report import report
     from mmprompt_jax.training.job import train
+    from mmprompt_jax.training.setup import Setup
 
 __all__ = [
     "Context",
     "Method",
     "Range",
+    "Setup",
     "Stopped",
     "Tokens",
     "Tower",
@@ -61,6 +63,7 @@ _HOMES = {
     "report": "reporting.report",
     "sweep": "experiments.runner",
     "train": "training.job",
+    "Setup": "training.setup",
 }
 
 

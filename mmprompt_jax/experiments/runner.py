@@ -68,11 +68,11 @@ class Sweep:
         return "\n".join([*lines, f"{len(lines)} cells in {len(states)} runs."])
 
     def validate(self, resources: "Resources") -> None:
-        from mmprompt_jax.training import job
+        from mmprompt_jax.training import setup
 
         for cell in self.grid.cells:
             try:
-                job.validate(cell.settings, resources)
+                setup.validate(cell.settings, resources)
             except UserError as error:
                 raise UserError(f"In the cell {grids.describe(cell.axes)}: {error}") from None
 

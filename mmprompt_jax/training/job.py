@@ -5,29 +5,24 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 from etils import epath
-from ml_collections import ConfigDict
 
 from data_pipelines import missing
-from data_pipelines.batching.sampler import Sampler
-from data_pipelines.dataset import Dataset, Split, Task
 from data_pipelines.errors import UserError
-from data_pipelines.modalities import templates
 from data_pipelines.store import prepare
 from mmprompt_jax.assembly import assemble
 from mmprompt_jax.assembly.cost import multiply_accumulates
-from mmprompt_jax.assembly.engine import Engine, make_engine
-from mmprompt_jax.assembly.resources import Pretrained, Resources
-from mmprompt_jax.config import Settings, schema, to_settings
+from mmprompt_jax.assembly.engine import Engine
+from mmprompt_jax.assembly.resources import Resources
+from mmprompt_jax.config import schema, to_settings
 from mmprompt_jax.evaluation import evaluate
 from mmprompt_jax.evaluation.forward import Scorer
 from mmprompt_jax.pretrained.parts import Params
-from mmprompt_jax.runs import calibration, lock, masks
+from mmprompt_jax.runs import calibration, lock
 from mmprompt_jax.runs.checkpoints import Checkpoints, Progress
 from mmprompt_jax.runs.folder import (
     CALIBRATION,
@@ -44,107 +39,41 @@ from mmprompt_jax.runs.folder import (
 )
 from mmprompt_jax.runs.trained import TrainedRun, check_backbone, read_tokenizer
 from mmprompt_jax.runs.training_rows import TrainingRows
-from mmprompt_jax.runtime import mesh, processes
-from mmprompt_jax.tasks import scoring
-from mmprompt_jax.tasks.balance import class_weights
+from mmprompt_jax.runtime import processes
 from mmprompt_jax.training import frozen_outputs
 from mmprompt_jax.training.loop import Loop
-from mmprompt_jax.training.monitor import Monitor
+from mmprompt_jax.training.monitor import Monitor, OnMetrics, tagged
+from mmprompt_jax.training.setup import Setup
 from mmprompt_jax.training.step import State, Stepper
 
 logger = logging.getLogger(__name__)
 
 
-def validate(settings: Settings, resources: Resources) -> None:
-    """Refuses impossible settings, having read no weights and no examples."""
-    templates.check_special_tokens(settings.data.template)
-    modalities = prepare.check(settings.data)
-    for split in ("train", "val", "test"):
-        missing.cases_of_type(masks.rule_of(settings, split).type, modalities)
-    assemble.check(settings, resources.pretrained(settings).backbone)
-
-
 def train(
-    config: ConfigDict | Settings | Mapping[str, Any],
+    config: schema.AnyConfig,
     workdir: epath.PathLike,
     resources: Resources | None = None,
+    on_metrics: OnMetrics | None = None,
 ) -> dict[str, Any]:
-    """Trains or resumes a run, tests its best checkpoint and returns what results.json holds."""
+    """Trains or resumes a run, tests its best checkpoint and returns what results.json holds.
+
+    On the first host, `on_metrics(metrics, step)` gets each step's loss and every score.
+    """
     settings, folder = with_absolute_paths(to_settings(config)), RunFolder(workdir)
-    resources = resources or Resources()
     processes.start(settings.runtime)
     folder.check_usable(settings)
-    validate(settings, resources)
-    devices = mesh.make_mesh(settings.runtime.fsdp)
-
+    job = _Job(settings, resources)
     with contextlib.ExitStack() as stack:
-        lock_checks: list[Callable[[], None]] = []
-        processes.on_leader(lambda: lock_checks.append(stack.enter_context(lock.hold(folder))))
-        job = _Job(settings, folder, resources, devices, next(iter(lock_checks), lambda: None))
-        return job.run()
+        checks: list[Callable[[], None]] = []
+        processes.on_leader(lambda: checks.append(stack.enter_context(lock.hold(folder))))
+        job.folder, job.check_lock = folder, next(iter(checks), lambda: None)
+        job.earlier = folder.check_usable(settings)  # Again, now that no other job can write.
+        return job.run(on_metrics if on_metrics and processes.is_leader() else lambda *_: None)
 
 
-@dataclasses.dataclass
-class _Job:
-    settings: Settings
+class _Job(Setup):
     folder: RunFolder
-    resources: Resources
-    devices: jax.sharding.Mesh
     check_lock: Callable[[], None]
-
-    @functools.cached_property
-    def pretrained(self) -> Pretrained:
-        fingerprint = self.earlier.backbone_fingerprint if self.earlier else None
-        return self.resources.pretrained(self.settings, fingerprint)
-
-    @functools.cached_property
-    def earlier(self) -> Manifest | None:
-        return self.folder.check_usable(self.settings)
-
-    @functools.cached_property
-    def dataset(self) -> Dataset:
-        preprocessor = self.pretrained.preprocessor(self.pretrained.tokenizer)
-        if self.earlier:
-            preprocessor = dataclasses.replace(preprocessor, rules=self.earlier.data_rules)
-        return self.resources.dataset(self.settings.data, preprocessor)
-
-    @functools.cached_property
-    def manifest(self) -> Manifest:
-        data, labels = self.dataset, self.dataset.splits["train"].index.labels
-        assert labels is not None
-        names = np.array(missing.case_names(data.modalities))
-        return Manifest(
-            settings=self.settings,
-            task=data.task,
-            modalities=data.modalities,
-            backbone_fingerprint=self.pretrained.fingerprint,
-            data_fingerprint=data.fingerprint,
-            trained_cases=tuple(names[self.sampler.seen(self.steps).any(0)].tolist()),
-            features=data.features,
-            class_weights=class_weights(data.task, labels, self.settings.loss.balance),
-            data_rules=data.rules,
-        )
-
-    @functools.cached_property
-    def engine(self) -> Engine:
-        backbone, tokenizer = self.pretrained.backbone, self.pretrained.tokenizer
-        task, modalities = self.dataset.task, self.dataset.modalities
-        model = assemble.assemble(
-            self.settings, backbone, tokenizer, task, modalities, self.dataset.features
-        )
-        model = dataclasses.replace(model, class_weights=self.manifest.class_weights)
-        return make_engine(model, self.settings.runtime, self.devices)
-
-    @functools.cached_property
-    def sampler(self) -> Sampler:
-        return Sampler(
-            index=self.dataset.splits["train"].index,
-            modalities=self.dataset.modalities,
-            masks=functools.cache(functools.partial(self.cases, "train")),
-            resample=self.settings.missing.resample,
-            batch_size=self.settings.train.batch_size,
-            seed=self.settings.seed,
-        )
 
     @functools.cached_property
     def cost(self) -> dict[str, int]:
@@ -155,16 +84,7 @@ class _Job:
         length = max(round(model.layout.sizes(index, index.cases).lengths.mean()), 2)
         return {"mean_tokens": length, "multiply_accumulates": multiply_accumulates(model, length)}
 
-    @property
-    def steps(self) -> int:
-        steps = self.settings.train.epochs * self.sampler.steps_per_epoch
-        return min(steps, self.settings.train.max_steps or steps)
-
-    def cases(self, split: str, seed: int) -> np.ndarray:
-        index = self.dataset.splits[split].index
-        return masks.cases_of(self.settings, index, self.dataset.modalities, split, seed)
-
-    def run(self) -> dict[str, Any]:
+    def run(self, on_metrics: OnMetrics) -> dict[str, Any]:
         calibration.check(self.settings.calibration, self.dataset.task)
         self._claim_folder()
         manifest = self.manifest
@@ -174,13 +94,11 @@ class _Job:
             logger.info("This run is already finished.")
             return results
 
-        frozen = self.resources.frozen(self.engine, self.pretrained)
+        frozen = self.frozen
         with contextlib.closing(Checkpoints(self.folder, writable=True)) as checkpoints:
-            progress, resumed_from, like = self._fit(checkpoints, frozen)
+            progress, resumed_from, like = self._fit(checkpoints, on_metrics)
         best = assemble.merge(frozen, checkpoints.params(progress.best_step, like))
-        preprocessor = dataclasses.replace(
-            self.pretrained.preprocessor(self.pretrained.tokenizer), rules=manifest.data_rules
-        )
+        preprocessor = dataclasses.replace(self.preprocessor, rules=manifest.data_rules)
         run = TrainedRun(self.folder, manifest, self.engine, best, progress.best_step, preprocessor)
 
         validation = next(v for v in progress.validations if v["step"] == progress.best_step)
@@ -202,6 +120,8 @@ class _Job:
         }
         processes.on_every_host(self.check_lock)
         processes.on_leader(lambda: self.folder.write_json(RESULTS, results))
+        if tests:
+            on_metrics(tagged("test", results["metric"], results["test"]), self.steps)
         return processes.from_leader(self._stored_results)
 
     def _stored_results(self) -> dict[str, Any] | None:
@@ -254,10 +174,10 @@ class _Job:
             if keys := [key for key in first if first[key] != other.get(key)]:
                 raise UserError(f"Processes 0 and {number} differ in {', '.join(keys)}.")
 
-    def _fit(self, checkpoints: Checkpoints, frozen: Params) -> tuple[Progress, int, Params]:
+    def _fit(self, checkpoints: Checkpoints, on_metrics: OnMetrics) -> tuple[Progress, int, Params]:
         """Returns the progress, the step that it was resumed from, and the final parameters."""
-        settings, engine = self.settings, self.engine
-        params = assemble.start_values(engine.model, self.pretrained.weights, settings.seed)
+        settings, engine, frozen = self.settings, self.engine, self.frozen
+        params = self.trainable
         stepper = Stepper.create(engine, settings.optimizer, self.steps, params, frozen)
         *restored, progress = checkpoints.resume(*stepper.state)
         stepper.state = State(*restored)
@@ -289,8 +209,13 @@ class _Job:
 
         # Now, since the first validation comes while the training loader's threads run.
         scorer.warm_up(assemble.merge(frozen, stepper.state.params), val, val_cases)
-        validate = functools.partial(_validate, self.manifest.task, scorer, frozen, val, val_cases)
-        monitor = Monitor(self.folder, progress, self.steps, processes.is_leader(), self.check_lock)
+
+        def validate(params: Params, between: Callable[[], None]) -> dict[str, Any]:
+            logits = scorer.run(assemble.merge(frozen, params), val, val_cases, between=between)
+            return self.summarize("val", logits)
+
+        leads = processes.is_leader()
+        monitor = Monitor(self.folder, progress, self.steps, leads, self.check_lock, on_metrics)
         with contextlib.closing(monitor), stepper.reusing_memory():
             Loop(
                 settings=settings,
@@ -309,21 +234,6 @@ class _Job:
 def _fitted_to(manifest: Manifest) -> tuple[object, ...]:
     """What calibration depends on. The oldest runs did not record their class weights."""
     return manifest.settings.calibration, bool(manifest.class_weights)
-
-
-def _validate(
-    task: Task,
-    scorer: Scorer,
-    frozen: Params,
-    split: Split,
-    cases: np.ndarray,
-    params: Params,
-    between: Callable[[], None],
-) -> dict[str, Any]:
-    model, labels = scorer.engine.model, split.index.labels
-    assert labels is not None
-    logits = scorer.run(assemble.merge(frozen, params), split, cases, between=between)
-    return scoring.summarize(task, model.modalities, logits, labels, cases)
 
 
 def _parameter_counts(trainable: Params, frozen: Params) -> dict[str, int]:

@@ -19,6 +19,12 @@ logger = logging.getLogger(__name__)
 
 FLUSH_SECONDS = 60
 
+OnMetrics = Callable[[dict[str, float], int], object]  # Takes the metrics and the step.
+
+
+def tagged(split: str, metric: str, scores: dict[str, float | None]) -> dict[str, float]:
+    return {f"{split}/{metric}/{case}": x for case, x in scores.items() if x is not None}
+
 
 class Monitor:
     def __init__(
@@ -28,9 +34,10 @@ class Monitor:
         steps: int,
         writes: bool,
         check_lock: Callable[[], None] = lambda: None,
+        on_metrics: OnMetrics = lambda *_: None,
     ):
         self._folder, self._progress, self._writes = folder, progress, writes
-        self._check_lock = check_lock
+        self._check_lock, self._on_metrics = check_lock, on_metrics
         self._events: list[event_pb2.Event] = []
         self._flushed = self._stepped = time.monotonic()
         self._recent_loss: float | None = None
@@ -73,7 +80,7 @@ class Monitor:
                 logger.info("Step %d/%d: %s, %s left", step, self._bar.total, status, left)
 
     def validation(self, step: int, metric: str, scores: dict[str, float | None]) -> None:
-        self._record(step, {f"val/{metric}/{case}": x for case, x in scores.items()})
+        self._record(step, tagged("val", metric, scores))
         shown = "undefined" if scores["all"] is None else f"{scores['all']:.4f}"
         best = " (best so far)" if self._progress.best_step == step else ""
         self._bar.clear()
@@ -100,10 +107,10 @@ class Monitor:
     def close(self) -> None:
         self._bar.close()
 
-    def _record(self, step: int, scalars: dict[str, float | None]) -> None:
+    def _record(self, step: int, scalars: dict[str, float]) -> None:
         if self._writes:
             summary = summary_pb2.Summary()
             for tag, value in scalars.items():
-                if value is not None:
-                    summary.value.add(tag=tag, simple_value=value)
+                summary.value.add(tag=tag, simple_value=value)
+            self._on_metrics(scalars, step)
             self._events.append(event_pb2.Event(wall_time=time.time(), step=step, summary=summary))

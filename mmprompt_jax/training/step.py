@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +43,7 @@ class Report(NamedTuple):
 
 
 def weighted_loss(
-    params: Params, frozen: Params, batch: dict[str, Array], engine: Engine, remat: bool = False
+    params: Params, frozen: Params, batch: Any, engine: Engine, remat: bool = False
 ) -> Float[Array, ""]:
     logits, penalty = engine.apply(merge(frozen, params), batch, remat)
     losses = objectives.loss(engine.model.task, logits, batch["label"], engine.model.class_weights)

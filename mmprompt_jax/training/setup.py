@@ -1,0 +1,187 @@
+"""A config's model, parameters and data: for `train`, or for a loop of your own."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from data_pipelines import missing
+from data_pipelines.batching.batches import MicroBatch
+from data_pipelines.batching.sampler import Sampler
+from data_pipelines.batching.shaping import Shape
+from data_pipelines.dataset import Dataset
+from data_pipelines.errors import UserError
+from data_pipelines.modalities import templates
+from data_pipelines.modalities.preprocess import Preprocessor
+from data_pipelines.store import prepare
+from mmprompt_jax.assembly import assemble
+from mmprompt_jax.assembly.engine import Engine, make_engine
+from mmprompt_jax.assembly.resources import Pretrained, Resources
+from mmprompt_jax.config import Settings, to_settings
+from mmprompt_jax.config.schema import AnyConfig
+from mmprompt_jax.evaluation.forward import Scorer
+from mmprompt_jax.models.context import Batch
+from mmprompt_jax.models.network import Network, Output
+from mmprompt_jax.pretrained.parts import Params
+from mmprompt_jax.runs import masks
+from mmprompt_jax.runs.folder import Manifest, with_absolute_paths
+from mmprompt_jax.runtime import mesh, processes
+from mmprompt_jax.tasks import scoring
+from mmprompt_jax.tasks.balance import class_weights
+from mmprompt_jax.training.step import weighted_loss
+
+
+def validate(settings: Settings, resources: Resources) -> None:
+    """Refuses impossible settings, having read no weights and no examples."""
+    templates.check_special_tokens(settings.data.template)
+    modalities = prepare.check(settings.data)
+    for split in ("train", "val", "test"):
+        missing.cases_of_type(masks.rule_of(settings, split).type, modalities)
+    assemble.check(settings, resources.pretrained(settings).backbone)
+
+
+class Setup:
+    """Each part is made when it is first used."""
+
+    def __init__(self, config: AnyConfig, resources: Resources | None = None):
+        self.settings = with_absolute_paths(to_settings(config))
+        self.resources = resources or Resources()
+        processes.start(self.settings.runtime)
+        validate(self.settings, self.resources)
+        self.devices = mesh.make_mesh(self.settings.runtime.fsdp)
+        self.earlier: Manifest | None = None  # Of the run to go on with, whose rules then hold.
+
+    @property
+    def module(self) -> Network:
+        return self.engine.model.module
+
+    @property
+    def frozen(self) -> Params:
+        """On the devices. Pass it to a compiled function, which would otherwise embed it."""
+        return self.resources.frozen(self.engine, self.pretrained)
+
+    @functools.cached_property
+    def trainable(self) -> Params:
+        """The starting values, on the host."""
+        params = self.unprepared
+        for name, method in self.engine.model.methods.items():
+            if name in params:
+                params = params | {name: method.prepare(params[name], self)}
+        return params
+
+    @functools.cached_property
+    def unprepared(self) -> Params:
+        """The same before any method's `prepare` has gone through the data."""
+        return assemble.start_values(self.engine.model, self.pretrained.weights, self.settings.seed)
+
+    def apply(self, trainable: Params, frozen: Params, batch: Batch) -> Output:
+        """Runs the module at the device's precision, with dropout on training batches."""
+        return self.engine.apply(assemble.merge(frozen, trainable), dict(batch))
+
+    def loss(self, trainable: Params, frozen: Params, batch: Batch) -> Float[Array, ""]:
+        """Returns the mean training loss of a batch."""
+        return weighted_loss(trainable, frozen, batch, self.engine)
+
+    def batches(self, epochs: int = 1) -> Iterator[Batch]:
+        """Yields the training batches that `train` would, each whole and on the devices.
+
+        Rows that only fill a batch have the `weight` 0. Lengths are rounded up to a power of two.
+        """
+        split, layout = self.dataset.splits["train"], self.engine.model.layout
+        rows = math.ceil(self.settings.train.batch_size / self.devices.size) * self.devices.size
+
+        def whole_batches() -> Iterator[MicroBatch]:
+            for epoch in range(epochs):
+                cases = self.sampler.cases(epoch)
+                lengths = layout.sizes(split.index, cases).lengths.clip(min=1)
+                first = epoch * self.sampler.steps_per_epoch
+                for step, own in enumerate(self.sampler.batches(epoch), first):
+                    length = 2 ** math.ceil(math.log2(lengths[own].max()))
+                    shape = Shape(missing.COMPLETE, rows, min(length, int(lengths.max())))
+                    yield MicroBatch(
+                        shape, own, cases[own], 1 / len(own), (self.settings.seed, step)
+                    )
+
+        return (batch for _, batch in self.engine.load(split, whole_batches))
+
+    def score(self, trainable: Params, split: str = "val") -> dict[str, float | None]:
+        """Returns the main metric on all of a split, and on each case, under its missing rule."""
+        examples, cases = self.dataset.splits[split], self.cases(split, self.settings.seed)
+        params = assemble.merge(self.frozen, mesh.place_state(trainable, self.devices))
+        logits = Scorer.for_splits(self.engine, [examples]).run(params, examples, cases)
+        return self.summarize(split, logits)["scores"]
+
+    def summarize(self, split: str, logits: Float[np.ndarray, "N C"]) -> dict[str, Any]:
+        labels, cases = (
+            self.dataset.splits[split].index.labels,
+            self.cases(split, self.settings.seed),
+        )
+        if labels is None:
+            raise UserError(prepare.unlabelled_help(self.settings.data, split))
+        return scoring.summarize(self.manifest.task, self.dataset.modalities, logits, labels, cases)
+
+    def cases(self, split: str, seed: int) -> Int[np.ndarray, "N"]:
+        index = self.dataset.splits[split].index
+        return masks.cases_of(self.settings, index, self.dataset.modalities, split, seed)
+
+    @functools.cached_property
+    def pretrained(self) -> Pretrained:
+        fingerprint = self.earlier.backbone_fingerprint if self.earlier else None
+        return self.resources.pretrained(self.settings, fingerprint)
+
+    @functools.cached_property
+    def preprocessor(self) -> Preprocessor:
+        preprocessor = self.pretrained.preprocessor(self.pretrained.tokenizer)
+        rules = self.earlier.data_rules if self.earlier else None
+        return dataclasses.replace(preprocessor, rules=rules)
+
+    @functools.cached_property
+    def dataset(self) -> Dataset:
+        return self.resources.dataset(self.settings.data, self.preprocessor)
+
+    @functools.cached_property
+    def manifest(self) -> Manifest:
+        data, labels = self.dataset, self.dataset.splits["train"].index.labels
+        assert labels is not None
+        names = np.array(missing.case_names(data.modalities))
+        return Manifest(
+            settings=self.settings,
+            task=data.task,
+            modalities=data.modalities,
+            backbone_fingerprint=self.pretrained.fingerprint,
+            data_fingerprint=data.fingerprint,
+            trained_cases=tuple(names[self.sampler.seen(self.steps).any(0)].tolist()),
+            features=data.features,
+            class_weights=class_weights(data.task, labels, self.settings.loss.balance),
+            data_rules=data.rules,
+        )
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        backbone, tokenizer = self.pretrained.backbone, self.pretrained.tokenizer
+        task, modalities = self.dataset.task, self.dataset.modalities
+        model = assemble.assemble(
+            self.settings, backbone, tokenizer, task, modalities, self.dataset.features
+        )
+        model = dataclasses.replace(model, class_weights=self.manifest.class_weights)
+        return make_engine(model, self.settings.runtime, self.devices)
+
+    @functools.cached_property
+    def sampler(self) -> Sampler:
+        return Sampler(
+            index=self.dataset.splits["train"].index,
+            modalities=self.dataset.modalities,
+            masks=functools.cache(functools.partial(self.cases, "train")),
+            resample=self.settings.missing.resample,
+            batch_size=self.settings.train.batch_size,
+            seed=self.settings.seed,
+        )
+
+    @property
+    def steps(self) -> int:
+        steps = self.settings.train.epochs * self.sampler.steps_per_epoch
+        return min(steps, self.settings.train.max_steps or steps)
