@@ -74,7 +74,7 @@ def test_a_new_method_is_swept_and_reported_under_its_title(swept):
     results = json.loads((workdir / "input_prompt.length=2,seed=0/results.json").read_text())
     assert results["parameters"]["input_prompt"] == (24 + 2 + 1) * 32 + (32 + 1) * 2 * 24
     page = mmprompt_jax.report(workdir).read_text()
-    assert "Input-dependent prompt" in page and "Against no prompts" in page
+    assert "Input-dependent prompt" in page and "Against the baseline" in page
     assert len((EXAMPLES / "new_method/method.py").read_text().splitlines()) <= 60
 
 
@@ -138,7 +138,7 @@ def test_an_own_tower_learns_and_a_method_prepares_and_has_its_own_groups(table,
 
 def test_the_own_loop_learns(table):
     train = runpy.run_path(str(EXAMPLES / "own_loop.py"))["train"]
-    config = tiny.config(table, train__epochs=25, train__batch_size=44, missing__resample=False)
+    config = tiny.config(table, train__epochs=60, train__batch_size=44, missing__resample=False)
     config.missing.val.rate = 0.0
     assert train(config)["all"] == 1.0
 

@@ -71,13 +71,7 @@ class Key:
 @functools.cache  # A sweep asks thousands of times.
 def keys_of(owner: type, prefix: str) -> dict[str, Key]:
     """Returns a key for each field of a dataclass, and for those of the dataclasses in it."""
-    found = {}
-    hints = {}
-    for base in reversed(owner.__mro__):  # Flax's own annotations cannot be evaluated.
-        if not base.__module__.startswith("flax."):
-            own = {k: x for k, x in vars(base).get("__annotations__", {}).items() if k != "parent"}
-            stand_in = type("Hints", (), {"__annotations__": own, "__module__": base.__module__})
-            hints |= typing.get_type_hints(stand_in, include_extras=True)
+    found, hints = {}, typing.get_type_hints(owner, include_extras=True)
     for field in dataclasses.fields(owner):
         name = prefix + field.name
         if field.name in ("parent", "name") and hasattr(owner, "scope"):  # A Flax module's own.

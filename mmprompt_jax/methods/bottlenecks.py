@@ -23,11 +23,9 @@ class Bottlenecks(Method):
     title = "Adapters"
     tree: ClassVar[str] = "adapters"
 
-    @nn.nowrap
     def applies(self, settings: Settings) -> bool:
         return has_language_model(settings, self != Bottlenecks()) and self.adapter_factor > 0
 
-    @nn.nowrap
     def group(self, path: Path) -> str:
         return "adapters"
 

@@ -15,11 +15,9 @@ class Concatenation(FrameReader):
 
     title = "Concatenation"
 
-    @nn.nowrap
     def applies(self, settings: Settings) -> bool:
         return has_language_model(settings, is_asked_for=True)
 
-    @nn.nowrap
     def added_tokens(self, encoder: str, problem: Problem) -> int:
         return sum(x.frames for x in problem.features)
 

@@ -21,7 +21,6 @@ class EnlargedHead(Method):
     tree: ClassVar[str] = "enlarged_head"
     also_reads: ClassVar[tuple[str, ...]] = ("prompt",)
 
-    @nn.nowrap
     def applies(self, settings: Settings) -> bool:
         if self.enlarged and settings.data.template:
             raise UserError("head.enlarged is for image-text models, so not with data.template.")
@@ -29,11 +28,9 @@ class EnlargedHead(Method):
             raise UserError("head.enlarged replaces the prompts: set prompt.kind=none with it.")
         return self.enlarged
 
-    @nn.nowrap
     def check(self, encoders: Mapping[str, EncoderSpec], settings: Settings) -> None:
         _replaced(settings).check(encoders, settings)
 
-    @nn.nowrap
     def head(self, head: nn.Module, problem: Problem, settings: Settings) -> nn.Module:
         shapes = map(_replaced(settings).shape, problem.encoders.values())
         # A hidden unit has a weight for each input and class, a bias, and a LayerNorm's two.

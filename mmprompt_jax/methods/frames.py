@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Any, ClassVar, Literal
 
-from flax import linen as nn
-
 from data_pipelines.batching.collate import Layout
 from data_pipelines.errors import UserError
 from data_pipelines.modalities.features import needs_standardizing
@@ -31,12 +29,10 @@ class FrameReader(Method):
 
     tree: ClassVar[str] = "fusion"
 
-    @nn.nowrap
     def group(self, path: Path) -> str:
         """Matrices want a lower rate than prompts and gates."""
         return "prompts" if path[0] in ("prompts", "gates") else "adapters"
 
-    @nn.nowrap
     def layout(self, layout: Any, problem: Problem) -> Layout:
         rows, longest = self.added_tokens("text", problem), problem.encoders["text"].longest
         if longest and rows + layout.max_text_length > longest:
@@ -49,12 +45,10 @@ class FrameReader(Method):
         names = tuple(x.name for x in problem.features if wanted and wanted(x))
         return dataclasses.replace(layout, standardized=names)
 
-    @nn.nowrap
     def in_order(self, name: str, frames: Tokens) -> Tokens:
         positions = self.param(f"{name}_positions", normal, frames.states.shape[1:])
         return frames.replace(states=frames.states + positions)
 
-    @nn.nowrap
     def projected(self, name: str, frames: Tokens, width: int) -> Tokens:
         linear = NewLinear(name=f"{name}_input")(frames.states.shape[-1], width)
         return frames.replace(states=linear(frames.states))

@@ -20,11 +20,9 @@ class Lora(Method):
 
     title = "LoRA"
 
-    @nn.nowrap
     def applies(self, settings: Settings) -> bool:
         return self.rank > 0
 
-    @nn.nowrap
     def group(self, path: Path) -> str:
         return "adapters"
 

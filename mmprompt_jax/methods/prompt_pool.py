@@ -26,7 +26,6 @@ class PromptPool(Prompts):
     def title(self) -> str:
         return f"{super().title} pool"
 
-    @nn.nowrap
     def applies(self, settings: Settings) -> bool:
         step = self.pool_picks * (2 if self.kind == "attention" else 1)
         if self.kind != "none" and (self.pool_picks > self.pool_size or self.length % step):

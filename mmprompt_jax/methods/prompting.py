@@ -6,7 +6,6 @@ from typing import Annotated, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
-from flax import linen as nn
 from jaxtyping import Array, Float
 
 from data_pipelines.errors import UserError
@@ -41,33 +40,27 @@ class Prompts(Method):
     def title(self) -> str:
         return f"{self.kind.capitalize()}-level"
 
-    @nn.nowrap
     def applies(self, settings: Settings) -> bool:
         return self.kind != "none"
 
-    @nn.nowrap
     def check(self, encoders: Mapping[str, EncoderSpec], settings: Settings) -> None:
         for spec in encoders.values():
             self.layers(spec)
 
-    @nn.nowrap
     def added_tokens(self, encoder: str, problem: Problem) -> int:
         """Input-level prompts stay in the sequence, so this is a mean over the layers."""
         spec = problem.encoders[encoder]
         rows = sum(spec.depth - n for n in self.layers(spec)) * self.length
         return math.ceil(rows / spec.depth) * (self.kind == "input")
 
-    @nn.nowrap
     def layers(self, spec: EncoderSpec) -> range:
         return layer_range("prompt", self.first_layer, self.last_layer, spec.depth, spec.depth - 1)
 
-    @nn.nowrap
     def shape(self, spec: EncoderSpec) -> tuple[int, int, int]:
         """Returns layers, rows and width. An odd attention-level length gains a row, to halve."""
         rows = self.length + self.length % 2 * (self.kind == "attention")
         return len(self.layers(spec)), rows, spec.width
 
-    @nn.nowrap
     def attach(self, prompts: Float[Array, "B layers L D"], spec: EncoderSpec) -> dict[int, Tuning]:
         """Hands each prompted layer its prompt: as tokens, or half as keys and half as values."""
 
@@ -85,7 +78,6 @@ class PromptTable(Prompts):
 
     start: Literal["paper", "normal"] = "paper"  # Zeros with a row of ones, or normal(0, 0.02).
 
-    @nn.nowrap
     def start_values(self, key: Array, shape: tuple[int, ...]) -> Float[Array, "K layers L D"]:
         if self.start == "normal":
             return normal(key, shape)

@@ -37,20 +37,16 @@ class Querying(FrameReader):
     def title(self) -> str:
         return "Querying" + " by attention" * (self.kind == "attention")
 
-    @nn.nowrap
     def applies(self, settings: Settings) -> bool:
         return has_language_model(settings, self != Querying()) and self.kind != "none"
 
-    @nn.nowrap
     def check(self, encoders: Mapping[str, EncoderSpec], settings: Settings) -> None:
         self.layers(encoders["text"])
 
-    @nn.nowrap
     def layers(self, spec: EncoderSpec) -> range:
         """The last layer is ruled out, since the text reads a resampler's result in the next."""
         return layer_range("query", self.first_layer, self.last_layer, spec.depth, spec.depth - 2)
 
-    @nn.nowrap
     def added_tokens(self, encoder: str, problem: Problem) -> int:
         return len(problem.features) * self.length
 
@@ -79,7 +75,6 @@ class Querying(FrameReader):
             for layer, own_gates, *own_readers in zip(layers, gates, *readers, strict=True)
         }
 
-    @nn.nowrap
     def _readers(self, name: str, frames: Tokens, spec: EncoderSpec) -> list[Partial]:
         """Returns, for each layer, the function from a prompt's rows to what they find."""
         layers, width, channels = self.layers(spec), spec.width, frames.states.shape[-1]

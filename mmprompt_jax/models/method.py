@@ -28,46 +28,37 @@ class Method(nn.Module):
         """What reports call it."""
         return type(self).__name__
 
-    @nn.nowrap
     def applies(self, settings: Settings) -> bool:
         """Whether it is on. It may raise a `UserError` for settings that contradict it."""
         return True
 
-    @nn.nowrap
     def check(self, encoders: Mapping[str, EncoderSpec], settings: Settings) -> None:
         """Refuses a backbone that it cannot adapt, before any data is read."""
 
-    @nn.nowrap
     def added_tokens(self, encoder: str, problem: Problem) -> int:
         """Returns how much longer it makes an encoder's sequence, for planning batches."""
         return 0
 
-    @nn.nowrap
     def layout(self, layout: Layout, problem: Problem) -> Layout:
         """Returns how examples are to become arrays."""
         return layout
 
-    @nn.nowrap
     def head(self, head: nn.Module, problem: Problem, settings: Settings) -> nn.Module:
         """Returns the module that maps `(features, context)` to logits."""
         return head
 
-    @nn.nowrap
     def groups(self) -> Mapping[str, GroupSettings]:
         """Returns optimiser groups of its own, beside those under `optimizer.*`."""
         return {}
 
-    @nn.nowrap
     def group(self, path: Path) -> str:
         """Returns the optimiser group of one of its parameters, or "fixed" if it never trains."""
         return "prompts"
 
-    @nn.nowrap
     def unfreezes(self, path: Path) -> str | None:
         """Returns the group of a parameter of the backbone, if it wants that one trained."""
         return None
 
-    @nn.nowrap
     def prepare(self, params: dict[str, Any], setup: Any) -> dict[str, Any]:
         """Returns its first parameters, for which it may go through `setup.batches()`."""
         return params
