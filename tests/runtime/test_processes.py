@@ -174,14 +174,14 @@ def cooperate(table, folder):
     with contextlib.closing(Checkpoints(RunFolder(folder / "saved"), writable=True)) as saved:
         for step in 1, 2:
             saved.save(state(step), state(step), Progress(step))
-    restore = ocp.StandardCheckpointHandler.restore
+    restore = ocp.PyTreeCheckpointHandler.restore
 
     def fail_on_one_host(handler, path, **keywords):  # As when only its own shard is damaged.
         if number == 1 and path.parent.name == "2":
             raise ValueError("unreadable")
         return restore(handler, path, **keywords)
 
-    with mock.patch.object(ocp.StandardCheckpointHandler, "restore", fail_on_one_host):
+    with mock.patch.object(ocp.PyTreeCheckpointHandler, "restore", fail_on_one_host):
         saved = Checkpoints(RunFolder(folder / "saved"), writable=True)
         params, _, progress = saved.resume(state(0), state(0))
     forks.note("resumed", [progress.step, np.asarray(params["w"]).tolist()])
