@@ -23,6 +23,12 @@ class Method(nn.Module):
     tree: ClassVar[str] = ""  # Its name among the parameters; by default that of its section.
     also_reads: ClassVar[tuple[str, ...]] = ()  # Other sections whose settings matter to it.
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        # These run outside any forward pass, where Flax would refuse a module that they make.
+        for name in vars(cls).keys() & ("applies", "check", "layout", "head", "prepare"):
+            nn.nowrap(vars(cls)[name])
+        super().__init_subclass__(**options)
+
     @property
     def title(self) -> str:
         """What reports call it."""
