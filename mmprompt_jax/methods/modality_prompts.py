@@ -30,7 +30,7 @@ class ModalityPrompts(PromptTable):
         spec, count = context.problem.encoders[encoder], len(context.problem.modalities)
         table = self.param(encoder, self.start_values, (count, *self.shape(spec)))
         context.add_loss(self.orthogonality * overlap(table))
-        return self.attach(mix(context.present.astype(table.dtype), table), spec)
+        return self.attach(mix(context.present.astype(jnp.float32), table), spec)
 
 
 def overlap(table: Float[Array, "modalities layers L D"]) -> Float[Array, ""]:
