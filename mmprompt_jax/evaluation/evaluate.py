@@ -157,14 +157,15 @@ def results(
     run: TrainedRun, dataset: Dataset, summaries: Mapping[str, dict[str, Any]]
 ) -> dict[str, Any]:
     manifest, training = run.manifest, TrainingRows.load(run.folder)
-    if training is None and manifest.data_fingerprint == dataset.fingerprint:
+    is_own = manifest.data_fingerprint == dataset.fingerprint
+    if training is None and is_own:
         training = TrainingRows.of(dataset)
     found: dict[str, Any] = {"metric": manifest.task.metric}
     for split, summary in summaries.items():
         caveats: dict[str, Any] = {"seen_in_training": None}
         if training:
-            index = _index(manifest, dataset, split)
-            caveats = training.compare(manifest.task, index, dataset.content_keys(split))
+            index, keys = _index(manifest, dataset, split), dataset.content_keys(split)
+            caveats = training.compare(manifest.task, index, keys, is_own and split == "val")
         for key, value in scoring.as_results(split, summary | caveats).items():
             found[key] = found.get(key, {}) | value
     return found | {

@@ -1,15 +1,14 @@
 """What a run remembers of its training rows, to qualify a score without them at hand."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, UInt64
+from jaxtyping import Float
 from scipy import special
 
 from data_pipelines import missing
-from data_pipelines.dataset import Dataset, Index, Task
+from data_pipelines.dataset import ContentKeys, Dataset, Index, Task
 from data_pipelines.store import duplicates
 from mmprompt_jax.runs.folder import TRAINING_ROWS, RunFolder
 from mmprompt_jax.tasks import metrics
@@ -20,20 +19,25 @@ LEAST_GAIN = 0.01  # In the main metric; for a regression, in the labels' spread
 
 @dataclasses.dataclass(frozen=True)
 class TrainingRows:
-    keys: Mapping[str, UInt64[np.ndarray, "N"]]  # Of each modality's content.
+    # Of train, and then of val, which chose the checkpoint.
+    keys: ContentKeys
+    train_size: int
     guesses: Float[np.ndarray, "K+1 C"]  # See `guesses_by_case`.
 
     @classmethod
     def of(cls, dataset: Dataset) -> "TrainingRows":
         index, cases = dataset.splits["train"].index, missing.case_count(dataset.modalities)
-        return cls(dataset.content_keys("train"), guesses_by_case(dataset.task, index, cases))
+        train, val = dataset.content_keys("train"), dataset.content_keys("val")
+        keys = {name: np.concatenate([train[name], val[name]]) for name in train}
+        return cls(keys, len(index), guesses_by_case(dataset.task, index, cases))
 
     def compare(
-        self, task: Task, index: Index, keys: Mapping[str, UInt64[np.ndarray, "N"]]
+        self, task: Task, index: Index, keys: ContentKeys, is_own_val: bool = False
     ) -> dict[str, Any]:
         """Returns a split's "seen_in_training" and, if that predicts the label, "case_alone"."""
         assert index.labels is not None
-        found: dict[str, Any] = {"seen_in_training": int(duplicates.seen(self.keys, keys).sum())}
+        known = {k: x[: self.train_size] for k, x in self.keys.items()} if is_own_val else self.keys
+        found: dict[str, Any] = {"seen_in_training": int(duplicates.seen(known, keys).sum())}
         score, baseline = (
             metrics.scores(task, self.guesses[rows], index.labels)[task.metric]
             for rows in (index.cases, np.full(len(index), -1))
@@ -46,15 +50,15 @@ class TrainingRows:
 
     def save(self, folder: RunFolder) -> None:
         keys = {f"keys/{name}": x for name, x in self.keys.items()}
-        folder.write_arrays(TRAINING_ROWS, {"guesses": self.guesses, **keys})
+        folder.write_arrays(TRAINING_ROWS, vars(self) | {"keys": list(self.keys)} | keys)
 
     @classmethod
     def load(cls, folder: RunFolder) -> "TrainingRows | None":
         if not folder.has(TRAINING_ROWS):
             return None
         stored = folder.read_arrays(TRAINING_ROWS, "repeat the run's train command")
-        guesses = stored.pop("guesses")
-        return cls({name.removeprefix("keys/"): x for name, x in stored.items()}, guesses)
+        keys = {name: stored[f"keys/{name}"] for name in stored["keys"].tolist()}
+        return cls(keys, int(stored["train_size"]), stored["guesses"])
 
 
 def guesses_by_case(task: Task, index: Index, cases: int) -> Float[np.ndarray, "K+1 C"]:

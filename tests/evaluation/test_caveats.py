@@ -39,7 +39,9 @@ def test_caveats_stand_in_the_output_the_results_and_the_report(
         row[1:3] = (row[1], "") if row[3] == "farm" else ("", " ".join([row[3], *words]))
     write(data / "train.csv", [header, *rows[:30]])
     write(data / "val.csv", [header, *rows[30:35]])
-    copies = [[f"copy{n}", row[1], row[2].upper(), row[3]] for n, row in enumerate(rows[:3])]
+    copies = [
+        [f"copy{n}", row[1], row[2].upper(), row[3]] for n, row in enumerate([*rows[:2], rows[32]])
+    ]
     write(data / "test.csv", [header, *copies, *rows[35:]])
 
     assert main.run(["train", f"--workdir={run}", *tiny.flags(data, train__epochs=1)]) == 0
@@ -91,7 +93,7 @@ def test_the_case_is_said_to_predict_the_label_only_where_it_does(task):
         cases = np.where(rng.random(300) < tie, 5 * numbers, rng.integers(7, size=300))
         index = dataclasses.replace(blank, cases=cases, labels=labels)
         keys = {"text": np.zeros(300, np.uint64)}
-        rows = TrainingRows(keys, guesses_by_case(task, index, 7))
+        rows = TrainingRows(keys, 300, guesses_by_case(task, index, 7))
         return rows.compare(task, index, keys).get("case_alone")
 
     assert case_alone(0, tie=1)["score"] == pytest.approx(int(task.metric != "mae"), abs=1e-9)
