@@ -62,10 +62,12 @@ class Predictor:
         self.run = run
         self.classes = objectives.class_names(run.manifest.task)
         self._unwarned = set(run.manifest.untrained_cases)
-        if run.manifest.settings.loss.balance and not run.manifest.class_weights:
+        fitted, settings = run.calibration, run.manifest.settings
+        is_misfit = settings.calibration.temperatures and fitted and not fitted.checkpoint
+        if settings.loss.balance and (is_misfit or not run.manifest.class_weights):
             logger.warning(
-                "This run did not record its class weights, so rare classes' probabilities are "
-                "too high. Repeat its train command, which records them and trains nothing."
+                "This run did not record its class weights, so its probabilities are skewed. "
+                "Repeat its train command, which mends that and trains nothing."
             )
 
     def predict(

@@ -11,6 +11,7 @@ import tokenizers
 
 from data_pipelines.errors import UserError
 from data_pipelines.modalities.preprocess import Preprocessor
+from data_pipelines.store import prepare
 from mmprompt_jax.assembly import assemble
 from mmprompt_jax.assembly.engine import Engine, make_engine
 from mmprompt_jax.assembly.resources import Pretrained, Resources
@@ -28,6 +29,7 @@ from mmprompt_jax.runs.folder import (
     with_absolute_paths,
 )
 from mmprompt_jax.runtime import mesh
+from mmprompt_jax.tasks.balance import class_weights
 
 _MODEL_DATA_KEYS = (
     "data.max_text_length",
@@ -87,6 +89,7 @@ def open_run(
     settings = manifest.settings
     if not folder.has_checkpoint():
         raise UserError(f"{folder.path} has no checkpoint yet.")
+    manifest = _with_class_weights(manifest)
     pretrained = resources.pretrained(settings, manifest.backbone_fingerprint)
     check_backbone(manifest, pretrained, folder)
     tokenizer = read_tokenizer(folder)
@@ -106,6 +109,18 @@ def open_run(
     return TrainedRun(
         folder, manifest, engine, params, step, preprocessor, Calibration.load(folder)
     )
+
+
+def _with_class_weights(manifest: Manifest) -> Manifest:
+    """The oldest runs did not record them, but their prepared data may still be there."""
+    power, data = manifest.settings.loss.balance, manifest.settings.data
+    if not power or manifest.class_weights:
+        return manifest
+    if (dataset := prepare.find(data, manifest.data_fingerprint)) is None:
+        return manifest
+    labels = dataset.splits["train"].index.labels
+    assert labels is not None
+    return dataclasses.replace(manifest, class_weights=class_weights(manifest.task, labels, power))
 
 
 def read_tokenizer(folder: RunFolder) -> tokenizers.Tokenizer:

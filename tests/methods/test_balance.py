@@ -83,11 +83,12 @@ def test_training_takes_the_weighted_loss_and_validation_the_plain_one(table, tm
     assert (trained, plain) == pytest.approx((by_class, losses.mean()), rel=1e-5)
     assert abs(trained - plain) > 1e-3
 
-    # The weights are with the run, and one that lacks them gets them by being resumed.
+    # The weights are with the run, and one that lacks them finds or regains them.
     weights = class_weights(THREE_CLASSES, labels, 1.0)
     manifest = json.loads((tmp_path / "run/config.json").read_text())
     assert manifest.pop("class_weights") == list(weights)
     (tmp_path / "run/config.json").write_text(json.dumps(manifest))
+    assert mmprompt_jax.load(tmp_path / "run").run.manifest.class_weights == weights
     mmprompt_jax.train(tiny.config(data, loss__balance=1.0, **still), tmp_path / "run")
     assert RunFolder(tmp_path / "run").read_manifest().class_weights == weights
 
