@@ -73,7 +73,7 @@ def default_keys() -> dict[str, Key]:
 
 def user_keys(values: Mapping[str, Any]) -> dict[str, Key]:
     """Those of a class that is not imported are known only by the values that they have."""
-    found = {}
+    found: dict[str, Key] = {}
     for section in _user_sections(values):
         prefix = f"{section}."
         if owner := code.loaded(values[f"{prefix}use"], values.get(f"{prefix}sha256", "")):

@@ -143,9 +143,9 @@ class _Job(Setup):
 
         def write() -> None:
             self.check_lock()
-            if self.folder.has(MANIFEST) and not self.folder.has_checkpoint():
+            if self.folder.has(MANIFEST) and not earlier:
                 self.folder.remove_derived((*DERIVED, HISTORY))
-            elif earlier and _fitted_to(earlier) != _fitted_to(self.manifest):
+            elif earlier and self.folder.has_checkpoint() and _refits(earlier, self.manifest):
                 self.folder.remove_derived((RESULTS, CALIBRATION))
             self.folder.write_manifest(self.manifest)
             if not (earlier and self.folder.has(TRAINING_ROWS)):
@@ -231,9 +231,10 @@ class _Job(Setup):
         return progress, resumed_from, stepper.state.params
 
 
-def _fitted_to(manifest: Manifest) -> tuple[object, ...]:
-    """What calibration depends on. The oldest runs did not record their class weights."""
-    return manifest.settings.calibration, bool(manifest.class_weights)
+def _refits(earlier: Manifest, now: Manifest) -> bool:
+    """Whether calibration is out of date. The oldest runs did not record their class weights."""
+    old, new = ((x.settings.calibration, bool(x.class_weights)) for x in (earlier, now))
+    return old != new
 
 
 def _parameter_counts(trainable: Params, frozen: Params) -> dict[str, int]:

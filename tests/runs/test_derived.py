@@ -48,6 +48,13 @@ def test_a_retrained_run_keeps_nothing_of_the_former_model(run, table):
     assert [x.name for x in (run / "tables").iterdir()] == ["mine.md"]
 
 
+def test_results_outlive_checkpoints_that_were_deleted_to_save_room(run, table):
+    before = json.loads((run / "results.json").read_text())
+    shutil.rmtree(run / "checkpoints")
+    assert mmprompt_jax.train(tiny.config(table), run) == before
+    assert (run / "report.html").exists() and not (run / "checkpoints").exists()
+
+
 def test_other_parameters_at_the_same_step_are_scored_anew(run, table):
     former = mmprompt_jax.load(run).run
     params = jax.tree.map(lambda x: -x, former.engine.model.split(former.params)[0])
