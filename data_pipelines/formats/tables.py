@@ -30,9 +30,15 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _COLUMNAR = (".parquet", ".arrow")
 _HEADER_SEARCH_LINES = 50
 _ROWS_AT_ONCE = 64  # Few, since they may hold images.
-_parse_json = functools.partial(json.loads, parse_int=str, parse_float=str)  # 1.10 stays so.
 
 _Grid = Iterable[tuple[str, Sequence[Any]]]  # Each row's place and cells.
+
+
+class JsonNumber(str):
+    """As it was written, so that 1.10 stays so. Its point is known to be a decimal one."""
+
+
+_parse_json = functools.partial(json.loads, parse_int=str, parse_float=JsonNumber)
 
 
 @dataclasses.dataclass(frozen=True)
