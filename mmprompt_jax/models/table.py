@@ -1,0 +1,31 @@
+"""The tower of a table. Nothing pretrained knows a user's columns, so all of it trains."""
+
+import jax.numpy as jnp
+from flax import linen as nn
+
+from mmprompt_jax.models.context import Context
+from mmprompt_jax.models.encoder import gelu
+from mmprompt_jax.models.tokens import Tokens
+from mmprompt_jax.models.towers import Tower
+
+
+class TableTower(Tower):
+    """Reads `numbers` and `codes`, both [B, columns]. The code 0 is no category."""
+
+    categories: int  # Of all columns together.
+    features: int = 64
+
+    @property
+    def width(self) -> int:
+        return self.features
+
+    @nn.compact
+    def __call__(self, modality: str, context: Context) -> Tokens:
+        numbers, codes = (context.batch[modality][key] for key in ("numbers", "codes"))
+        small, unit = nn.initializers.normal(numbers.shape[1] ** -0.5), nn.initializers.normal(1)
+        vectors = self.param("categories", small, (1 + self.categories, self.width))
+        # Towers' outputs are scaled to one size. Without a bias, that would lose a number's size.
+        x = nn.Dense(self.width, kernel_init=small, bias_init=unit, name="numbers")(numbers)
+        x += jnp.where(codes[..., None] > 0, vectors[codes], 0).sum(1)
+        x += nn.Dense(self.width, kernel_init=nn.initializers.zeros, name="mix")(gelu(x))
+        return Tokens.of(x[:, None])
