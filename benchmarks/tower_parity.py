@@ -1,98 +1,174 @@
 """Compares towers with transformers' PyTorch models, on real weights or any others."""
 
 import argparse
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Float, UInt8
 
-from data_pipelines.batching.collate import TowerLayout
-from data_pipelines.batching.shaping import Shape
-from data_pipelines.dataset import IMAGE_TEXT, Example, Task
-from mmprompt_jax.config import to_settings
+from data_pipelines.dataset import Task
 from mmprompt_jax.models.context import Context, Problem
-from mmprompt_jax.models.network import Child, _by_modality
-from mmprompt_jax.pretrained import backbones
+from mmprompt_jax.models.mode import Mode
+from mmprompt_jax.models.tokens import Tokens
+from mmprompt_jax.models.towers import Tower
+from mmprompt_jax.pretrained import backbones, towers
+from mmprompt_jax.pretrained.source import Source
 
-Outputs = dict[str, Float[np.ndarray, "B D"]]
+Arrays = dict[str, np.ndarray]
 
-TEXTS = ["a quiet farm hides a loud secret .", "rain"]
-PAIRS = [
-    ("sentence-transformers/all-MiniLM-L6-v2", "facebook/dinov2-small", 84),
-    ("google-bert/bert-base-uncased", "google/vit-base-patch16-224", 224),
-    ("FacebookAI/roberta-base", "google/vit-base-patch16-224", 96),
+SHORT = ("a quiet farm hides a loud secret .", "rain")
+# The last reaches past ModernBERT's window and MPNet's furthest bucket, and is cut for SigLIP.
+TEXTS = (*SHORT, "The Pilot crosses a lost desert at dawn , " * 18)
+MODELS = [
+    "text=sentence-transformers/all-MiniLM-L6-v2",
+    "text=google-bert/bert-base-uncased",
+    "text=FacebookAI/roberta-base",
+    "text=distilbert/distilbert-base-uncased",
+    "text=sentence-transformers/all-mpnet-base-v2",
+    "text=answerdotai/ModernBERT-base",
+    "text=google/siglip-base-patch16-224",
+    "text=google/siglip2-base-patch16-224",
+    "image=facebook/dinov2-small@84",
+    "image=google/vit-base-patch16-224@224",
+    "image=google/vit-base-patch16-224@96",
+    "image=google/siglip-base-patch16-224@96",
+    "image=google/siglip2-base-patch16-224@224",
+    "audio=openai/whisper-tiny",
 ]
 
 
-def pixels_of(size: int) -> UInt8[np.ndarray, "B size size 3"]:
-    return np.random.default_rng(0).integers(0, 256, (len(TEXTS), size, size, 3), np.uint8)
+def pixels_of(size: int) -> UInt8[np.ndarray, "2 size size 3"]:
+    return np.random.default_rng(0).integers(0, 256, (2, size, size, 3), np.uint8)
 
 
-def ours(text: str, image: str, size: int) -> Outputs:
-    """Returns each tower's pooled output. For CLIP, `text` and `image` are the same."""
-    names = {"name": text} if text == image else {"name": "", "text": text, "image": image}
-    backbone = backbones.describe(to_settings({"backbone": names, "data.image_size": size}))
-    tokenizer, weights = backbones.read_tokenizer(backbone), backbone.read_weights()["backbone"]
-    tokens = [np.array(tokenizer.encode(words).ids) for words in TEXTS]
-    assert backbone.image_rule is not None
-    layout = TowerLayout(backbone.image_rule, backbone.text_spec.positions, 0, 0)
-    examples = list(map(Example, tokens, pixels_of(size)))
-    batch = layout.collate(examples, np.zeros(0), Shape(0, len(TEXTS), 16))
-
-    problem = Problem(Task("single_label", (), ""), IMAGE_TEXT, backbone.module.encoders)
-
-    def run(tower: Child) -> np.ndarray:
-        def apply(params: dict) -> jax.Array:
-            context = Context(problem, _by_modality(batch))
-            tokens: Any = tower.module.apply({"params": params}, tower.name, context)
-            return tokens.mean()
-
-        return np.asarray(jax.jit(apply)(weights[tower.name]))
-
-    return {tower.name: run(tower) for tower in backbone.module.towers}
+def clips_of(samples: int) -> list[Float[np.ndarray, "samples"]]:
+    """A rising tone in noise that swells and fades: whole, in part, and a single sample."""
+    time = np.arange(samples) / samples
+    noise = np.random.default_rng(0).normal(0, 0.1, samples) * np.cos(4 * time) ** 8
+    sound = np.float32(noise + 0.3 * np.sin(samples * time**2) * np.cos(6 * time))
+    return [sound, sound[: samples // 7], sound[:1]]
 
 
-def theirs(text: str, image: str, size: int) -> Outputs:
+def load(
+    kind: str, name: str, size: int = 0, texts: Sequence[str] = TEXTS
+) -> tuple[towers.Loaded, Arrays]:
+    """Returns a tower and a batch for it."""
+    rows: Sequence[Any]
+    if kind == "image":
+        loaded = towers.image_tower(Source(name), size)
+        side = loaded.takes.patch
+        tiles = pixels_of(size).reshape(2, size // side, side, size // side, -1).swapaxes(2, 3)
+        return loaded, {"patches": tiles.reshape(2, -1, 3 * side**2)}
+    if kind == "audio":
+        loaded = towers.audio_tower(Source(name))
+        key, rows = "waveform", clips_of(loaded.takes)
+    else:
+        loaded = towers.text_tower(Source(name), 256)
+        tokenizer = backbones.tokenizer_for(loaded.tower.text_spec, loaded.takes)
+        tokenizer.enable_truncation(loaded.tower.text_spec.positions)
+        key, rows = "tokens", [np.int32(tokenizer.encode(text.strip()).ids) for text in texts]
+    lengths = np.array([len(row) for row in rows])
+    padded = np.stack([np.pad(row, (0, lengths.max() - len(row))) for row in rows])
+    return loaded, {key: padded, "length": lengths}
+
+
+def encode(tower: Tower, weights: dict, arrays: Arrays, mode: Mode, *methods: Any) -> Tokens:
+    assert tower.layers is not None
+    problem = Problem(Task("single_label", (), ""), ("input",), {"input": tower.layers})
+    context = Context(problem, {"input": arrays}, mode, methods)
+    tokens: Any = tower.apply({"params": weights}, "input", context)
+    return tokens
+
+
+def ours(
+    kind: str, name: str, size: int = 0, texts: Sequence[str] = TEXTS
+) -> Float[np.ndarray, "N D"]:
+    """Returns the pooled output of each text or image, or the tokens of one clip after another."""
+    loaded, arrays = load(kind, name, size, texts)
+    tokens = jax.jit(encode, static_argnums=0)(loaded.tower, loaded.read_weights(), arrays, Mode())
+    return np.asarray(tokens.states)[np.asarray(tokens.mask)]
+
+
+def theirs(
+    kind: str, name: str, size: int = 0, texts: Sequence[str] = TEXTS
+) -> Float[np.ndarray, "N D"]:
     import torch
     import transformers
+
+    model = transformers.AutoModel.from_pretrained(name)
+    with torch.no_grad():
+        if kind == "audio":
+            return _their_audio(model.encoder, name)
+        found = _their_text(model, name, texts) if kind == "text" else _their_image(model, size)
+        return found.numpy().copy()
+
+
+def _their_text(model: Any, name: str, texts: Sequence[str]) -> Any:
+    import transformers
+
+    family, texts = model.config.model_type, [text.strip() for text in texts]
+    if family == "siglip":  # As its model card says. The first SigLIP's own class is a slow one.
+        length = model.config.text_config.max_position_embeddings
+        tokenize = transformers.TokenizersBackend.from_pretrained(name)
+        options = {"padding": "max_length", "max_length": length, "truncation": True}
+        words = tokenize([text.lower() for text in texts], return_tensors="pt", **options)
+        return model.text_model(words["input_ids"]).pooler_output
+    tokenize = transformers.AutoTokenizer.from_pretrained(name)
+    limit = min(256, model.config.get_text_config().max_position_embeddings)
+    words = tokenize(texts, padding=True, truncation=True, max_length=limit, return_tensors="pt")
+    ids, mask = words["input_ids"], words["attention_mask"]
+    if family == "clip":
+        return model.text_projection(model.text_model(ids, mask).pooler_output)
+    states = model(ids, attention_mask=mask).last_hidden_state
+    return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
+def _their_image(model: Any, size: int) -> Any:
+    import torch
     from transformers import image_utils
 
-    words = transformers.AutoTokenizer.from_pretrained(text)(
-        TEXTS, padding=True, return_tensors="pt"
-    )
-    words = {key: words[key] for key in ("input_ids", "attention_mask")}
-    text_model, image_model = map(transformers.AutoModel.from_pretrained, (text, image))
-    family = image_model.config.model_type
-    prefix = {"vit": "IMAGENET_STANDARD", "dinov2": "IMAGENET_DEFAULT", "clip": "OPENAI_CLIP"}[
-        family
-    ]
+    family = model.config.model_type
+    prefix = {"dinov2": "IMAGENET_DEFAULT", "clip": "OPENAI_CLIP"}.get(family, "IMAGENET_STANDARD")
     mean, std = (getattr(image_utils, f"{prefix}_{name}") for name in ("MEAN", "STD"))
     pixels = torch.tensor((pixels_of(size) / 255 - mean) / std).float().permute(0, 3, 1, 2)
     resize = {} if family == "dinov2" else {"interpolate_pos_encoding": True}
-    with torch.no_grad():
-        if family == "clip":
-            said = text_model.text_projection(text_model.text_model(**words).pooler_output)
-            seen = image_model.vision_model(pixels, **resize).pooler_output
-            seen = image_model.visual_projection(seen)
-        else:
-            mask = words["attention_mask"][..., None]
-            said = (text_model(**words).last_hidden_state * mask).sum(1) / mask.sum(1)
-            seen = image_model(pixels, **resize).last_hidden_state[:, 0]
-    return {"text": said.numpy(), "image": seen.numpy()}
+    if family in ("vit", "dinov2"):
+        return model(pixels, **resize).last_hidden_state[:, 0]
+    pooled = model.vision_model(pixels, **resize).pooler_output
+    return model.visual_projection(pooled) if family == "clip" else pooled
+
+
+def _their_audio(encoder: Any, name: str) -> Float[np.ndarray, "N D"]:
+    """transformers takes only full clips, so for shorter ones its table of positions is cut."""
+    import torch
+    import transformers
+
+    extract = transformers.WhisperFeatureExtractor.from_pretrained(name)
+    positions, found = encoder.embed_positions.weight, []
+    for clip in clips_of(extract.n_samples):
+        count = encoder.config.max_source_positions = -(-len(clip) // 320)
+        encoder.embed_positions = torch.nn.Embedding.from_pretrained(positions[:count])
+        features = extract(clip, sampling_rate=16_000, return_tensors="pt").input_features
+        found.append(encoder(features[..., : 2 * count]).last_hidden_state[0].numpy())
+    return np.concatenate(found)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--clip", help="a CLIP model to check, in place of the usual towers")
-    clip = parser.parse_args().clip
-    for text, image, size in [(clip, clip, 224)] if clip else PAIRS:
-        found, expected = ours(text, image, size), theirs(text, image, size)
-        for tower, name in ("text", text), ("image", f"{image} at {size} px"):
-            error = np.abs(found[tower] - expected[tower]).max() / np.abs(expected[tower]).max()
-            print(f"{name}: relative error {error:.1e}")
-            if not error < 1e-4:
-                raise SystemExit("That is over 1e-4.")
+    parser.add_argument(
+        "models", nargs="*", default=MODELS, help="text=NAME, image=NAME@PIXELS or audio=NAME"
+    )
+    errors = []
+    for model in parser.parse_args().models:
+        kind, _, name = model.partition("=")
+        name, size = name.rsplit("@", 1) if kind == "image" else (name, 0)
+        found, expected = (run(kind, name, int(size)) for run in (ours, theirs))
+        errors.append(np.abs(found - expected).max() / np.abs(expected).max())
+        print(f"{model}: relative error {errors[-1]:.1e}", flush=True)
+    if not np.max(errors) < 1e-4:
+        raise SystemExit("That is over 1e-4.")
 
 
 if __name__ == "__main__":

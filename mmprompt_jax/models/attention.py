@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
 from mmprompt_jax.runtime import mesh
 
@@ -15,6 +16,22 @@ Weights = Float[Array, "B H Q S"]
 
 CUDNN_BLOCK = 8  # Its backward pass refuses odd lengths, which prompts and patches can make.
 SPLASH_BLOCK = 128
+BUCKETS = 32  # Of MPNet's distances: half for each direction.
+
+
+def rotate(x: Keys, positions: Int[Array, "B S"], base: float) -> Keys:
+    """Rotary positions, which pair each channel of a head's first half with one of its second."""
+    half = x.shape[-1] // 2
+    angles = positions[..., None, None] * np.float32(base ** -(np.arange(half) / half))
+    cos, sin, first, second = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1, x.dtype)
+
+
+def relative_bias(table: Float[Array, "buckets H"], ahead: Int[Array, "B Q S"]) -> Weights:
+    """MPNet's: a bucket for each distance below 8, then two for each doubling up to 128."""
+    buckets = jnp.array([n if n < 8 else (n * n).bit_length() + 1 for n in range(128)])
+    bucket = jnp.take(buckets, jnp.abs(ahead), mode="clip") + (ahead > 0) * (BUCKETS // 2)
+    return jnp.moveaxis(table[bucket], -1, 1)
 
 
 def plain_attention(
@@ -23,10 +40,11 @@ def plain_attention(
     value: Keys,
     mask: Bool[Array, "B #Q S"],
     drop_weights: Callable[[Weights], Weights] | None = None,
+    bias: Weights | float = 0.0,
 ) -> Queries:
     q, k, v = (x.swapaxes(1, 2) for x in (query * query.shape[-1] ** -0.5, key, value))
     scores = jnp.matmul(q, k.mT, preferred_element_type=jnp.float32)
-    scores += jnp.where(mask[:, None], 0, -1e30)  # Finite, for the sake of rows without any key.
+    scores += jnp.where(mask[:, None], bias, -1e30)  # Finite, for rows without any key.
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
     total = weights.sum(-1, keepdims=True)
     if drop_weights:

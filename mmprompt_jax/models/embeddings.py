@@ -18,6 +18,9 @@ class TextSpec:
     vocabulary: int
     positions: int
     epsilon: float | None  # None for no LayerNorm.
+    absolute: bool = True  # False where only attention knows of positions.
+    lower_case: bool = False  # Whatever the tokenizer's own file says.
+    fixed_length: int = 0  # If set, every text is filled up to it, and the filling is not masked.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +29,7 @@ class ImageSpec:
     grid: int  # The side of the table of positions, in patches.
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
+    class_token: bool = True
 
 
 class TextEmbeddings(nn.Module):
@@ -36,17 +40,24 @@ class TextEmbeddings(nn.Module):
 
     @nn.compact
     def __call__(self, ids: Int[Array, "B T"], lengths: Int[Array, "B"], mode: Mode) -> Tokens:
-        words = self.param("words", normal, (self.spec.vocabulary, self.width))
-        positions = self.param("positions", normal, (self.spec.positions, self.width))
-        places = jnp.arange(ids.shape[1])[None]
-        x = jnp.take(words, ids, axis=0, mode="clip") + positions[: ids.shape[1]]
-        if self.spec.epsilon is not None:
-            x = layer_norm(self.spec.epsilon, jnp.float32, "norm")(x)
-        return Tokens(mode.dropout(x, "/".join(self.path), places), places < lengths[:, None])
+        spec = self.spec
+        words = self.param("words", normal, (spec.vocabulary, self.width))
+        places = jnp.arange(spec.fixed_length or ids.shape[1])[None]
+        x, mask = jnp.take(words, ids, axis=0, mode="clip"), places < lengths[:, None]
+        if spec.fixed_length:
+            x = jnp.pad(x, [(0, 0), (0, spec.fixed_length - ids.shape[1]), (0, 0)])
+            x = jnp.where(mask[..., None], x, self.param("filler", normal, (self.width,)))
+            mask = jnp.ones_like(mask)
+        if spec.absolute:
+            shape = spec.fixed_length or spec.positions, self.width
+            x += self.param("positions", normal, shape)[: places.size]
+        if spec.epsilon is not None:
+            x = layer_norm(spec.epsilon, jnp.float32, "norm")(x)
+        return Tokens(mode.dropout(x, "/".join(self.path), places), mask)
 
 
 class ImageEmbeddings(nn.Module):
-    """ViT's: a class token and then the patches, row by row."""
+    """ViT's: a class token, if the model has one, and then the patches, row by row."""
 
     spec: ImageSpec
     width: int
@@ -61,23 +72,24 @@ class ImageEmbeddings(nn.Module):
     ) -> Tokens:
         """With `grids`, each image has its own patch rows and columns, and is padded to P."""
         spec = self.spec
-        class_token = self.param("class_token", normal, (self.width,))
-        positions = self.param("positions", normal, (1 + spec.grid**2, self.width))
+        start = int(spec.class_token)
+        positions = self.param("positions", normal, (start + spec.grid**2, self.width))
         if white is not None:
             patches = jnp.where(white[:, None, None], jnp.uint8(255), patches)
         mean, std = (jnp.tile(jnp.array(x), spec.patch**2) for x in (spec.mean, spec.std))
         x = nn.Dense(self.width, dtype=mode.dtype, name="projection")((patches / 255 - mean) / std)
 
         rows, count = patches.shape[:2]
-        places = jnp.arange(1 + count)[None]
+        places = jnp.arange(start + count)[None]
         if grids is None:
-            x, mask = x + positions[1:], jnp.ones((rows, 1 + count), bool)
+            x, mask = x + positions[start:], jnp.ones((rows, start + count), bool)
         else:
-            x += _resampling(grids, count, spec.grid) @ positions[1:]
+            x += _resampling(grids, count, spec.grid) @ positions[start:]
             real = grids.prod(-1, keepdims=True)
-            mask = (places <= real) & (real > 0)
-        first = jnp.broadcast_to(class_token + positions[0], (rows, 1, self.width))
-        x = jnp.concatenate([first, x], axis=1)
+            mask = (places < start + real) & (real > 0)
+        if spec.class_token:
+            first = self.param("class_token", normal, (self.width,)) + positions[0]
+            x = jnp.concatenate([jnp.broadcast_to(first, (rows, 1, self.width)), x], axis=1)
         return Tokens(mode.dropout(x, "/".join(self.path), places), mask)
 
 

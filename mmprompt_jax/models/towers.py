@@ -8,9 +8,16 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float
 
+from mmprompt_jax.models.attention import plain_attention
 from mmprompt_jax.models.context import Context
-from mmprompt_jax.models.embeddings import ImageEmbeddings, ImageSpec, TextEmbeddings, TextSpec
-from mmprompt_jax.models.encoder import Encoder, EncoderSpec, layer_norm
+from mmprompt_jax.models.embeddings import (
+    ImageEmbeddings,
+    ImageSpec,
+    TextEmbeddings,
+    TextSpec,
+    normal,
+)
+from mmprompt_jax.models.encoder import ACTIVATIONS, Encoder, EncoderSpec, layer_norm
 from mmprompt_jax.models.method import Path
 from mmprompt_jax.models.network import Child, Fusion
 from mmprompt_jax.models.tokens import Tokens
@@ -57,27 +64,29 @@ class Transformer(Tower):
         return self.spec
 
     @nn.nowrap
-    def _projected(self, pooled: Float[Array, "B D"]) -> Tokens:
+    def _projected(self, pooled: Float[Array, "B D"], bias: bool = False) -> Tokens:
         if self.projection:
-            pooled = nn.Dense(self.projection, use_bias=False, name="projection")(pooled)
+            pooled = nn.Dense(self.projection, use_bias=bias, name="projection")(pooled)
         return Tokens.of(pooled[:, None])
 
 
 class TextTower(Transformer):
     text_spec: TextSpec
     pooling: Pooling
-    projection: int = 0  # CLIP's output width.
+    projection: int = 0  # The output width of CLIP and SigLIP.
+    projection_bias: bool = False
 
     @nn.compact
     def __call__(self, modality: str, context: Context) -> Tokens:
         ids, lengths = (context.batch[modality][key] for key in ("tokens", "length"))
         embed = TextEmbeddings(self.text_spec, self.spec.width, name="embeddings")
         tokens = embed(ids, lengths, context.mode)
+        lengths = tokens.mask.sum(-1)
         wanted = {"first": lengths[:, None] * 0, "last": lengths[:, None] - 1}.get(self.pooling)
         encode = Encoder(self.spec, name="encoder")
         states = encode(tokens, context.tune(modality, tokens), context.mode, wanted)
         if wanted is not None:
-            return self._projected(states[:, 0])
+            return self._projected(states[:, 0], self.projection_bias)
         if self.pooling == "max":
             return self._projected(jnp.where(tokens.mask[..., None], states, -1e9).max(1))
         if self.pooling == "weighted_mean":  # By place, counted from 1.
@@ -97,11 +106,36 @@ class ImageTower(Transformer):
         if self.embedding_norm:
             norm = layer_norm(self.spec.epsilon, jnp.float32, "embedding_norm")
             tokens = tokens.replace(states=norm(tokens.states))
+        encode, tunings = Encoder(self.spec, name="encoder"), context.tune(modality, tokens)
+        if not self.image_spec.class_token:
+            pool = AttentionPool(self.spec, context.mode.dtype, name="pool")
+            return self._projected(pool(encode(tokens, tunings, context.mode)))
         first = jnp.zeros((len(tokens.mask), 1), jnp.int32)
-        encode = Encoder(self.spec, name="encoder")
-        return self._projected(
-            encode(tokens, context.tune(modality, tokens), context.mode, first)[:, 0]
+        return self._projected(encode(tokens, tunings, context.mode, first)[:, 0])
+
+
+class AttentionPool(nn.Module):
+    """SigLIP's stand-in for a class token: one learnt query reads all the patches."""
+
+    spec: EncoderSpec
+    dtype: Any
+
+    @nn.compact
+    def __call__(self, states: Float[Array, "B P D"]) -> Float[Array, "B D"]:
+        spec, rows = self.spec, len(states)
+
+        def dense(name: str, x: Array, width: int = spec.width) -> Array:
+            return nn.Dense(width, dtype=self.dtype, name=name)(x)
+
+        probe = jnp.broadcast_to(self.param("probe", normal, (spec.width,)), (rows, 1, spec.width))
+        q, k, v = (
+            dense(name, x).reshape(*x.shape[:2], spec.heads, -1)
+            for name, x in [("query", probe), ("key", states), ("value", states)]
         )
+        attended = plain_attention(q, k, v, jnp.ones((rows, 1, states.shape[1]), bool))
+        x = dense("output", attended.reshape(rows, -1)).astype(jnp.float32)
+        hidden = dense("mlp_in", layer_norm(spec.epsilon, x.dtype, "mlp_norm")(x), spec.mlp_width)
+        return x + dense("mlp_out", ACTIVATIONS[spec.activation](hidden.astype(x.dtype)))
 
 
 class Towers(Fusion):

@@ -7,17 +7,18 @@ import jax
 import numpy as np
 import tokenizers
 from etils import epath
+from tokenizers import normalizers
 
 from data_pipelines.errors import UserError
 from data_pipelines.modalities.images import ImageRule
 from mmprompt_jax.config import Settings, sections
+from mmprompt_jax.models.embeddings import TextSpec
 from mmprompt_jax.models.towers import Tower
-from mmprompt_jax.pretrained import clip, language, towers, vilt
+from mmprompt_jax.pretrained import language, towers, vilt
 from mmprompt_jax.pretrained.lightning import LightningSource
 from mmprompt_jax.pretrained.parts import Backbone, Params
 from mmprompt_jax.pretrained.source import Source
 
-JOINT = {"vilt": vilt.describe, "clip": clip.describe}
 USUAL_IMAGE_SIZE = 224  # For a tower of the user's.
 
 
@@ -58,15 +59,17 @@ def _describe(settings: Settings, former_rules: bool) -> Backbone:
     family = whole.config["model_type"] if names.name else ""
     if data.template and family in language.FAMILIES:
         backbone = language.describe(whole, data.max_text_length, data.template)
-    elif not data.template and family in JOINT:
-        backbone = JOINT[family](whole, *sizes)
+    elif not data.template and family == "vilt":
+        backbone = vilt.describe(whole, *sizes)
+    elif not data.template and family in towers.PAIRED:
+        backbone = towers.join(*towers.both(whole, *sizes), data.max_text_length)
     else:
         raise UserError(
             f"{names.name} is a {family} model. "
             * bool(family)
-            + "backbone.name takes ViLT or CLIP, or with a data.template a masked language model "
-            f"({', '.join(language.FAMILIES)}), as in --config=qap/table. Give separate text and "
-            "image models as backbone.text and backbone.image."
+            + "backbone.name takes ViLT, CLIP or SigLIP, or with a data.template a masked language "
+            f"model ({', '.join(language.FAMILIES)}), as in --config=qap/table. Give separate text "
+            "and image models as backbone.text and backbone.image."
         )
     return with_tokenizer(backbone, names.tokenizer)
 
@@ -84,12 +87,19 @@ def with_tokenizer(backbone: Backbone, name: str | None) -> Backbone:
 
 
 def read_tokenizer(backbone: Backbone) -> tokenizers.Tokenizer:
-    tokenizer = backbone.tokenizer_source.tokenizer()
+    return tokenizer_for(backbone.text_spec, backbone.tokenizer_source)
+
+
+def tokenizer_for(spec: TextSpec, source: Source) -> tokenizers.Tokenizer:
+    tokenizer = source.tokenizer()
     tokenizer.no_padding()
-    if tokenizer.get_vocab_size() > backbone.text_spec.vocabulary:
+    if spec.lower_case:
+        steps = normalizers.Lowercase(), tokenizer.normalizer
+        tokenizer.normalizer = normalizers.Sequence([x for x in steps if x is not None])
+    if tokenizer.get_vocab_size() > spec.vocabulary:
         raise UserError(
-            f"The tokenizer {backbone.tokenizer_source.name} has {tokenizer.get_vocab_size():,} "
-            f"tokens, but the backbone knows {backbone.text_spec.vocabulary:,}. Name its own in "
+            f"The tokenizer {source.name} has {tokenizer.get_vocab_size():,} "
+            f"tokens, but the backbone knows {spec.vocabulary:,}. Name its own in "
             "backbone.tokenizer, or with --tokenizer when importing."
         )
     return tokenizer
@@ -100,6 +110,7 @@ def fingerprint(backbone: Backbone, weights: Params) -> str:
     digest = hashlib.sha256(backbone.rules.encode() if backbone.former else b"")
     for spec in backbone.module.encoders.values():
         digest.update(f"{spec.heads} {spec.epsilon} {spec.activation}".encode())
+        digest.update(np.array([*spec.rotary, *spec.windows], "<f8").tobytes())
     for leaf in jax.tree.leaves(weights):
         digest.update(np.ascontiguousarray(leaf).data)
     return digest.hexdigest()

@@ -1,14 +1,12 @@
 """CLIP's weight map: two towers from one checkpoint."""
 
-import functools
-
 import numpy as np
 
 from data_pipelines.modalities.images import ImageRule
 from mmprompt_jax.models.embeddings import TextSpec
 from mmprompt_jax.models.towers import ImageTower, TextTower
-from mmprompt_jax.pretrained import parts, towers
-from mmprompt_jax.pretrained.source import Config, Source, Tensors
+from mmprompt_jax.pretrained import parts
+from mmprompt_jax.pretrained.source import Source, Tensors
 
 LAYER = {
     "query": "self_attn.q_proj",
@@ -24,7 +22,6 @@ STATISTICS = {
     "image_mean": (0.48145466, 0.4578275, 0.40821073),
     "image_std": (0.26862954, 0.26130258, 0.27577711),
 }
-# transformers leaves a tower's settings out of config.json where they have these values.
 _DEFAULTS = {"num_hidden_layers": 12, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
 _TEXT_DEFAULTS = {
     "hidden_size": 512,
@@ -42,41 +39,29 @@ _IMAGE_DEFAULTS = {
 }
 
 
-def describe(source: Source, max_text_length: int, image_size: int) -> parts.Backbone:
-    config = source.config
-    text, image = (
-        Config(config.origin, {**_DEFAULTS, **defaults, **config[name]})
-        for name, defaults in [("text_config", _TEXT_DEFAULTS), ("vision_config", _IMAGE_DEFAULTS)]
-    )
-    width, size = config.get("projection_dim", 512), image_size or image["image_size"]
-    positions = min(max_text_length, text["max_position_embeddings"])
-    text_tower = TextTower(
-        parts.encoder_spec(text, pre_norm=True, causal=True),
-        TextSpec(text["vocab_size"], positions, epsilon=None),
+def text_tower(source: Source, max_text_length: int) -> parts.Mapped:
+    config = source.config.section("text_config", _DEFAULTS | _TEXT_DEFAULTS)
+    stored = config["max_position_embeddings"]
+    tower = TextTower(
+        parts.encoder_spec(config, pre_norm=True, causal=True),
+        TextSpec(config["vocab_size"], min(max_text_length, stored), epsilon=None),
         pooling="last",
-        projection=width,
+        projection=source.config.get("projection_dim", 512),
     )
-    image_tower = ImageTower(
-        parts.encoder_spec(image, pre_norm=True),
-        parts.image_spec(source, image["patch_size"], size, STATISTICS),
+    return tower, lambda tensors: _text_weights(tensors, tower, stored), source
+
+
+def image_tower(source: Source, image_size: int) -> parts.Mapped:
+    config = source.config.section("vision_config", _DEFAULTS | _IMAGE_DEFAULTS)
+    patch, size = config["patch_size"], image_size or config["image_size"]
+    tower = ImageTower(
+        parts.encoder_spec(config, pre_norm=True),
+        parts.image_spec(source, patch, size, STATISTICS),
         embedding_norm=True,
-        projection=width,
+        projection=source.config.get("projection_dim", 512),
     )
-
-    tensors = functools.cache(source.tensors)
-
-    def image_weights() -> parts.Params:
-        weights = _image_weights(tensors(), image_tower, image["image_size"] // image["patch_size"])
-        tensors.cache_clear()
-        return weights
-
-    rule = ImageRule("crop", size, image["patch_size"])
-    stored = text["max_position_embeddings"]
-    return towers.join(
-        towers.Loaded(text_tower, lambda: _text_weights(tensors(), text_tower, stored), source),
-        towers.Loaded(image_tower, image_weights, rule),
-        max_text_length,
-    )
+    grid, rule = config["image_size"] // patch, ImageRule("crop", size, patch)
+    return tower, lambda tensors: _image_weights(tensors, tower, grid), rule
 
 
 def _text_weights(tensors: Tensors, tower: TextTower, stored_positions: int) -> parts.Params:

@@ -7,12 +7,12 @@ from data_pipelines.settings import MASK
 from mmprompt_jax.models.deberta import DebertaSpec
 from mmprompt_jax.models.embeddings import TextSpec
 from mmprompt_jax.models.language import LanguageModel
-from mmprompt_jax.pretrained import parts, towers
+from mmprompt_jax.pretrained import bert, parts
 from mmprompt_jax.pretrained.source import Config, Source, Tensors
 
 FAMILIES = ("bert", "roberta", "xlm-roberta", "deberta-v2")
 DEBERTA_LAYER = {
-    **towers.BERT_LAYER,
+    **bert.LAYER,
     **{name: f"attention.self.{name}_proj" for name in ("query", "key", "value")},
 }
 # The dense layer and the LayerNorm of the masked-word transform: BERT's, RoBERTa's and DeBERTa's.
@@ -45,8 +45,7 @@ def describe(source: Source, max_text_length: int, template: str) -> parts.Backb
     if config["model_type"] == "deberta-v2":
         module = _deberta(config, max_text_length, fills_mask)
     else:
-        _, text_spec = towers.bert_specs(config, max_text_length)
-        spec = parts.encoder_spec(config, pre_norm=False, attention_dropout=True)
+        spec, text_spec = bert.specs(config, max_text_length, attention_dropout=True)
         module = LanguageModel(spec, text_spec, None, fills_mask)
 
     def read_weights() -> parts.Params:
@@ -54,7 +53,7 @@ def describe(source: Source, max_text_length: int, template: str) -> parts.Backb
         if module.deberta:
             weights = _deberta_weights(tensors.without_prefix("deberta."), module, module.deberta)
         else:
-            weights = towers.bert_weights(tensors, config, module.spec, module.text_spec)
+            weights = bert.weights(tensors, config, module.spec, module.text_spec)
             weights |= weights.pop("embeddings")
             weights["embedding_norm"] = weights.pop("norm")
         return {

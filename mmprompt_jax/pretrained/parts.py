@@ -12,9 +12,12 @@ from data_pipelines.modalities.images import ImageRule
 from mmprompt_jax.models.embeddings import ImageSpec, TextSpec
 from mmprompt_jax.models.encoder import EncoderSpec
 from mmprompt_jax.models.network import Fusion
+from mmprompt_jax.models.towers import Pooling, Tower
 from mmprompt_jax.pretrained.source import Config, Source, Tensors
 
 Params = dict[str, Any]
+# A tower, its weight map, and what it takes to feed it, as in `towers.Loaded`.
+Mapped = tuple[Tower, Callable[[Tensors], Params], Any]
 
 _STATISTICS = ("image_mean", "image_std")
 VIT_LAYER = {
@@ -26,6 +29,14 @@ VIT_LAYER = {
     "mlp_out": "output.dense",
     "attention_norm": "layernorm_before",
     "mlp_norm": "layernorm_after",
+}
+# By the names that sentence-transformers has had for them. A vector's length does not matter here.
+POOLINGS: dict[str, Pooling] = {
+    **dict.fromkeys(("mean", "mean_tokens", "mean_sqrt_len_tokens"), "mean"),
+    **dict.fromkeys(("cls", "cls_token"), "first"),
+    **dict.fromkeys(("max", "max_tokens"), "max"),
+    **dict.fromkeys(("weightedmean", "weightedmean_tokens"), "weighted_mean"),
+    "lasttoken": "last",
 }
 
 
@@ -43,6 +54,21 @@ class Backbone:
     rules: str = ""  # How it pools and takes its pixels, as the model's own files say.
     # The same weights as runs of format version 1 could have used them, if that differs.
     former: "Backbone | None" = None
+
+
+def pooling(source: Source) -> Pooling:
+    """That of a sentence-transformers model, and for any other the mean."""
+    stated = None if source.former_rules else source.json("1_Pooling/config.json")
+    if not stated:
+        return "mean"
+    flags = [key.removeprefix("pooling_mode_") for key in stated if stated[key] is True]
+    named = np.atleast_1d(stated.get("pooling_mode", [x for x in flags if x in POOLINGS]))
+    found = {POOLINGS.get(str(name)) for name in named}
+    if len(found) != 1 or not (chosen := found.pop()):
+        raise UserError(
+            f"{source.name}/1_Pooling/config.json must name one of {', '.join(POOLINGS)}."
+        )
+    return chosen
 
 
 def image_spec(source: Source, patch: int, size: int, usual: Mapping[str, Any]) -> ImageSpec:
@@ -74,13 +100,18 @@ def encoder_spec(config: Config, **changes: Any) -> EncoderSpec:
         "heads": heads,
         "mlp_width": config["intermediate_size"],
         "epsilon": config.get("layer_norm_eps", 1e-12),
-        "activation": config.require("hidden_act", "gelu", "quick_gelu"),
     }
+    if "activation" not in changes:
+        fields["activation"] = config.require("hidden_act", "gelu", "quick_gelu")
     return EncoderSpec(**{**fields, **changes})
 
 
 def encoder(tensors: Tensors, spec: EncoderSpec, prefix: str, names: Mapping[str, str]) -> Params:
     """`names` gives the checkpoint's name for each part of a layer, after `prefix.<number>.`."""
+    return {f"layer_{n}": layer(tensors, spec, f"{prefix}.{n}", names) for n in range(spec.depth)}
+
+
+def layer(tensors: Tensors, spec: EncoderSpec, prefix: str, names: Mapping[str, str]) -> Params:
     d, m = spec.width, spec.mlp_width
 
     def part(ours: str, theirs: str) -> Params:
@@ -88,10 +119,13 @@ def encoder(tensors: Tensors, spec: EncoderSpec, prefix: str, names: Mapping[str
             return tensors.norm(theirs, d)
         return tensors.dense(theirs, *{"mlp_in": (d, m), "mlp_out": (m, d)}.get(ours, (d, d)))
 
-    return {
-        f"layer_{n}": {ours: part(ours, f"{prefix}.{n}.{theirs}") for ours, theirs in names.items()}
-        for n in range(spec.depth)
-    }
+    return {ours: part(ours, f"{prefix}.{theirs}") for ours, theirs in names.items()}
+
+
+def query_key_value(weight: Float[np.ndarray, "3D D"], bias: Float[np.ndarray, "3D"]) -> Params:
+    """Parts the three projections where a checkpoint has them in one matrix."""
+    thirds = zip(("query", "key", "value"), np.split(weight, 3), np.split(bias, 3), strict=True)
+    return {name: {"kernel": np.ascontiguousarray(w.T), "bias": b} for name, w, b in thirds}
 
 
 def bert_embeddings(tensors: Tensors, prefix: str, vocabulary: int, width: int) -> Params:

@@ -51,6 +51,10 @@ class Tensors:
         scale, bias = self.take(f"{name}.weight", width), self.take(f"{name}.bias", width)
         return {"scale": scale, "bias": bias}
 
+    def plus(self, arrays: Mapping[str, np.ndarray]) -> "Tensors":
+        """Adds tensors that our layers have and the model does not, or has in another form."""
+        return Tensors(self.origin, {**self.arrays, **arrays})
+
     def without_prefix(self, prefix: str) -> "Tensors":
         """A model saved with a task's head has its own name in front of its tensors' names."""
         arrays = {name.removeprefix(prefix): array for name, array in self.arrays.items()}
@@ -66,6 +70,14 @@ class Config(dict[str, Any]):
 
     def __missing__(self, key: str) -> Any:
         raise UserError(f"{self.origin} does not say what the model's {key} is.")
+
+    def section(self, name: str, defaults: Mapping[str, Any]) -> "Config":
+        """transformers leaves a tower's settings out where they have their default values."""
+        return Config(self.origin, {**defaults, **self[name]})
+
+    def renamed(self, **theirs: str) -> "Config":
+        """Gives a family's settings the names that BERT has for them."""
+        return Config(self.origin, {**self, **{name: self[x] for name, x in theirs.items()}})
 
     def require(self, key: str, *supported: Any) -> Any:
         """Returns a setting, by default the first supported value, and refuses any other."""

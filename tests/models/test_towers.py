@@ -24,8 +24,9 @@ CLIP = {"backbone.name": str(TOWERS / "clip")}
 )
 def test_pooled_outputs_match_transformers(text, image, size):
     stored = load_file(TOWERS / "expected.safetensors")
-    expected = {tower: stored[f"{text}+{image}/{tower}"] for tower in ("text", "image")}
-    harness.assert_close(tower_parity.ours(str(TOWERS / text), str(TOWERS / image), size), expected)
+    for kind, name in ("text", text), ("image", image):
+        found = tower_parity.ours(kind, str(TOWERS / name), size, tower_parity.SHORT)
+        harness.assert_close(found, stored[f"{text}+{image}/{kind}"])
 
 
 def test_skipping_absent_towers_changes_nothing_even_with_dropout():

@@ -1,0 +1,87 @@
+"""BERT's weight map, which under other names is that of RoBERTa, DistilBERT and MPNet."""
+
+from typing import Any
+
+import numpy as np
+
+from mmprompt_jax.models.attention import BUCKETS
+from mmprompt_jax.models.embeddings import TextSpec
+from mmprompt_jax.models.encoder import EncoderSpec
+from mmprompt_jax.models.towers import TextTower
+from mmprompt_jax.pretrained import parts
+from mmprompt_jax.pretrained.source import Config, Source, Tensors
+
+FAMILIES = ("bert", "roberta", "xlm-roberta", "distilbert", "mpnet")
+LAYER = {
+    **parts.VIT_LAYER,
+    **{name: f"attention.self.{name}" for name in ("query", "key", "value")},
+    "attention_norm": "attention.output.LayerNorm",
+    "mlp_norm": "output.LayerNorm",
+}
+_PROJECTIONS = ("query", "key", "value", "output")
+_MPNET_LAYER = {
+    **LAYER,
+    **{name: f"attention.attn.{name[0]}" for name in _PROJECTIONS},
+    "attention_norm": "attention.LayerNorm",
+}
+_DISTILBERT_LAYER = {
+    **{name: f"attention.{name[0]}_lin" for name in _PROJECTIONS},
+    "output": "attention.out_lin",
+    "mlp_in": "ffn.lin1",
+    "mlp_out": "ffn.lin2",
+    "attention_norm": "sa_layer_norm",
+    "mlp_norm": "output_layer_norm",
+}
+
+
+def text_tower(source: Source, max_text_length: int) -> parts.Mapped:
+    spec, text_spec = specs(source.config, max_text_length)
+    tower = TextTower(spec, text_spec, parts.pooling(source))
+    return tower, lambda tensors: weights(tensors, source.config, spec, text_spec), source
+
+
+def specs(config: Config, max_text_length: int, **changes: Any) -> tuple[EncoderSpec, TextSpec]:
+    family = config["model_type"]
+    config.require("position_embedding_type", "absolute")
+    config.require("relative_attention_num_buckets", BUCKETS)
+    if family == "distilbert":
+        config = config.renamed(
+            hidden_size="dim",
+            num_attention_heads="n_heads",
+            num_hidden_layers="n_layers",
+            intermediate_size="hidden_dim",
+            hidden_act="activation",
+        )
+    spec = parts.encoder_spec(config, pre_norm=False, relative_bias=family == "mpnet", **changes)
+    positions = min(max_text_length, config["max_position_embeddings"] - _first_position(config))
+    return spec, TextSpec(config["vocab_size"], positions, spec.epsilon)
+
+
+def weights(
+    tensors: Tensors, config: Config, spec: EncoderSpec, text_spec: TextSpec
+) -> parts.Params:
+    family, prefix, names = config["model_type"], "encoder.layer", LAYER
+    for name in FAMILIES:
+        tensors = tensors.without_prefix(f"{name}.")
+    if family in ("distilbert", "mpnet"):
+        no_types = np.zeros((1, spec.width))
+        tensors = tensors.plus({"embeddings.token_type_embeddings.weight": no_types})
+    embeddings = parts.bert_embeddings(tensors, "embeddings", text_spec.vocabulary, spec.width)
+    tensors.take("embeddings.position_embeddings.weight", config["max_position_embeddings"], -1)
+    positions = embeddings["positions"][_first_position(config) :][: text_spec.positions]
+    encoder = {}
+    if family == "distilbert":
+        prefix, names = "transformer.layer", _DISTILBERT_LAYER
+    if family == "mpnet":
+        names, table = _MPNET_LAYER, "encoder.relative_attention_bias.weight"
+        encoder["relative_bias"] = tensors.take(table, BUCKETS, spec.heads)
+    return {
+        "embeddings": {**embeddings, "positions": positions},
+        "encoder": encoder | parts.encoder(tensors, spec, prefix, names),
+    }
+
+
+def _first_position(config: Config) -> int:
+    """RoBERTa and MPNet count positions from just past the padding id, which MPNet fixes at 1."""
+    after_padding = (config.get("pad_token_id", 1) or 0) + 1
+    return {"bert": 0, "distilbert": 0, "mpnet": 2}.get(config["model_type"], after_padding)

@@ -1,0 +1,110 @@
+"""The weight map of SigLIP, and of SigLIP 2 at a fixed resolution: two towers."""
+
+import dataclasses
+
+import numpy as np
+
+from data_pipelines.errors import UserError
+from data_pipelines.modalities.images import ImageRule
+from mmprompt_jax.models.embeddings import TextSpec
+from mmprompt_jax.models.encoder import EncoderSpec
+from mmprompt_jax.models.towers import ImageTower, TextTower
+from mmprompt_jax.pretrained import clip, parts
+from mmprompt_jax.pretrained.source import Config, Source, Tensors
+
+_DEFAULTS = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "layer_norm_eps": 1e-6,
+    "vocab_size": 32000,
+    "max_position_embeddings": 64,
+    "image_size": 224,
+    "patch_size": 16,
+}
+_POOL = {
+    "output": "attention.out_proj",
+    "mlp_norm": "layernorm",
+    "mlp_in": "mlp.fc1",
+    "mlp_out": "mlp.fc2",
+}
+
+
+def text_tower(source: Source, max_text_length: int) -> parts.Mapped:
+    """It was trained on lower case, filled to one length without a mask, and read at the end."""
+    config = source.config.section("text_config", _DEFAULTS)
+    spec, length, count = _spec(config), config["max_position_embeddings"], config["vocab_size"]
+    d, width = spec.width, config.get("projection_size") or spec.width
+    text_spec = TextSpec(
+        count, min(max_text_length, length), None, lower_case=True, fixed_length=length
+    )
+
+    def weights(tensors: Tensors) -> parts.Params:
+        words = tensors.take("text_model.embeddings.token_embedding.weight", count, d)
+        positions = tensors.take("text_model.embeddings.position_embedding.weight", length, d)
+        filler = words[_padding_id(source, count)]
+        return {
+            "embeddings": {"words": words, "filler": filler, "positions": positions},
+            "encoder": {
+                **parts.encoder(tensors, spec, "text_model.encoder.layers", clip.LAYER),
+                "final_norm": tensors.norm("text_model.final_layer_norm", d),
+            },
+            "projection": tensors.dense("text_model.head", d, width),
+        }
+
+    return TextTower(spec, text_spec, "last", width, projection_bias=True), weights, source
+
+
+def image_tower(source: Source, image_size: int) -> parts.Mapped:
+    config = source.config.section("vision_config", _DEFAULTS)
+    config.require("vision_use_head", True)
+    spec, patch = _spec(config), config["patch_size"]
+    d, grid = spec.width, config["image_size"] // patch
+    size = image_size or grid * patch  # Some state 384 pixels, of which patches of 14 cover 378.
+    pixels = dataclasses.replace(parts.image_spec(source, patch, size, {}), class_token=False)
+
+    def weights(tensors: Tensors) -> parts.Params:
+        prefix, head = "vision_model.embeddings", "vision_model.head"
+        stored = tensors.take(f"{prefix}.position_embedding.weight", grid**2, d)
+        # The resizing passes over a first row, which elsewhere is the class token's.
+        positions = parts.resize_positions(np.pad(stored, [(1, 0), (0, 0)]), grid, pixels.grid)[1:]
+        projection = {
+            "kernel": parts.patch_kernel(tensors, f"{prefix}.patch_embedding.weight", patch, d),
+            "bias": tensors.take(f"{prefix}.patch_embedding.bias", d),
+        }
+        return {
+            "embeddings": {"positions": positions, "projection": projection},
+            "encoder": {
+                **parts.encoder(tensors, spec, "vision_model.encoder.layers", clip.LAYER),
+                "final_norm": tensors.norm("vision_model.post_layernorm", d),
+            },
+            "pool": {
+                "probe": tensors.take(f"{head}.probe", 1, 1, d)[0, 0],
+                **parts.query_key_value(
+                    tensors.take(f"{head}.attention.in_proj_weight", 3 * d, d),
+                    tensors.take(f"{head}.attention.in_proj_bias", 3 * d),
+                ),
+                **parts.layer(tensors, spec, head, _POOL),
+            },
+        }
+
+    return ImageTower(spec, pixels), weights, ImageRule("square", size, patch)
+
+
+def _spec(config: Config) -> EncoderSpec:
+    activation = config.require("hidden_act", "gelu_pytorch_tanh", "gelu")
+    return parts.encoder_spec(config, pre_norm=True, activation=activation)
+
+
+def _padding_id(source: Source, vocabulary: int) -> int:
+    """The tokenizer's, since the config's `pad_token_id` is 1 for SigLIP 2, which pads with 0."""
+    name = (source.json("tokenizer_config.json") or {}).get("pad_token")
+    known = isinstance(name, str) and source.has_tokenizer()
+    token = source.tokenizer().token_to_id(name) if known else None
+    if token is None or token >= vocabulary:
+        raise UserError(
+            f"SigLIP reads its padding, so {source.name} needs its own tokenizer.json, "
+            "and a tokenizer_config.json that names the pad_token."
+        )
+    return token

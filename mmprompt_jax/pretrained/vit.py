@@ -1,0 +1,53 @@
+"""The weight map of ViT, and of DINOv2, which has its layers."""
+
+from data_pipelines.modalities.images import ImageRule
+from mmprompt_jax.models.encoder import EncoderSpec
+from mmprompt_jax.models.towers import ImageTower
+from mmprompt_jax.pretrained import parts
+from mmprompt_jax.pretrained.source import Config, Source, Tensors
+
+DINOV2_LAYER = {
+    **parts.VIT_LAYER,
+    "mlp_in": "mlp.fc1",
+    "mlp_out": "mlp.fc2",
+    "attention_norm": "norm1",
+    "mlp_norm": "norm2",
+}
+IMAGENET_STATISTICS = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
+
+
+def image_tower(source: Source, image_size: int) -> parts.Mapped:
+    config = source.config
+    family = config.require("model_type", "vit", "dinov2")
+    patch, stored_size = config["patch_size"], config["image_size"]
+    own_size, statistics, names = stored_size, {}, parts.VIT_LAYER
+    if family == "dinov2":
+        config.require("use_swiglu_ffn", False)
+        mlp_width = int(config["hidden_size"] * config["mlp_ratio"])
+        config = Config(config.origin, {**config, "intermediate_size": mlp_width})
+        # Its positions are stored for 518 pixels, but it is used at 224.
+        own_size, statistics, names = min(stored_size, 224), IMAGENET_STATISTICS, DINOV2_LAYER
+    spec = parts.encoder_spec(config, pre_norm=True)
+    size = image_size or own_size
+    pixels = parts.image_spec(source, patch, size, statistics)
+
+    def weights(tensors: Tensors) -> parts.Params:
+        tensors = tensors.without_prefix(f"{family}.")
+        layers = parts.encoder(tensors, spec, "encoder.layer", names)
+        if family == "dinov2":
+            _fold_layer_scales(layers, tensors, spec)
+        return {
+            "embeddings": parts.vit_embeddings(tensors, pixels, stored_size // patch, spec.width),
+            "encoder": {**layers, "final_norm": tensors.norm("layernorm", spec.width)},
+        }
+
+    return ImageTower(spec, pixels), weights, ImageRule("square", size, patch)
+
+
+def _fold_layer_scales(layers: parts.Params, tensors: Tensors, spec: EncoderSpec) -> None:
+    """DINOv2 scales each residual branch, which the branch's last matrix can do for it."""
+    for n in range(spec.depth):
+        layer = layers[f"layer_{n}"]
+        for branch, part in (1, "output"), (2, "mlp_out"):
+            scale = tensors.take(f"encoder.layer.{n}.layer_scale{branch}.lambda1", spec.width)
+            layer[part] = {name: value * scale for name, value in layer[part].items()}
