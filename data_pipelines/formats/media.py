@@ -82,6 +82,8 @@ class Track:
 @contextlib.contextmanager
 def track(source: MediaSource, kind: Literal["audio", "video"]) -> Iterator[Track | None]:
     """Gives None for a file with only the other kind. Any failure within becomes a `UserError`."""
+    if not isinstance(source, str | bytes | os.PathLike):
+        raise UserError(f"the {kind} must be a file's path or bytes, not {type(source).__name__}")
     name = f"the {kind}" if isinstance(source, bytes) else f"the {kind} {source!s}"
     try:
         with _opened(source) as file, _container(file) as container:

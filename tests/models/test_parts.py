@@ -6,11 +6,10 @@ from flax import linen as nn
 from data_pipelines.dataset import Task
 from mmprompt_jax.models.context import Context, Problem
 from mmprompt_jax.models.mode import Mode
-from mmprompt_jax.models.network import Child
-from mmprompt_jax.models.parts import SoundTower, VideoTower
+from mmprompt_jax.models.parts import encode_sound, encode_video
 from mmprompt_jax.models.table import TableTower
 from mmprompt_jax.models.tokens import Tokens
-from mmprompt_jax.models.towers import Tower, Towers
+from mmprompt_jax.models.towers import Tower
 
 PROBLEM = Problem(Task("single_label", ("a", "b"), "accuracy"), ("other", "own"), {})
 
@@ -41,15 +40,14 @@ class Samples(Tower):
         return Tokens(states, places < jnp.maximum(lengths[:, None], 1))
 
 
-def test_a_video_has_the_image_towers_parameters_and_its_token_for_each_real_frame():
+def test_a_video_has_the_image_towers_token_for_each_real_frame():
     patches = np.random.default_rng(0).normal(size=(2, 3, 4, 5)).astype(np.float32)
-    context = context_of([0, 1], patches=patches, length=np.array([3, 2]))
-    towers = Towers((Child("own", VideoTower(Pictures())),))
-    params = towers.init(jax.random.key(0), context)["params"]["own"]
-    assert list(params) == ["map"]
-
-    context.losses.clear()
-    tokens = VideoTower(Pictures()).apply({"params": params}, "own", context)
+    mask = np.array([[True] * 3, [True, True, False]])
+    first = context_of([0, 1], patches=patches[:, 0])
+    params = Pictures().init(jax.random.key(0), "own", first)["params"]
+    tower = Pictures().bind({"params": params})
+    context = context_of([0, 1], patches=patches, mask=mask)
+    tokens = encode_video(tower, "own", context)
     expected = patches.sum(2) @ params["map"]["kernel"] + np.array([0, 1])[:, None, None]
     np.testing.assert_allclose(tokens.states, expected, atol=1e-5)
     assert tokens.mask.tolist() == [[True] * 3, [True, True, False]]
@@ -57,15 +55,15 @@ def test_a_video_has_the_image_towers_parameters_and_its_token_for_each_real_fra
     np.testing.assert_allclose(context.losses, [losses], atol=1e-5)
 
     mode = Mode(jnp.uint32([5, 6]), 0.5)
-    alike = context_of([0, 1], mode, patches=np.ones_like(patches), length=np.array([3, 2]))
-    kept = VideoTower(Pictures()).apply({"params": params}, "own", alike).states != 0
+    alike = context_of([0, 1], mode, patches=np.ones_like(patches), mask=mask)
+    kept = encode_video(tower, "own", alike).states != 0
     assert (kept != kept[:, :1]).any()
 
 
 def test_a_long_sound_is_heard_whole_a_window_at_a_time():
     waveform = np.arange(30.0).reshape(3, 10)
     context = context_of([0, 0, 2], waveform=waveform, length=np.array([10, 5, 0]))
-    tokens = SoundTower(Samples(), window=4).apply({}, "own", context)
+    tokens = encode_sound(Samples(), "own", context, window=4)
     for row, length in enumerate([10, 5, 0]):
         expected = np.stack([waveform[row, :length], np.arange(length) % 4], -1)
         np.testing.assert_array_equal(tokens.states[row][tokens.mask[row]], expected)
