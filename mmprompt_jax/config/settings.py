@@ -75,18 +75,20 @@ class TrainSettings:
 @dataclasses.dataclass(frozen=True)
 class GroupSettings:
     learning_rate: Amount = 1e-2
-    weight_decay: Amount = 0.02  # On everything but biases.
+    weight_decay: Amount = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerSettings:
-    """AdamW with linear warm-up and linear decay."""
+    """AdamW, whose rate rises linearly and then falls to 0."""
 
     prompts: GroupSettings = GroupSettings()
     head: GroupSettings = GroupSettings()
     adapters: GroupSettings = GroupSettings(learning_rate=1e-3)
     backbone: GroupSettings = GroupSettings(learning_rate=1e-4)
     warmup: Share = 0.1  # Of all steps.
+    schedule: Literal["linear", "cosine"] = "linear"  # The shape of the fall.
+    decay_biases: bool = False  # Weight decay is on all else in any case.
     beta1: Annotated[float, Range(0, 0.99999)] = 0.9
     beta2: Annotated[float, Range(0, 0.99999)] = 0.98
     epsilon: Amount = 1e-8

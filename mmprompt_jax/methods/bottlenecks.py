@@ -10,11 +10,10 @@ from jaxtyping import Array, Float, Int
 
 from mmprompt_jax.config.settings import Natural, Settings
 from mmprompt_jax.methods.frames import has_language_model
-from mmprompt_jax.methods.linear import Linear, NewLinear
 from mmprompt_jax.models.context import Context
 from mmprompt_jax.models.method import Method, Path
 from mmprompt_jax.models.mode import Mode
-from mmprompt_jax.models.tokens import Tokens, Tuning
+from mmprompt_jax.models.tokens import Linear, NewLinear, Tokens, Tuning
 
 
 class Bottlenecks(Method):

@@ -8,7 +8,7 @@ from flax import linen as nn
 
 from data_pipelines.errors import UserError
 from mmprompt_jax.config.settings import Settings
-from mmprompt_jax.methods.prompting import Prompts
+from mmprompt_jax.methods.prompts import Prompts
 from mmprompt_jax.models.context import Problem
 from mmprompt_jax.models.encoder import EncoderSpec
 from mmprompt_jax.models.method import Method

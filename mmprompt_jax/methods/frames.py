@@ -7,11 +7,10 @@ from data_pipelines.batching.collate import Layout
 from data_pipelines.errors import UserError
 from data_pipelines.modalities.features import needs_standardizing
 from mmprompt_jax.config.settings import Settings
-from mmprompt_jax.methods.linear import NewLinear
 from mmprompt_jax.models.context import Problem
 from mmprompt_jax.models.embeddings import normal
 from mmprompt_jax.models.method import Method, Path
-from mmprompt_jax.models.tokens import Tokens
+from mmprompt_jax.models.tokens import NewLinear, Tokens
 
 
 def has_language_model(settings: Settings, is_asked_for: bool) -> bool:

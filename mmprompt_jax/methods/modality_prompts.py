@@ -12,7 +12,7 @@ from flax import linen as nn
 from jaxtyping import Array, Float
 
 from mmprompt_jax.config.settings import Amount
-from mmprompt_jax.methods.prompting import PromptTable, mix, unit
+from mmprompt_jax.methods.prompts import PromptTable, mix, unit
 from mmprompt_jax.models.context import Context
 from mmprompt_jax.models.tokens import Tokens, Tuning
 

@@ -8,7 +8,7 @@ from flax import linen as nn
 
 from data_pipelines.errors import UserError
 from mmprompt_jax.config.settings import Count, Range, Settings
-from mmprompt_jax.methods.prompting import Prompts, mix, unit
+from mmprompt_jax.methods.prompts import Prompts, mix, unit
 from mmprompt_jax.models.context import Context
 from mmprompt_jax.models.embeddings import normal
 from mmprompt_jax.models.tokens import Tokens, Tuning

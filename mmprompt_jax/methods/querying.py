@@ -15,13 +15,12 @@ from jaxtyping import Array, Float
 
 from mmprompt_jax.config.settings import Natural, Range, Settings
 from mmprompt_jax.methods.frames import FrameReader, has_language_model
-from mmprompt_jax.methods.linear import Linear, NewLinear
-from mmprompt_jax.methods.prompting import layer_range
+from mmprompt_jax.methods.prompts import layer_range
 from mmprompt_jax.models.attention import plain_attention
 from mmprompt_jax.models.context import Context, Problem
 from mmprompt_jax.models.embeddings import normal
 from mmprompt_jax.models.encoder import EncoderSpec
-from mmprompt_jax.models.tokens import Tokens, Tuning
+from mmprompt_jax.models.tokens import Linear, NewLinear, Tokens, Tuning
 
 Rows = Float[Array, "B L D"]
 

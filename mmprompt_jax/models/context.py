@@ -1,17 +1,20 @@
 """What the parts of a model know during one forward pass."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+import tokenizers
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from data_pipelines import missing
 from data_pipelines.dataset import FeatureSpec, Task
+from data_pipelines.errors import UserError
 from mmprompt_jax.models.encoder import EncoderSpec
 from mmprompt_jax.models.mode import Mode
-from mmprompt_jax.models.tokens import Tokens, Tuning
+from mmprompt_jax.models.tokens import Tokens, Tuning, resized
 
 Arrays = Mapping[str, Array]  # Of one modality.
 Batch = Mapping[str, Any]  # `Arrays` by the name of a modality, and "case", "label" and "weight".
@@ -25,6 +28,7 @@ class Problem:
     modalities: tuple[str, ...]
     encoders: Mapping[str, EncoderSpec] = dataclasses.field(hash=False)  # Those that can be tuned.
     features: tuple[FeatureSpec, ...] = ()
+    tokenizer: tokenizers.Tokenizer = dataclasses.field(default=None, compare=False, kw_only=True)
 
     @property
     def cases(self) -> int:
@@ -39,8 +43,13 @@ class Context:
     methods: Sequence[Any] = ()
     # Each modality's tokens, once they are made: embedded for ViLT, and encoded for a tower.
     tokens: dict[str, Tokens] = dataclasses.field(default_factory=dict)
+    # Each tower's mean output before it is scaled, on all rows of a micro-batch in which it ran.
+    unscaled: dict[str, Float[Array, "B D"]] = dataclasses.field(default_factory=dict)
+    # For each text: (ids, lengths) -> tokens as they would enter the encoder, padded to the limit.
+    embed: dict[str, Callable[..., Tokens]] = dataclasses.field(default_factory=dict)
     shared: dict[str, Any] = dataclasses.field(default_factory=dict)  # Left for a later part.
     losses: list[Float[Array, "B"]] = dataclasses.field(default_factory=list)
+    compared: list[PyTree] = dataclasses.field(default_factory=list)
     counted: Bool[Array, "B"] | bool = True  # False on rows whose tower would be skipped.
 
     @property
@@ -58,6 +67,42 @@ class Context:
     def add_loss(self, loss: Float[Array, "#B"]) -> None:
         """Adds to each example's training loss."""
         self.losses.append(jnp.where(self.counted, loss, 0))
+
+    def compare(self, method: Any, rows: PyTree) -> None:
+        """Adds `method.batch_loss` of these float arrays, joined with the other micro-batches'.
+
+        A method that calls it does so in every forward pass.
+        """
+        if self.problem.task.kind == "multiple_choice":
+            raise UserError(f"{method.title} compares examples, which cannot have candidates.")
+        self.compared.append(rows)
+        if "weight" not in self.batch:  # Scoring.
+            return
+        weight = self.batch["weight"]
+        real = weight > 0
+        if whole := self.batch.get("whole"):  # This micro-batch's rows bring their gradients.
+            real, slots = whole["real"], self.batch["slot"]
+            others = whole["rows"][len(self.compared) - 1]
+            rows = jax.tree.map(lambda x, own: x.at[slots].set(own, mode="drop"), others, rows)
+        loss = method.batch_loss(rows, real)
+        # Once weighted and summed, the micro-batches give the value once, and each its gradient.
+        value = jax.lax.stop_gradient(loss)
+        self.losses.append(value + (loss - value) / jnp.maximum(weight.sum(), 1e-9))
+
+    def entered(self, tokens: Tokens) -> Tokens:
+        """Returns an encoder's input as padded there. Its layers have these places last."""
+        length = tokens.mask.shape[1]
+        return jax.tree.map(lambda x: resized(x, length + -length % self.mode.multiple), tokens)
+
+    def lend(self, modality: str, embeddings: Any, added: Array | float = 0.0) -> None:
+        """Called by a text encoder: lets methods use its `TextEmbeddings`, without dropout."""
+
+        def embed(ids: Int[Array, "B T"], lengths: Int[Array, "B"]) -> Tokens:
+            ids = jnp.where(jnp.arange(ids.shape[1]) < lengths[:, None], ids, 0)
+            tokens = embeddings(resized(ids, embeddings.spec.positions), lengths, Mode())
+            return tokens.replace(states=tokens.states + added)
+
+        self.embed[modality] = embed
 
     def tune(self, encoder: str, tokens: Tokens) -> list[Tuning]:
         """Called by an encoder: returns what all methods together add to each of its layers."""

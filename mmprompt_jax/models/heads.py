@@ -6,23 +6,26 @@ from flax import linen as nn
 from jaxtyping import Array, Float
 
 from mmprompt_jax.models.context import Context
-from mmprompt_jax.models.embeddings import normal
 from mmprompt_jax.models.encoder import gelu, layer_norm
+from mmprompt_jax.models.tokens import NewLinear
 
 
 class Head(nn.Module):
     classes: int
     hidden: int  # 0 for a linear head.
     pooler: bool = False  # ViLT's pretrained dense and tanh, which train with the head.
+    uniform: bool = False  # Starts as PyTorch's dense layers do.
 
     @nn.compact
     def __call__(self, x: Float[Array, "B D"], context: Context) -> Float[Array, "B C"]:
+        def dense(name: str, x: Array, width: int) -> Array:
+            return NewLinear(self.uniform, name=name)(x.shape[-1], width)(x.astype(jnp.float32))
+
         if self.pooler:
-            x = jnp.tanh(nn.Dense(x.shape[-1], kernel_init=normal, name="pooler")(x))
+            x = jnp.tanh(dense("pooler", x, x.shape[-1]))
         if self.hidden:
-            x = nn.Dense(self.hidden, kernel_init=normal, name="hidden")(x)
-            x = gelu(layer_norm(1e-5, jnp.float32, "norm")(x))
-        return nn.Dense(self.classes, kernel_init=normal, name="output")(x)
+            x = gelu(layer_norm(1e-5, jnp.float32, "norm")(dense("hidden", x, self.hidden)))
+        return dense("output", x, self.classes)
 
 
 class AnswerHead(nn.Module):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from flax import linen as nn
+from jaxtyping import Array, Bool, Float, PyTree
 
 from data_pipelines.batching.collate import Layout
 from mmprompt_jax.config.settings import GroupSettings, Settings
@@ -12,6 +13,7 @@ from mmprompt_jax.models.encoder import EncoderSpec
 from mmprompt_jax.models.tokens import Tokens, Tuning
 
 Path = tuple[str, ...]  # Of a parameter.
+MEMORY = "memory"  # Within a method's tree, beside its parameters.
 
 
 class Method(nn.Module):
@@ -25,7 +27,8 @@ class Method(nn.Module):
 
     def __init_subclass__(cls, **options: Any) -> None:
         # These run outside any forward pass, where Flax would refuse a module that they make.
-        for name in vars(cls).keys() & ("applies", "check", "layout", "head", "prepare"):
+        outside = "applies", "check", "layout", "head", "prepare", "remember"
+        for name in vars(cls).keys() & outside:
             nn.nowrap(vars(cls)[name])
         super().__init_subclass__(**options)
 
@@ -33,6 +36,19 @@ class Method(nn.Module):
     def title(self) -> str:
         """What reports call it."""
         return type(self).__name__
+
+    @property
+    def consults(self) -> str:
+        """Names a second model, such as a CLIP, which stays frozen and is not stored with a run.
+
+        Its output for each modality that a row shows is in `context.batch["consulted"]`.
+        """
+        return ""
+
+    @property
+    def memory(self) -> PyTree | None:
+        """What `remember` returned; None while the first parameters are being made."""
+        return self.get_variable("params", MEMORY)
 
     def applies(self, settings: Settings) -> bool:
         """Whether it is on. It may raise a `UserError` for settings that contradict it."""
@@ -68,6 +84,21 @@ class Method(nn.Module):
     def prepare(self, params: dict[str, Any], setup: Any) -> dict[str, Any]:
         """Returns its first parameters, for which it may go through `setup.batches()`."""
         return params
+
+    def remember(self, setup: Any) -> dict[str, Any]:
+        """Returns arrays of any size, made from the training rows through `setup.observe`.
+
+        They never train. A run stores them once, outside its checkpoints.
+        """
+        return {}
+
+    def batch_loss(self, rows: PyTree, real: Bool[Array, "N"]) -> Float[Array, ""]:
+        """Returns a loss that compares a step's examples, from what `context.compare` was given.
+
+        It gets the whole batch however that is split, and must use no parameter but through `rows`.
+        Rows that are not `real` may hold anything.
+        """
+        raise NotImplementedError
 
     def tune(self, encoder: str, tokens: Tokens, context: Context) -> Mapping[int, Tuning]:
         """Given the tokens that enter an encoder, returns what it adds to some of the layers."""

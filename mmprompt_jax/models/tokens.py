@@ -1,7 +1,8 @@
 """What flows through an encoder, and what methods add to its layers."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +52,8 @@ class Tuning(struct.PyTreeNode):
     after: Hook | None = None  # The same for its output, from which prompts may so vanish.
     after_attention: Hook | None = None  # states -> states, between the two halves of a layer.
     after_mlp: Hook | None = None  # (branch, places) -> branch, before the residual sum.
-    # By the name of a projection: x -> an addition to its output; and (x, kernel) -> (x, kernel).
+    # By the name of a projection: x -> an addition to its output;
+    # and (x, kernel, places) -> (x, kernel).
     deltas: Mapping[str, Hook] = struct.field(default_factory=dict)
     operands: Mapping[str, Hook] = struct.field(default_factory=dict)
 
@@ -79,7 +81,7 @@ class Tuning(struct.PyTreeNode):
             values=rows(self.values, later.values),
             **{name: both(_in_turn, old[name], new[name]) for name in hooks},
             deltas=each(lambda f, g, x: f(x) + g(x), self.deltas, later.deltas),
-            operands=each(lambda f, g, *x: g(*f(*x)), self.operands, later.operands),
+            operands=each(lambda f, g, *x: g(*f(*x), x[-1]), self.operands, later.operands),
         )
 
     def enter(self, tokens: Tokens) -> Tokens:
@@ -88,16 +90,48 @@ class Tuning(struct.PyTreeNode):
     def leave(self, tokens: Tokens) -> Tokens:
         return self.after(tokens) if self.after else tokens
 
-    def projection(self, name: str, width: int, dtype: Any) -> Callable[[Array], Array]:
-        """Returns a layer's dense map of this name, as the methods change it."""
+    def projection(
+        self, name: str, width: int, dtype: Any, places: Int[Array, "B S"] | None = None
+    ) -> Callable[[Array], Array]:
+        """Returns a layer's dense map of this name, as the methods change it.
+
+        `places` are those of the tokens that it is applied to, and key a method's dropout.
+        """
 
         def product(x: Array, kernel: Array, *dimensions: Any, **options: Any) -> Array:
-            operands = self.operands[name](x, kernel) if name in self.operands else (x, kernel)
-            x, kernel = (operand.astype(dtype) for operand in operands)
+            if name in self.operands:
+                x, kernel = self.operands[name](x, kernel, places)
+            x, kernel = x.astype(dtype), kernel.astype(dtype)
             return jax.lax.dot_general(x, kernel, *dimensions, **options)
 
         dense = nn.Dense(width, dtype=dtype, dot_general=product, name=name)
         return lambda x: dense(x) + self.deltas[name](x) if name in self.deltas else dense(x)
+
+
+class Linear(NamedTuple):
+    """A linear map as a plain value, which a `Tuning` can carry into a rematerialised layer."""
+
+    kernel: Float[Array, "inputs outputs"]
+    bias: Float[Array, "outputs"]
+
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        return x @ self.kernel.astype(x.dtype) + self.bias.astype(x.dtype)
+
+
+class NewLinear(nn.Module):
+    uniform: bool = False  # Starts as PyTorch's does, and not as BERT's.
+
+    @nn.compact
+    def __call__(self, inputs: int, outputs: int) -> Linear:
+        starts = nn.initializers.normal(0.02), nn.initializers.zeros
+        kernel, bias = (within(inputs**-0.5),) * 2 if self.uniform else starts
+        shape = inputs, outputs
+        return Linear(self.param("kernel", kernel, shape), self.param("bias", bias, shape[1:]))
+
+
+def within(bound: float) -> Callable[..., Array]:
+    """Returns the initialiser that is uniform from -bound to bound."""
+    return functools.partial(jax.random.uniform, minval=-bound, maxval=bound)
 
 
 def _in_turn(first: Hook, second: Hook, x: Any, *rest: Any) -> Any:
@@ -110,6 +144,12 @@ def take(x: Array, positions: Int[Array, "B Q"] | None) -> Array:
         return x
     positions = positions.reshape(*positions.shape, *[1] * (x.ndim - 2))
     return jnp.take_along_axis(x, positions, axis=1, mode="clip")
+
+
+def resized(x: Array, length: int) -> Array:
+    """Cuts the sequence axis to a length, or pads it with zeros."""
+    ends = [(0, 0), (0, max(length - x.shape[1], 0)), *[(0, 0)] * (x.ndim - 2)]
+    return jnp.pad(x[:, :length], ends)
 
 
 def prepend(prompt: Float[Array, "B L D"] | None, tokens: Tokens) -> Tokens:

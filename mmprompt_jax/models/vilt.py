@@ -36,13 +36,13 @@ class Vilt(Fusion):
         """Returns the final state of the text's [CLS] token."""
         width, mode = self.width, context.mode
         words, pixels = (context.batch[name] for name in IMAGE_TEXT)
-        text = TextEmbeddings(self.text_spec, width, name="text")(
-            words["tokens"], words["length"], mode
-        )
+        embed = TextEmbeddings(self.text_spec, width, name="text")
+        text = embed(words["tokens"], words["length"], mode)
         image = ImageEmbeddings(self.image_spec, width, name="image")(
             pixels["patches"], mode, pixels["grid"], pixels["white"]
         )
         types = self.param("modality_types", normal, (2, width))
+        context.lend("text", embed, types[0])
         typed = (
             x.replace(states=x.states + own) for x, own in zip((text, image), types, strict=True)
         )

@@ -11,13 +11,14 @@ from mmprompt_jax.config.settings import GroupSettings, OptimizerSettings
 from mmprompt_jax.pretrained.parts import Params
 
 
-def schedule(peak: float, warmup: float, steps: int) -> optax.Schedule:
+def schedule(peak: float, warmup: float, steps: int, fall: str = "linear") -> optax.Schedule:
     """Rises linearly from 0 over the first `warmup` share of the steps, then falls to 0."""
     rising = int(warmup * steps)
-    up, down = (
-        optax.linear_schedule(0, peak, rising),
-        optax.linear_schedule(peak, 0, steps - rising),
-    )
+    up, falling = optax.linear_schedule(0, peak, rising), max(steps - rising, 1)
+    if fall == "cosine":
+        down = optax.cosine_decay_schedule(peak, falling)
+    else:
+        down = optax.linear_schedule(peak, 0, falling)
     return optax.join_schedules([up, down], [rising]) if rising else down
 
 
@@ -25,7 +26,9 @@ def make_optimizer(
     model: Model, settings: OptimizerSettings, steps: int
 ) -> optax.GradientTransformation:
     def is_decayed(params: Params) -> Mapping[str, Any]:
-        return traverse_util.path_aware_map(lambda path, _: path[-1] != "bias", params)
+        return traverse_util.path_aware_map(
+            lambda path, _: settings.decay_biases or path[-1] != "bias", params
+        )
 
     def labels(params: Params) -> Params:
         groups = {path: model.group_of(path) for path in traverse_util.flatten_dict(params)}
@@ -35,7 +38,7 @@ def make_optimizer(
 
     def adamw(group: GroupSettings) -> optax.GradientTransformation:
         return optax.adamw(
-            schedule(group.learning_rate, settings.warmup, steps),
+            schedule(group.learning_rate, settings.warmup, steps, settings.schedule),
             b1=settings.beta1,
             b2=settings.beta2,
             eps=settings.epsilon,

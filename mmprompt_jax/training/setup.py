@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from data_pipelines import missing
 from data_pipelines.batching.batches import MicroBatch
@@ -25,13 +25,15 @@ from mmprompt_jax.config import Settings, to_settings
 from mmprompt_jax.config.schema import AnyConfig
 from mmprompt_jax.evaluation.forward import Scorer
 from mmprompt_jax.models.context import Batch
+from mmprompt_jax.models.method import MEMORY, Method
 from mmprompt_jax.models.network import Network, Output
 from mmprompt_jax.pretrained.parts import Params
-from mmprompt_jax.runs import masks
-from mmprompt_jax.runs.folder import Manifest, with_absolute_paths
+from mmprompt_jax.runs import masks, memories
+from mmprompt_jax.runs.folder import Manifest, RunFolder, with_absolute_paths
 from mmprompt_jax.runtime import mesh, processes
 from mmprompt_jax.tasks import scoring
 from mmprompt_jax.tasks.balance import class_weights
+from mmprompt_jax.training import observing
 from mmprompt_jax.training.step import weighted_loss
 
 
@@ -46,6 +48,8 @@ def validate(settings: Settings, resources: Resources) -> None:
 
 class Setup:
     """Each part is made when it is first used."""
+
+    folder: RunFolder | None = None  # Where the methods' memories are kept, if anywhere.
 
     def __init__(self, config: AnyConfig, resources: Resources | None = None):
         self.settings = with_absolute_paths(to_settings(config))
@@ -62,7 +66,35 @@ class Setup:
     @property
     def frozen(self) -> Params:
         """On the devices. Pass it to a compiled function, which would otherwise embed it."""
-        return self.resources.frozen(self.engine, self.pretrained)
+        return assemble.merge(self.resources.frozen(self.engine, self.pretrained), self.memories)
+
+    @functools.cached_property
+    def memories(self) -> Params:
+        """What the methods `remember`, on the devices. A run that resumes reads them back."""
+        model, folder = self.engine.model, self.folder
+        if not memories.are_kept(model):
+            return {}
+        if folder and processes.from_leader(
+            lambda: folder.has_checkpoint() and folder.has(memories.MEMORIES)
+        ):
+            return mesh.place_state(memories.load(folder, model), self.devices)
+        made = {name: {MEMORY: method.remember(self)} for name, method in model.methods.items()}
+        if folder:
+            processes.on_leader(lambda: memories.save(folder, model, made))
+        return mesh.place_state(made, self.devices)
+
+    def observe(self, observer: Method, positions: Int[np.ndarray, "n"] | None = None) -> PyTree:
+        """Runs the pretrained backbone on training rows, without dropout or hidden modalities.
+
+        `observer` is its only method, and has no parameters. Returns the arrays that its hooks
+        put in `context.shared["seen"]`, with a row for each of the positions, by default all.
+        """
+        cases = self.cases("train", self.settings.seed)
+        positions = np.arange(len(cases)) if positions is None else positions
+        frozen = self.resources.frozen(self.engine, self.pretrained)
+        params = assemble.merge(frozen, mesh.place_state(self.unprepared, self.devices))
+        split = self.dataset.splits["train"]
+        return observing.observe(self.engine, params, observer, split, positions, cases[positions])
 
     @functools.cached_property
     def trainable(self) -> Params:

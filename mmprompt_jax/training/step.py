@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,10 +18,11 @@ from data_pipelines.dataset import Index
 from mmprompt_jax.assembly import compiling
 from mmprompt_jax.assembly.assemble import merge
 from mmprompt_jax.assembly.engine import Engine
-from mmprompt_jax.config.settings import OptimizerSettings
+from mmprompt_jax.config.settings import OptimizerSettings, TrainSettings
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runtime import allocator, mesh
 from mmprompt_jax.tasks import objectives
+from mmprompt_jax.training import whole_batch
 from mmprompt_jax.training.optimizer import make_optimizer
 
 
@@ -98,20 +101,32 @@ class Stepper:
     frozen: Params
     state: State
     total: Total
+    batch_size: int  # Needed only by a loss that compares the examples of a batch.
     _limit_memory: Callable[[], None] = lambda: None
 
     @classmethod
     def create(
-        cls, engine: Engine, settings: OptimizerSettings, steps: int, params: Params, frozen: Params
+        cls,
+        engine: Engine,
+        settings: OptimizerSettings,
+        steps: int,
+        params: Params,
+        frozen: Params,
+        batch_size: int = TrainSettings.batch_size,
     ) -> "Stepper":
         """`params` are on the host, and `frozen` as `Engine.place_frozen` returns them."""
         state, total = begin(mesh.place_state(params, engine.mesh), engine, settings)
-        return cls(engine, settings, steps, frozen, state, total)
+        return cls(engine, settings, steps, frozen, state, total, batch_size)
 
     def warm_up(self, shapes: Iterable[Shape], index: Index) -> None:
         """Readies all that a step runs, and leaves the state as it is."""
-        blanks = ((shape, self.engine.blank(shape, index, training=True)) for shape in shapes)
-        calls = [(accumulate, self._accumulating(*blank)) for blank in blanks]
+        blanks = {shape: self.engine.blank(shape, index, training=True) for shape in shapes}
+        batches = list(blanks.values())
+        if whole_batch.is_needed(self.engine):
+            calls = [(whole_batch.gather, self._gathering(x, 0)) for x in batches]
+            compiling.warm_up(self.engine, calls)
+            batches = self._with_whole(batches, [0] * len(batches))
+        calls = [(accumulate, self._accumulating(*x)) for x in zip(blanks, batches, strict=True)]
         compiling.warm_up(self.engine, [*calls, (update, self._updating())])
 
     @contextlib.contextmanager
@@ -121,10 +136,13 @@ class Stepper:
 
     def step(self, loaded: Iterator[tuple[MicroBatch, dict[str, Array]]]) -> Report:
         """Consumes the micro-batches of one step."""
-        for micro, batch in loaded:
+        own: Iterable[tuple[MicroBatch, dict[str, Array]]] = _until_end(loaded)
+        if whole_batch.is_needed(self.engine):
+            micros, batches = zip(*own, strict=True)
+            sizes = [len(micro.positions) for micro in micros]
+            own = zip(micros, self._with_whole(batches, sizes), strict=True)
+        for micro, batch in own:
             self.add(micro.shape, batch)
-            if micro.ends_step:
-                break
         return self.finish()
 
     def add(self, shape: Shape, batch: dict[str, Array]) -> None:
@@ -135,9 +153,27 @@ class Stepper:
         self.state, self.total, report = update(*self._updating())
         return report
 
+    def _with_whole(self, batches: Sequence[dict], sizes: Sequence[int]) -> list[dict]:
+        """A first pass, without gradients, shows each micro-batch the rows of all the others."""
+        starts = itertools.accumulate([0, *sizes[:-1]])
+        gathered = (self._gathering(*x) for x in zip(batches, starts, strict=True))
+        parts, slots = zip(*itertools.starmap(whole_batch.gather, gathered), strict=True)
+        whole = functools.reduce(whole_batch.join, parts)
+        return [x | {"whole": whole, "slot": own} for x, own in zip(batches, slots, strict=True)]
+
+    def _gathering(self, batch: dict[str, Array], start: int) -> tuple:
+        return merge(self.frozen, self.state.params), batch, start, self.engine, self.batch_size
+
     def _accumulating(self, shape: Shape, batch: dict[str, Array]) -> tuple:
         remat = self.engine.needs_remat(shape)
         return self.total, self.state.params, self.frozen, batch, self.engine, remat
 
     def _updating(self) -> tuple:
         return self.state, self.total, self.engine, self.settings, self.steps
+
+
+def _until_end(loaded: Iterator[tuple[MicroBatch, Any]]) -> Iterator[tuple[MicroBatch, Any]]:
+    for micro, batch in loaded:
+        yield micro, batch
+        if micro.ends_step:
+            return

@@ -54,5 +54,5 @@ def test_a_prompt_can_be_replaced_and_padding_to_a_multiple_changes_nothing(para
 def test_a_method_can_rewrite_a_frozen_matrix(params):
     changed = jax.tree.map(np.copy, params)
     changed["layer_0"]["value"]["kernel"] **= 2
-    squared = Tuning(operands={"value": lambda x, kernel: (x, kernel**2)})
+    squared = Tuning(operands={"value": lambda x, kernel, places: (x, kernel**2)})
     harness.assert_close(encode(params, squared), encode(changed, NONE))
