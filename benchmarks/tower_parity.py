@@ -47,7 +47,7 @@ def clips_of(samples: int) -> list[Float[np.ndarray, "samples"]]:
     """A rising tone in noise that swells and fades: whole, in part, and a single sample."""
     time = np.arange(samples) / samples
     noise = np.random.default_rng(0).normal(0, 0.1, samples) * np.cos(4 * time) ** 8
-    sound = np.float32(noise + 0.3 * np.sin(samples * time**2) * np.cos(6 * time))
+    sound = (noise + 0.3 * np.sin(samples * time**2) * np.cos(6 * time)).astype(np.float32)
     return [sound, sound[: samples // 7], sound[:1]]
 
 
@@ -68,7 +68,7 @@ def load(
         loaded = towers.text_tower(Source(name), 256)
         tokenizer = backbones.tokenizer_for(loaded.tower.text_spec, loaded.takes)
         tokenizer.enable_truncation(loaded.tower.text_spec.positions)
-        key, rows = "tokens", [np.int32(tokenizer.encode(text.strip()).ids) for text in texts]
+        key, rows = "tokens", [np.array(tokenizer.encode(text.strip()).ids) for text in texts]
     lengths = np.array([len(row) for row in rows])
     padded = np.stack([np.pad(row, (0, lengths.max() - len(row))) for row in rows])
     return loaded, {key: padded, "length": lengths}

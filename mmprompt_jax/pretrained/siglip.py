@@ -99,9 +99,9 @@ def _spec(config: Config) -> EncoderSpec:
 
 def _padding_id(source: Source, vocabulary: int) -> int:
     """The tokenizer's, since the config's `pad_token_id` is 1 for SigLIP 2, which pads with 0."""
-    name = (source.json("tokenizer_config.json") or {}).get("pad_token")
-    known = isinstance(name, str) and source.has_tokenizer()
-    token = source.tokenizer().token_to_id(name) if known else None
+    stated, token = source.json("tokenizer_config.json"), None
+    if stated and isinstance(stated.get("pad_token"), str) and source.has_tokenizer():
+        token = source.tokenizer().token_to_id(stated["pad_token"])
     if token is None or token >= vocabulary:
         raise UserError(
             f"SigLIP reads its padding, so {source.name} needs its own tokenizer.json, "
