@@ -74,7 +74,8 @@ class Layer(nn.Module):
         mlp_norm = layer_norm(spec.epsilon, mode.dtype, "mlp_norm")
 
         def project(name: str, x: Array, width: int = spec.width) -> Array:
-            return tuning.projection(name, width, mode.dtype)(x)
+            own = tokens.places if name in ("key", "value") else places
+            return tuning.projection(name, width, mode.dtype, own)(x)
 
         x = mesh.keep_rows(tokens.states)
         source = attention_norm(x) if spec.pre_norm and (self.number or spec.first_norm) else x

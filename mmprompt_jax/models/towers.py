@@ -81,6 +81,7 @@ class TextTower(Transformer):
         ids, lengths = (context.batch[modality][key] for key in ("tokens", "length"))
         embed = TextEmbeddings(self.text_spec, self.spec.width, name="embeddings")
         tokens = embed(ids, lengths, context.mode)
+        context.lend(modality, embed)
         lengths = tokens.mask.sum(-1)
         wanted = {"first": lengths[:, None] * 0, "last": lengths[:, None] - 1}.get(self.pooling)
         encode = Encoder(self.spec, name="encoder")
@@ -162,7 +163,7 @@ class Towers(Fusion):
             pooled = jnp.zeros((len(present), child.module.width))
             if child.name in context.batch:  # A micro-batch in which no row has it leaves it out.
                 own = dataclasses.replace(context, counted=present)
-                pooled = child.bind(self)(child.name, own).mean()
+                pooled = context.unscaled[child.name] = child.bind(self)(child.name, own).mean()
                 pooled *= jax.lax.rsqrt(jnp.square(pooled).mean(-1, keepdims=True) + 1e-12)
             context.tokens[child.name] = Tokens(pooled[:, None], present[:, None])
         return jnp.concatenate([x.mean() for x in context.fuse(dict(context.tokens)).values()], -1)
