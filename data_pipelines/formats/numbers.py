@@ -1,9 +1,19 @@
-"""Reads numbers as people and spreadsheets write them."""
+"""Reads numbers and dates as people and spreadsheets write them."""
 
+import contextlib
 import datetime
 import math
 import re
 from typing import NamedTuple
+
+DATE = "date"  # The unit of dates.
+# The ways in which one text can be two values.
+CONVENTIONS = {
+    ".": "a decimal point",
+    ",": "a decimal comma",
+    "day": "the day first",
+    "month": "the month first",
+}
 
 _CURRENCY = "[$\xa2-\xa5\u20a0-\u20c0]"
 _WRITTEN = re.compile(
@@ -19,13 +29,25 @@ _FORMS = {
     )
     for mark, group in (".,", ",.")
 }
-_PLAIN = str.maketrans("\u2212\u2013\u2019", "--'")
-_DATE = re.compile(r"\d{4}-\d\d-\d\d([ t].+)?")
+_PLAIN = str.maketrans("\u2212\u2013\u2019", "--'") | {
+    0xFF00 + n: chr(32 + n)
+    for n in range(1, 95)  # Full-width forms.
+}
+_NEGATIVE = re.compile(r"\((.+)\)|(.*\d) ?-")
+_DATE = re.compile(
+    r"(?P<date>\w{1,9}[-/. ]\w{1,9}[-/., ] ?\d{1,4})(?:,?[ t](?P<time>\d\d?:\d\d.*))?"
+)
+_CLEAR_DATES = ("%Y %m %d", "%Y.%m.%d", "%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
+_DATE_FORMS = {
+    "day": (*_CLEAR_DATES, "%d %b %y", "%d %m %Y"),
+    "month": (*_CLEAR_DATES, "%d %b %y", "%m %d %Y"),
+}
+_FIRST_DAY = datetime.datetime(1899, 12, 30, tzinfo=datetime.UTC)  # As spreadsheets count.
 _MAX_LENGTH = 64
 
 
 class Reading(NamedTuple):
-    values: dict[str, float]  # By the decimal mark, for each under which the text is a number.
+    values: dict[str, float]  # By convention, for each under which the text has a value.
     unit: str = ""
 
     @property
@@ -38,17 +60,15 @@ class Reading(NamedTuple):
 
 
 def read(text: str) -> Reading:
-    """Takes lower case with single spaces. 5% is 0.05, (5) is -5, and an ISO date counts days."""
-    if _DATE.fullmatch(text):
-        try:
-            moment = datetime.datetime.fromisoformat(text.upper())
-        except ValueError:
-            return Reading({})
-        days = moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp() / 86400
-        return Reading(dict.fromkeys(_FORMS, days), "date")
-    if text[:1] + text[-1:] == "()":
-        text = f"-{text[1:-1]}"
-    parts = len(text) <= _MAX_LENGTH and _WRITTEN.fullmatch(text.translate(_PLAIN))
+    """Takes lower case with single spaces. 5% is 0.05, (5) is -5, and a date counts days."""
+    if len(text) > _MAX_LENGTH:
+        return Reading({})
+    text = text.translate(_PLAIN)
+    if days := _days(text):
+        return Reading(days, DATE)
+    if negative := _NEGATIVE.fullmatch(text):
+        text = f"-{negative[1] or negative[2]}"
+    parts = _WRITTEN.fullmatch(text)
     if not parts or (parts["sign"] and parts["inner"]):
         return Reading({})
     values, unit = {}, parts["before"] + parts["after"]
@@ -61,3 +81,19 @@ def read(text: str) -> Reading:
             if math.isfinite(value):
                 values[mark] = value / 100 if unit == "%" else value
     return Reading(values, "" if unit == "%" else unit)
+
+
+def _days(text: str) -> dict[str, float]:
+    parts = _DATE.fullmatch(text)
+    if not parts:
+        return {}
+    days, date = {}, re.sub(r"[-/, ]+", " ", parts["date"])
+    for order, forms in _DATE_FORMS.items():
+        for form in forms:
+            with contextlib.suppress(ValueError):
+                day = datetime.datetime.strptime(date, form).date()
+                clock = parts["time"] or "0:00"
+                time = datetime.time.fromisoformat(re.sub(r"^\d:", r"0\g<0>", clock.upper()))
+                moment = datetime.datetime.combine(day, time, time.tzinfo or datetime.UTC)
+                days[order] = (moment - _FIRST_DAY) / datetime.timedelta(days=1)
+    return days

@@ -27,12 +27,11 @@ _KNOTS = 101
 _ROWS_FOR_A_LEVEL = 20  # Whole numbers that repeat this often on average may as well be codes.
 _MAX_TYPO_SHARE = 0.01
 _NO_VALUE = {"", "na", "n/a", "n.a.", "#n/a", "nan", "null", "<na>", "\\n", "-", "--", "?", "."}
-_NO_VALUE |= {"\u2013", "\u2014"}
+_NO_VALUE |= {"\u2013", "\u2014", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
 _CODE = re.compile(r"0\d+|\d{16,}")
 _CODE_NAME = re.compile(
     r"(?:^|[\W_]|(?<=[a-z])(?=[A-Z]))(?i:id|code|zip|zipcode|postcode|sku|ean|isbn|upc|phone)$"
 )
-_MARKS = {".": "a decimal point", ",": "a decimal comma"}
 
 
 def text_of(cell: Any) -> str:
@@ -60,7 +59,7 @@ class Column:
     # neither skew nor outliers matter. Between knots, scores are interpolated.
     knots: tuple[float, ...] = ()
     scores: tuple[float, ...] = ()
-    decimal: str = ""  # The mark that settles 1,234, if it is known.
+    convention: str = ""  # What settles 1,234 or 01/02/2024, if it is known.
     unit: str = ""
     is_mixed: bool = False  # Whether cells such as "<5" are usual here, and so no mistakes.
 
@@ -90,10 +89,11 @@ class Column:
         if not reading.is_ambiguous:
             return next(iter(reading.values.values()))
         usual = [x for x, y in reading.values.items() if self.knots[0] <= y <= self.knots[-1]]
-        # A file for prediction may have other marks than training's had.
-        if not self.decimal or (usual and self.decimal not in usual):
+        # A file for prediction may have other marks than training's had, but later dates.
+        is_odd = usual and self.convention not in usual and self.unit != numbers.DATE
+        if is_odd or self.convention not in reading.values:
             raise UserError(f"{_ambiguity(text, self.name)}; write it so that it can be only one")
-        return reading.values[self.decimal]
+        return reading.values[self.convention]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,7 +142,7 @@ def fit(
     for tally in tallies:
         if tables.column_key(tally.name) not in codes:
             tally.find_numbers()
-    marks = {mark for tally in tallies for mark in tally.marks}
+    marks = {mark for tally in tallies for mark in tally.proofs if mark in ".,"}
     columns = [tally.column(decimal, marks) for tally in tallies]
     return Schema(tuple(columns), tuple(map(_Tally.note, tallies, columns)))
 
@@ -155,7 +155,7 @@ class _Tally:
         self.counts: collections.Counter[str] = collections.Counter()
         self.places: dict[str, str] = {}  # Where each text first stands.
         self.numbers: dict[str, numbers.Reading] = {}
-        self.marks: dict[str, str] = {}  # For each decimal mark in use, a text that proves it.
+        self.proofs: dict[str, str] = {}  # For each convention in use, a text that shows it.
         self.unit = ""
 
     def add(self, text: str, where: str) -> None:
@@ -178,18 +178,22 @@ class _Tally:
         read = {text: x for text, x in read.items() if x.unit in ("", unit)}
         if 2 * self._total(read) > self._total(self.counts.keys() - _NO_VALUE):
             self.numbers, self.unit = read, unit
-            self.marks = {min(x.values): text for text, x in read.items() if len(x.values) == 1}
+            self.proofs = {min(x.values): text for text, x in read.items() if len(x.values) == 1}
 
     def column(self, decimal: str, marks_of_table: Collection[str]) -> Column:
         if not self.numbers:
             return Column(self.name, _commonest(self.counts))
-        decimal = decimal or self._decimal(self.marks or marks_of_table)
+        if self.unit == numbers.DATE:
+            convention = self._convention(self.proofs, "Write its dates as 2024-12-31.")
+        else:
+            marks = decimal or self.proofs or marks_of_table
+            convention = self._convention(marks, "Set data.decimal to '.' or ','.")
         values: dict[float, int] = collections.Counter()
         words: dict[str, int] = collections.Counter()
         for text, count in self.counts.items():
             if text in self.numbers:
                 found = self.numbers[text].values
-                values[found.get(decimal, min(found.values()))] += count
+                values[found.get(convention, min(found.values()))] += count
             else:
                 words["" if text in _NO_VALUE else text] += count
         total = sum(values.values())
@@ -201,18 +205,18 @@ class _Tally:
         kept = np.unique(np.searchsorted(below, np.linspace(0, total, _KNOTS)))
         scores = special.ndtri((below - counts / 2) / total).clip(-3, 3)
         knots = tuple(ordered[kept].tolist()), tuple(scores[kept].tolist())
-        return Column(self.name, _commonest(words), *knots, decimal, self.unit, is_mixed)
+        return Column(self.name, _commonest(words), *knots, convention, self.unit, is_mixed)
 
-    def _decimal(self, marks: Collection[str]) -> str:
-        if len(marks) == 1:
-            return min(marks)
+    def _convention(self, known: Collection[str], advice: str) -> str:
+        if len(known) == 1:
+            return min(known)
         text = next((text for text, x in self.numbers.items() if x.is_ambiguous), None)
         if text is None:
             return ""
-        proofs = " and ".join(f"{x!r} has {_MARKS[mark]}" for mark, x in self.marks.items())
+        proofs = " and ".join(f"{x!r} has {numbers.CONVENTIONS[y]}" for y, x in self.proofs.items())
         raise UserError(
             f"{self.places[text]}: {_ambiguity(text, self.name)}, and "
-            f"{proofs or 'no other cell shows which'}. Set data.decimal to '.' or ','."
+            f"{proofs or 'no other cell shows which'}. {advice}"
         )
 
     def note(self, column: Column) -> str:
@@ -222,8 +226,9 @@ class _Tally:
             note = f"{self.name}: {len(set(column.categories) - {''}):,} categories"
             return note + f"; {rare:,} cells hold rarer ones, which add nothing" * bool(rare)
         note = f"{self.name}: numbers from {column.knots[0]:g} to {column.knots[-1]:g}"
-        note = f"{self.name}: dates" if self.unit == "date" else f"{note} {self.unit}".strip()
-        note += f", with {_MARKS[',']}" * (column.decimal == ",")
+        note = f"{self.name}: dates" if self.unit == numbers.DATE else f"{note} {self.unit}".strip()
+        if column.convention not in ("", "."):
+            note += f", with {numbers.CONVENTIONS[column.convention]}"
         if others:
             example = f"{others[0][:40]!r} ({self.places[others[0]]})"
             note += f"; {self._total(others):,} other cells count as categories, such as {example}"
@@ -248,5 +253,8 @@ def _has_digit(text: str) -> bool:
 
 
 def _ambiguity(text: str, column: str) -> str:
-    low, high = sorted(numbers.read(text).values.values())
+    reading = numbers.read(text)
+    if reading.unit == numbers.DATE:
+        return f"{text!r} in the column {column} may have the day or the month first"
+    low, high = sorted(reading.values.values())
     return f"{text!r} in the column {column} may be {low:.10g} or {high:.10g}"

@@ -42,7 +42,13 @@ def encoded(schema, cell):
         ("12.5 %", 0.125, ""),
         ("80 km/h", 80, "km/h"),
         ("١٢", 12, ""),
-        ("1970-01-03t12:00:00z", 2.5, "date"),
+        ("\uff11\uff0e\uff15", 1.5, ""),
+        ("7.25-", -7.25, ""),
+        ("2024-01-05t13:00:00+01:00", 45296.5, "date"),
+        ("2024/1/5 6:00", 45296.25, "date"),
+        ("05.01.2024", 45296, "date"),
+        ("january 5, 2024", 45296, "date"),
+        ("5-jan-24", 45296, "date"),
     ],
 )
 def test_numbers_are_read_as_people_write_them(text, value, unit):
@@ -51,7 +57,7 @@ def test_numbers_are_read_as_people_write_them(text, value, unit):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "inf", "1e999", "1,2,3", "1.2.2024", "12 34", "3-5", "--3", "a1", "2024-13-01"]
+    "text", ["", "inf", "1e999", "1,2,3", "1.2.3", "12 34", "3-5", "--3", "a1", "2024-13-01"]
 )
 def test_other_text_is_no_number(text):
     assert not numbers.read(text).values
@@ -164,6 +170,13 @@ def test_dates_are_numbers():
     schema = fit(["2024-01-01", "2024-03-01", "2025-01-01"])
     assert encoded(schema, datetime.date(2024, 3, 1)) == (0, 0)
     assert encoded(schema, datetime.datetime(2025, 1, 1))[0] == pytest.approx(stats.norm.ppf(5 / 6))
+
+
+def test_the_order_of_day_and_month_is_proved_and_never_guessed():
+    assert fit(["02/01/2024", "13/01/2024"]).columns[0].knots == (45293, 45304)
+    assert fit(["02/01/2024", "01/13/2024"]).columns[0].knots == (45304, 45323)
+    with pytest.raises(UserError, match=r"row 2: '02/01/2024' .* day or the month first, and no"):
+        fit(["02/01/2024", "03/01/2024"], decimal=",")
 
 
 def test_a_schema_is_the_same_in_any_order_and_after_storing():
