@@ -13,7 +13,7 @@ class TableTower(Tower):
     """Reads `numbers` and `codes`, both [B, columns]. The code 0 is no category."""
 
     categories: int  # Of all columns together.
-    features: int = 64
+    features: int = 128
 
     @property
     def width(self) -> int:
@@ -22,10 +22,11 @@ class TableTower(Tower):
     @nn.compact
     def __call__(self, modality: str, context: Context) -> Tokens:
         numbers, codes = (context.batch[modality][key] for key in ("numbers", "codes"))
-        small, unit = nn.initializers.normal(numbers.shape[1] ** -0.5), nn.initializers.normal(1)
-        vectors = self.param("categories", small, (1 + self.categories, self.width))
+        normal, scale = nn.initializers.normal, numbers.shape[1] ** -0.5
+        vectors = self.param("categories", normal(scale), (1 + self.categories, self.width))
         # Towers' outputs are scaled to one size. Without a bias, that would lose a number's size.
-        x = nn.Dense(self.width, kernel_init=small, bias_init=unit, name="numbers")(numbers)
+        start: dict = {"kernel_init": normal(0.4 * scale), "bias_init": normal(1)}
+        x = nn.Dense(self.width, **start, name="numbers")(numbers)
         x += jnp.where(codes[..., None] > 0, vectors[codes], 0).sum(1)
         x += nn.Dense(self.width, kernel_init=nn.initializers.zeros, name="mix")(gelu(x))
         return Tokens.of(x[:, None])
