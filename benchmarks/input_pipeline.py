@@ -24,6 +24,7 @@ from data_pipelines import missing, parallel
 from data_pipelines.dataset import Split
 from data_pipelines.modalities import images
 from data_pipelines.modalities.preprocess import Preprocessor
+from data_pipelines.modalities.text import Text
 from data_pipelines.settings import DataSettings
 from data_pipelines.store import records
 from data_pipelines.store.prepare import prepare
@@ -95,7 +96,8 @@ def main() -> None:
     paths = args.photographs or [str(resources.files(package) / x) for package, x in PHOTOGRAPHS]
     photographs = [ImageOps.fit(images.decode(path), (WIDTH, HEIGHT)) for path in paths]
     tokenizer = tokenizers.Tokenizer.from_file(str(VOCABULARY))
-    preprocessor = Preprocessor(tokenizer, 512, images.ImageRule("vilt", 384, 32))
+    rule = images.ImageRule("vilt", 384, 32)
+    preprocessor = Preprocessor((Text("text", tokenizer, 512), images.Picture("image", rule)))
 
     with tempfile.TemporaryDirectory() as folder:
         write_table(pathlib.Path(folder), photographs, args.examples)

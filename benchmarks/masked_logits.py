@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from data_pipelines.batching.shaping import Shape
-from data_pipelines.dataset import Example, Task
+from data_pipelines.dataset import Row, Task
 from mmprompt_jax import load_config
 from mmprompt_jax.assembly import assemble
 from mmprompt_jax.assembly.resources import Resources
@@ -32,12 +32,14 @@ def our_logits(name: str) -> tuple[list[list[int]], np.ndarray]:
     every_word = tuple((word,) for word in range(pretrained.backbone.text_spec.vocabulary))
     module = model.module.clone(head=AnswerHead(every_word))
     preprocessor = pretrained.preprocessor(pretrained.tokenizer)
-    rows = [Example(preprocessor.tokenize(question)[0]) for question in QUESTIONS]
-    batch = model.layout.collate(rows, np.zeros((len(rows), 2)), Shape(0, len(rows), 32))
+    rows = [
+        preprocessor.encode(Row("", {"text": question})).example or {} for question in QUESTIONS
+    ]
+    batch = model.layout.collate(rows, {}, Shape(0, len(rows), 32))
     batch["case"] = np.zeros(len(rows), np.int32)
     with jax.default_matmul_precision("highest"):
         output = jax.jit(module.apply)({"params": pretrained.weights}, batch, Mode())
-    return [np.asarray(row.tokens).tolist() for row in rows], np.asarray(output.logits)
+    return [row["text"].tolist() for row in rows], np.asarray(output.logits)
 
 
 def compare(name: str) -> None:

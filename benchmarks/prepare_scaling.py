@@ -20,8 +20,9 @@ from concurrent import futures
 
 import tokenizers
 
-from data_pipelines.modalities.images import ImageRule
+from data_pipelines.modalities.images import ImageRule, Picture
 from data_pipelines.modalities.preprocess import Preprocessor
+from data_pipelines.modalities.text import Text
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import demo
 from data_pipelines.store.prepare import prepare
@@ -30,21 +31,22 @@ VOCABULARY = pathlib.Path(__file__).parent.parent / "tests/reference/vilt/backbo
 
 
 def write_table(folder: pathlib.Path, count: int) -> None:
-    rows = itertools.cycle(demo.source(DataSettings(name="demo")).parts["train"].rows())
+    rows = itertools.cycle(demo.source(DataSettings(name="demo")).rows("train"))
     with (folder / "train.csv").open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(["id", "image", "text", "label"])
         for number, row in enumerate(itertools.islice(rows, count)):
-            assert isinstance(row.image, bytes) and row.labels
             # Decoders ignore what follows a JPEG's end, but it makes every file's hash differ.
-            (folder / f"{number}.jpg").write_bytes(row.image + str(number).encode())
-            writer.writerow([number, f"{number}.jpg", row.text, row.labels[0]])
+            (folder / f"{number}.jpg").write_bytes(row.inputs["image"] + str(number).encode())
+            writer.writerow([number, f"{number}.jpg", row.inputs["text"], row.labels[0]])
 
 
 def measure(folder: str) -> dict[str, float]:
     importlib.import_module("data_pipelines.store.builder")  # A fixed cost would flatter the ratio.
     tokenizer = tokenizers.Tokenizer.from_file(str(VOCABULARY))
-    preprocessor = Preprocessor(tokenizer, 24, ImageRule("square", 84, 14))
+    preprocessor = Preprocessor(
+        (Text("text", tokenizer, 24), Picture("image", ImageRule("square", 84, 14)))
+    )
     results = {}
     for name in ("prepare_seconds", "reopen_seconds"):
         start = time.perf_counter()

@@ -5,7 +5,6 @@ them would be misled by features that mean less in use than they did in training
 """
 
 import argparse
-import dataclasses
 
 import numpy as np
 
@@ -43,8 +42,7 @@ def main() -> None:
 
     def score(donors: np.ndarray, case: int = missing.COMPLETE) -> float | None:
         swapped = [
-            dataclasses.replace(x, features={**x.features, name: examples[donor].features[name]})
-            for x, donor in zip(examples, donors, strict=True)
+            {**x, name: examples[donor][name]} for x, donor in zip(examples, donors, strict=True)
         ]
         split = MemorySplit.of(swapped, manifest.modalities, labels)
         logits = scorer.run(run.params, split, np.full(len(swapped), case))

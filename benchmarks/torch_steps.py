@@ -122,15 +122,15 @@ def _collate(split: MemorySplit, positions: np.ndarray, length: int) -> Batch:
     cases, labels = workloads.draw_cases(split)[positions], split.index.labels
     assert labels is not None
     tokens = np.zeros((len(positions), length), np.int64)
-    pixels = np.full((len(positions), *split.index.image_sizes[0], 3), 255, np.uint8)
+    pixels = np.full((len(positions), *split.index.sizes["image"][0], 3), 255, np.uint8)
     pixel_mask = np.zeros(pixels.shape[:3], np.uint8)
     for row, example in enumerate(split.read(zip(positions, cases, strict=True))):
-        text = [CLS, SEP] if example.tokens is None else example.tokens
+        text = example.get("text", np.array([CLS, SEP]))
         tokens[row, : len(text)] = text
-        if example.image is None:
+        if "image" not in example:
             pixel_mask[row, :384, :384] = 1
         else:
-            pixels[row], pixel_mask[row] = example.image, 1
+            pixels[row], pixel_mask[row] = example["image"], 1
     arrays = {
         "tokens": tokens,
         "text_mask": (tokens > 0).astype(np.int64),

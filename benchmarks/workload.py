@@ -9,7 +9,7 @@ from jaxtyping import Int
 
 from data_pipelines import missing
 from data_pipelines.batching.memory import MemorySplit
-from data_pipelines.dataset import IMAGE_TEXT, Example, Task
+from data_pipelines.dataset import IMAGE_TEXT, Task
 
 BATCH_SIZE = 256
 EXAMPLES = 32 * BATCH_SIZE
@@ -64,7 +64,9 @@ class Workload:
         examples = []
         for length, label in zip(lengths, labels, strict=True):
             words = 1000 + 10 * label + rng.integers(10, size=length - 2)
-            examples.append(Example(np.array([CLS, *words, SEP], np.int32), images[label]))
+            examples.append(
+                {"text": np.array([CLS, *words, SEP], np.int32), "image": images[label]}
+            )
         flags = np.eye(self.classes, dtype=np.uint8)[labels]
         return MemorySplit.of(examples, IMAGE_TEXT, flags if self.name == "mmimdb" else labels)
 
@@ -88,8 +90,8 @@ def draw_cases(split: MemorySplit, seed: int = SEED) -> Int[np.ndarray, "N"]:
 def real_tokens(split: MemorySplit) -> tuple[Int[np.ndarray, "N"], Int[np.ndarray, "N"]]:
     """Returns each example's text tokens and image patches, stand-ins for absent ones included."""
     cases, index = draw_cases(split), split.index
-    patches = (index.image_sizes // 32).prod(-1)
-    return np.where(cases == 1, 2, index.text_lengths), np.where(cases == 2, 144, patches)
+    patches = (index.sizes["image"] // 32).prod(-1)
+    return np.where(cases == 1, 2, index.sizes["text"][:, 0]), np.where(cases == 2, 144, patches)
 
 
 def stratified(split: MemorySplit, count: int) -> Int[np.ndarray, "n"]:

@@ -9,13 +9,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 import numpy as np
-from jaxtyping import Float, Int, Shaped, UInt8, UInt64
+from jaxtyping import Int, Shaped, UInt64
 
 from data_pipelines import seeding
 
 IMAGE_TEXT = ("text", "image")
 UNKNOWN_ANSWER = -1  # The label of an open question whose answer is no class, so is always missed.
 FULL_WHITE = 2**16 - 1
+BARE = "bare template"  # An example's key for what remains of a template without its text.
+
+# One model input: an array for each modality that is neither absent nor hidden.
+Example = Mapping[str, np.ndarray]
+_COLUMNS = ("ids", "items", "cases", "labels", "kinds")
+_FIRST_SIZES = {"text_lengths": "text", "image_sizes": "image", "bare_lengths": BARE}  # Format 1's.
 
 # By modality, a number for each row that is equal for equal content, and 0 for none.
 ContentKeys = Mapping[str, UInt64[np.ndarray, "N"]]
@@ -34,13 +40,15 @@ class Task:
     """What is predicted. Two classes are a `single_label` task."""
 
     kind: Literal["single_label", "multi_label", "multiple_choice", "regression"]
-    classes: tuple[
-        str, ...
-    ]  # One for each output: candidates are a0, a1, ...; a number is "value".
+    classes: tuple[str, ...]  # One for each output. Choices are a0, a1, ...; a number is "value".
     metric: str  # Chooses the best checkpoint: "accuracy", "macro_f1", "auroc" or "mae".
     # A regression predicts centre + spread * output, so that labels of any size can be learned.
     centre: float = 0.0
     spread: float = 1.0
+
+    @property
+    def choices(self) -> int:
+        return len(self.classes) * (self.kind == "multiple_choice")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,22 +66,30 @@ class FeatureSpec:
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "FeatureSpec":
-        return cls(
-            content["name"], content["frames"], tuple(content["mean"]), tuple(content["std"])
-        )
+        return cls(**{key: tuple(x) if isinstance(x, list) else x for key, x in content.items()})
 
 
 @dataclasses.dataclass(frozen=True)
-class Example:
-    """One model input. An absent or hidden modality is None, or not among the features."""
+class Row:
+    """An example as a source has it: texts not yet tokenized, and files not yet decoded."""
 
-    tokens: Int[np.ndarray, "T"] | None = None  # With special tokens, without padding.
-    image: UInt8[np.ndarray, "height width 3"] | None = None
-    features: Mapping[str, Float[np.ndarray, "frames channels"]] = dataclasses.field(
-        default_factory=dict
-    )
-    # With a template: what is left of it, candidates included, when the text is absent or hidden.
-    bare_tokens: Int[np.ndarray, "T"] | None = None
+    id: str
+    inputs: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # By modality.
+    labels: Any = None  # A tuple of class names, or None. A user may also give a name or a number.
+    _: dataclasses.KW_ONLY
+    where: str = ""  # The file and row, for messages.
+    item: str = ""  # What the row shares its missing case with, if not only itself.
+    recordings: tuple[str, ...] = ()  # What it may share with other rows, such as a video.
+    choices: tuple[str, ...] = ()  # The candidates of a multiple-choice question.
+    subtitles: str = ""  # Part of the text modality.
+    kind: str = ""  # The type of the question.
+    files: tuple[str, ...] = ()  # Read for this row alone, apart from those in `inputs`.
+    problem: str = ""  # Why the row cannot be used.
+    flaw: str = ""  # Why some of its inputs cannot be used.
+    is_empty: bool = False  # It only keeps its place among the rows to predict.
+
+    def replace(self, **changes: Any) -> "Row":
+        return dataclasses.replace(self, **changes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,19 +99,42 @@ class Index:
     ids: Shaped[np.ndarray, "N"]  # Unique text.
     items: Shaped[np.ndarray, "N"]  # Examples of one item, such as a film's plots, share a case.
     cases: Int[np.ndarray, "N"]  # The modalities that are really absent; see `missing`.
-    text_lengths: Int[np.ndarray, "N"]  # 0 without text.
-    image_sizes: Int[np.ndarray, "N 2"]  # Height and width once resized; zeros without an image.
-    labels: Shaped[np.ndarray, "N ..."] | None  # Class numbers, or [N, C] flags; None if unknown.
-    bare_lengths: Int[np.ndarray, "N"] | None = None  # Of `Example.bare_tokens`.
+    labels: Shaped[np.ndarray, "N ..."] | None = None  # Class numbers, or [N, C] flags.
     kinds: Shaped[np.ndarray, "N"] | None = None  # The types of the questions, if any has one.
+    # The first two dimensions of each of an example's arrays; 0 for what it does not have.
+    sizes: Mapping[str, Int[np.ndarray, "N 2"]] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, shapes: Sequence[Mapping[str, Sequence[int]]], modalities: Sequence[str], **more: Any
+    ) -> "Index":
+        """`shapes` are those of each example's arrays, and `more` the other columns."""
+        sizes = {
+            name: np.array([(*row.get(name, ()), 0, 0)[:2] for row in shapes], np.int32)
+            for name in sorted(set(modalities).union(*shapes))
+        }
+        absent = np.array([[name not in row for name in modalities] for row in shapes])
+        cases = (absent << np.arange(len(modalities))).sum(1, dtype=np.int32)
+        return cls(cases=cases, sizes=sizes, **more)
+
+    def arrays(self) -> dict[str, Any]:
+        columns = {name: getattr(self, name) for name in _COLUMNS}
+        columns |= {f"sizes/{name}": sizes for name, sizes in self.sizes.items()}
+        return {name: column for name, column in columns.items() if column is not None}
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Any]) -> "Index":
+        sizes = {}
+        for key, x in arrays.items():
+            if name := _FIRST_SIZES.get(key, key.partition("sizes/")[2]):
+                sizes[name] = x if x.ndim == 2 else x[:, None] * np.array([1, 0], x.dtype)
+        return cls(**{name: arrays[name] for name in _COLUMNS if name in arrays}, sizes=sizes)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def take(self, positions: Int[np.ndarray, "n"]) -> "Index":
-        columns = (getattr(self, field.name) for field in dataclasses.fields(self))
-        taken: list[Any] = [None if column is None else column[positions] for column in columns]
-        return Index(*taken)
+        return Index.from_arrays({name: x[positions] for name, x in self.arrays().items()})
 
     @functools.cached_property
     def example_keys(self) -> UInt64[np.ndarray, "N"]:
@@ -119,8 +158,8 @@ class Split(Protocol):
         """
         ...
 
-    def text(self, position: int) -> str:
-        """Returns an example's text as it was written, for showing to people."""
+    def text(self, position: int, modality: str = "text") -> str:
+        """Returns a text as it was written, for showing to people, and "" for any other input."""
         ...
 
 
@@ -131,19 +170,19 @@ class Dataset:
     splits: Mapping[str, Split]  # "train", "val" and "test".
     fingerprint: str  # Of the examples and labels, whatever folder they came from.
     sources: Mapping[str, str]  # For each split, the file or share that it was taken from.
-    features: tuple[FeatureSpec, ...] = dataclasses.field(default=(), kw_only=True)
-    # The splits that the data lacked, and that were drawn from its training rows.
-    drawn: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
-    rules: DataRules = dataclasses.field(default=DataRules(), kw_only=True)
-    cut_texts: Mapping[str, int] = dataclasses.field(default_factory=dict, kw_only=True)
-    notes: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)  # What was chosen.
-    has_questions: bool = dataclasses.field(default=False, kw_only=True)  # As its texts.
+    _: dataclasses.KW_ONLY
+    features: tuple[FeatureSpec, ...] = ()
+    drawn: Sequence[str] = ()  # The splits that it lacked, which were drawn from its training rows.
+    rules: DataRules = DataRules()
+    cut_texts: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    notes: Sequence[str] = ()  # What was chosen for the user.
+    has_questions: bool = False  # As its texts.
 
     def content_keys(self, split: str) -> ContentKeys:
         examples = self.splits[split]
         rows = [
-            row_keys(examples.text(position), {"image": example.image, **example.features})
-            for position, example in enumerate(examples.read(enumerate(examples.index.cases)))
+            {name: text_key(examples.text(n, name)) or array_key(x) for name, x in example.items()}
+            for n, example in enumerate(examples.read(enumerate(examples.index.cases)))
         ]
         return stack_keys(rows, self.modalities, self.has_questions)
 
@@ -154,11 +193,10 @@ def array_key(values: np.ndarray) -> int:
     return int.from_bytes(content.digest()[:8], "little")
 
 
-def row_keys(text: str, arrays: Mapping[str, np.ndarray | None]) -> dict[str, int]:
+def text_key(text: str) -> int:
     """Texts have equal keys if they differ only in case and spacing."""
     words = re.findall(r"\w+|\S", unicodedata.normalize("NFC", text.casefold()))
-    keys = {name: array_key(values) for name, values in arrays.items() if values is not None}
-    return keys | {"text": seeding.key_of(" ".join(words)) if words else 0}
+    return seeding.key_of(" ".join(words)) if words else 0
 
 
 def stack_keys(

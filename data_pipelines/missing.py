@@ -31,11 +31,6 @@ def case_names(modalities: Sequence[str]) -> list[str]:
     return ["complete", *("_".join(["missing", *absent_in(c, modalities)]) for c in incomplete)]
 
 
-def case_of(example: Example, modalities: Sequence[str]) -> int:
-    parts = {"text": example.tokens, "image": example.image, **example.features}
-    return sum(1 << bit for bit, name in enumerate(modalities) if parts.get(name) is None)
-
-
 def possible_cases(index: Index, modalities: Sequence[str]) -> Bool[np.ndarray, "N K"]:
     """Marks the cases that hiding can give each example: any if complete, else only its own."""
     own = index.cases[:, None]
@@ -44,12 +39,7 @@ def possible_cases(index: Index, modalities: Sequence[str]) -> Bool[np.ndarray, 
 
 def hide(example: Example, case: int, modalities: Sequence[str]) -> Example:
     absent = absent_in(case, modalities)
-    return Example(
-        tokens=None if "text" in absent else example.tokens,
-        image=None if "image" in absent else example.image,
-        features={name: x for name, x in example.features.items() if name not in absent},
-        bare_tokens=example.bare_tokens,
-    )
+    return {name: array for name, array in example.items() if name not in absent}
 
 
 def cases_of_type(missing_type: str, modalities: Sequence[str]) -> list[int]:

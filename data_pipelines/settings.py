@@ -5,13 +5,14 @@ import io
 import os
 import re
 import string
-from typing import Literal
+from typing import Any, Literal
 
 from data_pipelines.errors import UserError, suggest
 
 WITH_IMAGES = ("demo", "mmimdb", "food101", "hateful_memes")
 WITH_FEATURES = ("music_avqa", "how2qa", "tvqa", "mosei")
-NAMES = ("table", *WITH_IMAGES, *WITH_FEATURES)
+PUBLISHED = (*WITH_IMAGES, *WITH_FEATURES)
+NAMES = ("table", *PUBLISHED)
 
 MASK = "[MASK]"
 SLOTS = ("text", "question", "choice", "subtitles")
@@ -34,7 +35,7 @@ class Columns:
 class DataSettings:
     """Where the examples are and how they are read."""
 
-    name: str = "table"  # Or demo, or a benchmark: one of `NAMES`.
+    name: str = "table"  # Or another of `NAMES`, or the user's own source as module:Class.
     path: str = ""  # The folder as downloaded, or a single table.
     cache_dir: str = ""  # For prepared data; "" is $MMPROMPT_CACHE/data or ~/.cache/mmprompt/data.
     max_text_length: int = 128  # In tokens, special ones included; longer texts are cut.
@@ -63,7 +64,7 @@ class DataSettings:
     frames: int = 10  # Of each modality; longer features are sampled evenly.
 
     def __post_init__(self) -> None:
-        if self.name not in NAMES:
+        if self.name not in NAMES and ":" not in self.name:
             raise UserError(f"data.name cannot be {self.name!r}. {suggest(self.name, NAMES)}")
         self._check_template()
         limits = {"max_text_length": 3, "image_size": 0, "workers": 0, "frames": 1}
@@ -96,7 +97,7 @@ class DataSettings:
         needs = {
             "features": (self.template or not self.features, "a config under qap/"),
             "frames": (self.template, "a config under qap/"),
-            "path": (self.name != "demo", "a data.name other than demo"),
+            "path": (self.name in NAMES and self.name != "demo", "data.name=table, or a benchmark"),
             "columns": (is_table, "data.name=table"),
             "plots": (self.name == "mmimdb", "data.name=mmimdb"),
             "memes_val": (is_memes, "data.name=hateful_memes"),
@@ -133,7 +134,7 @@ class DataSettings:
                 f"data.template needs {{text}} or {{question}}, and one {MASK} at most."
             )
         has_choices = self.name in ("how2qa", "tvqa") or (
-            self.name == "table" and "choice" in slots
+            self.name not in PUBLISHED and "choice" in slots
         )
         if has_choices != ("choice" in slots) or (has_choices and MASK not in self.template):
             raise UserError(
@@ -141,6 +142,14 @@ class DataSettings:
             )
         if self.features != "auto":
             feature_locations(self.features)
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnData(DataSettings):
+    """The same, once the class that `name` gives has been imported."""
+
+    source: Any = dataclasses.field(default=None, compare=False, repr=False)  # Its instance.
+    source_key: str = ""  # Its settings, and the hashes of its code.
 
 
 def feature_locations(listed: str) -> dict[str, str]:

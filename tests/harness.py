@@ -1,15 +1,16 @@
-"""Runs a model on a few examples without a workdir, by the fast path or by its padded twin."""
+"""Runs a model on a few examples without a workdir, by the fast path or by the padded one."""
 
 import dataclasses
 
 import jax
 import numpy as np
 
+from data_pipelines import missing
 from data_pipelines.batching import batches, shaping
 from data_pipelines.batching.batches import MicroBatch
 from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.shaping import Shape
-from data_pipelines.dataset import IMAGE_TEXT, Example, Task
+from data_pipelines.dataset import IMAGE_TEXT, Task
 from mmprompt_jax.assembly import assemble
 from mmprompt_jax.assembly.engine import make_engine
 from mmprompt_jax.assembly.resources import Resources
@@ -43,9 +44,7 @@ def random_split(pretrained, count=6):
         size = rule.output_size(100, rng.choice([60, 100, 170]))
         tokens = np.array([2, *rng.integers(5, 40, rng.integers(1, 9)), 3], np.int32)
         image = rng.integers(0, 256, (*size, 3), np.uint8)
-        examples.append(
-            Example(None if number % 3 == 1 else tokens, None if number % 3 == 2 else image)
-        )
+        examples.append(missing.hide({"text": tokens, "image": image}, number % 3, IMAGE_TEXT))
     return MemorySplit.of(examples, IMAGE_TEXT, rng.integers(0, 3, count))
 
 
@@ -83,10 +82,10 @@ def fast(engine, params, frozen, split, shapes=2, remat=False):
 def padded(engine, params, frozen, split):
     """The same from one batch in which every text and image is padded to its limit."""
     count, layout = len(split.index), engine.model.layout
-    shape = Shape(0, count, layout.max_text_length + 1 + layout.image_rule.max_patches)
+    shape = Shape(0, count, layout.max_text_length + 1 + layout.modalities[1].rule.max_patches)
     batch = arrays(engine, split, shape, np.arange(count))
-    twin = dataclasses.replace(engine, padded=True)
-    (loss, logits), grads = jax.device_get(_differentiate(params, frozen, batch, twin, False))
+    plain = dataclasses.replace(engine, padded=True)
+    (loss, logits), grads = jax.device_get(_differentiate(params, frozen, batch, plain, False))
     return logits, loss, grads
 
 

@@ -11,7 +11,7 @@ import pytest
 import mmprompt_jax
 from data_pipelines import missing
 from data_pipelines.batching.memory import MemorySplit
-from data_pipelines.dataset import Dataset, Example, FeatureSpec, Task
+from data_pipelines.dataset import Dataset, FeatureSpec, Row, Task
 from mmprompt_jax import UserError
 from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.cli import main
@@ -33,8 +33,7 @@ class ColourQuestions(Resources):
 
     def dataset(self, settings, preprocessor):
         rng, modalities, splits = np.random.default_rng(0), ("text", "visual"), {}
-        questions = [preprocessor.tokenize(thing)[0] for thing in THINGS]
-        bare = preprocessor.bare_tokens()
+        questions = [preprocessor.encode(Row("", {"text": thing})).example for thing in THINGS]
         for split, count in ("train", 2000), ("val", 100), ("test", 200):
             examples, labels = [], []
             for _ in range(count):
@@ -42,7 +41,7 @@ class ColourQuestions(Resources):
                 frames = np.hstack([np.eye(10)[things], np.eye(len(COLOURS))[colours]])
                 features = {"visual": 9 * frames + rng.normal(0, 0.3, frames.shape)}
                 asked = rng.integers(10)
-                examples.append(Example(questions[things[asked]], None, features, bare))
+                examples.append(questions[things[asked]] | features)
                 labels.append(colours[asked])
             splits[split] = MemorySplit.of(examples, modalities, np.array(labels, np.int32))
         task = Task("single_label", tuple(COLOURS), "accuracy")
@@ -138,11 +137,11 @@ def test_predict_matches_evaluate_on_every_subset_of_the_modalities(scored, tmp_
 
     for features, cause in [
         (np.ones((2, 3)), "as a dict by modality"),
-        ({"audio": float("nan")}, "neither features nor a text"),
+        ({"audio": float("nan")}, "neither text nor audio nor visual"),
         ({"audio": np.ones((2, 4))}, "the audio features are 4 wide, not 3"),
         ({"audio": np.array([1, np.nan, 1])}, r"hold nan at \[0, 1\]"),
-        ({"audio": [None]}, "neither features nor a text"),
-        ({"sound": np.ones(3)}, "no 'sound' features"),
+        ({"audio": [None]}, "neither text nor audio nor visual"),
+        ({"sound": np.ones(3)}, "and not 'sound'"),
     ]:
         with pytest.raises(UserError, match=cause):
             predictor.predict(features=features)

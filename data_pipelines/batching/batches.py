@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Int
 
 from data_pipelines import seeding
-from data_pipelines.batching.collate import Arrays, Layout
+from data_pipelines.batching.collate import Batch, Layout
 from data_pipelines.batching.shaping import Shape
 from data_pipelines.dataset import Example, Index, Split
 
@@ -38,7 +38,7 @@ def collate(
     examples: list[Example],
     index: Index,
     layout: Layout,
-) -> Arrays:
+) -> Batch:
     """Returns the given rows of a micro-batch; `examples` are those of them that are no filler."""
     real = rows[: len(examples)]
     positions = micro.positions[real]
@@ -48,8 +48,8 @@ def collate(
         return np.concatenate([values, np.zeros((filler, *values.shape[1:]), values.dtype)])
 
     keys = seeding.draw(index.example_keys[positions], "dropout", *micro.dropout_stream)
-    image_sizes = fill(index.image_sizes[positions])
-    arrays = layout.collate(examples + [Example()] * filler, image_sizes, micro.shape)
+    sizes = {name: fill(x[positions]) for name, x in index.sizes.items()}
+    arrays = layout.collate(examples + [{}] * filler, sizes, micro.shape)
     arrays["case"] = fill(micro.cases[real].astype(np.int32))
     if micro.weight:
         assert index.labels is not None
@@ -64,7 +64,7 @@ def load(
     layout: Layout,
     micro_batches: Callable[[], Iterable[MicroBatch]],
     local_rows: Callable[[int], Int[np.ndarray, "B"]],
-    place: Callable[[Arrays], Placed],
+    place: Callable[[Batch], Placed],
 ) -> Generator[tuple[MicroBatch, Placed], None, None]:
     """Yields each micro-batch with its arrays, reading only the rows that this host holds.
 

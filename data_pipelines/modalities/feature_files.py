@@ -3,6 +3,7 @@
 import collections
 import functools
 import io
+import logging
 import math
 import os
 import zipfile
@@ -50,6 +51,48 @@ def find(listed: str, folder: epath.Path) -> dict[str, epath.Path]:
         else:
             found[name] = beside[name]
     return found
+
+
+def given_paths(given: str, names: Collection[str]) -> dict[str, epath.Path]:
+    """Reads `predict`'s --features, whose paths start from the working directory."""
+    paths = feature_locations(given)
+    for name, path in paths.items():
+        if name not in names or not path:
+            known = ",".join(f"{name}=PATH" for name in names) or "none"
+            raise UserError(f"--features cannot have {name!r}. This run takes: {known}.")
+    return {name: files.resolve(path) for name, path in paths.items()}
+
+
+def beside(path: epath.Path, setting: str, names: Collection[str]) -> dict[str, epath.Path]:
+    """Returns the features that go with a table to predict."""
+    listed = {} if setting == "auto" else feature_locations(setting)
+    paths: dict[str, epath.Path] = {}
+    for name in names:
+        named = locate(listed[name], path.parent) if listed.get(name) else None
+        within = named and named.is_relative_to(path.parent) and named.exists()
+        # An absolute path into a subfolder names the training data's, so those beside it win.
+        outranked = named and named.parent != path.parent and _is_absolute(listed[name])
+        near = present_in(path.parent, [name]) if outranked or not within else {}
+        if near:
+            paths |= near
+        elif named and within:
+            paths[name] = named
+        elif named and named.exists():  # It may well have other recordings under the same ids.
+            raise UserError(
+                f"There are no {name} features beside {path}. List the ones to use, as in "
+                f"--features={name}={named}; any that are not listed are missing."
+            )
+        else:
+            logging.getLogger(__name__).warning(
+                "There are no %s features beside %s, so every row lacks them. "
+                "If they are elsewhere, give --features=%s=PATH.",
+                *(name, path.name, name),
+            )
+    return paths
+
+
+def _is_absolute(location: str) -> bool:
+    return os.path.isabs(os.path.expanduser(location)) or not files.is_local(location)
 
 
 def locate(given: str, folder: epath.Path) -> epath.Path:

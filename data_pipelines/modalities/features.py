@@ -1,6 +1,8 @@
 """Feature arrays: checking them, choosing their frames, and their statistics."""
 
+import dataclasses
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -9,6 +11,7 @@ from jaxtyping import Float
 
 from data_pipelines.dataset import FeatureSpec
 from data_pipelines.errors import UserError
+from data_pipelines.modalities.kind import Arrays, Modality
 
 Frames = Float[np.ndarray, "frames channels"]
 
@@ -16,6 +19,49 @@ Frames = Float[np.ndarray, "frames channels"]
 USABLE_SCALE = (0.25, 4.0)
 # In standard deviations. A channel that all but stood still in training can stray by thousands.
 MAX_DEVIATION = 10.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Features(Modality):
+    """Its array is float32 [frames, width], computed elsewhere."""
+
+    frames: int  # Longer ones are sampled evenly.
+    standardized: bool = False
+
+    def listed(self, values: Any) -> list[Any]:
+        """An array of frames, of any library, is one example. A list has one in each entry."""
+        if hasattr(values, "__array__"):
+            is_empty_column = hasattr(values, "isna") and values.ndim == 1 and values.isna().all()
+            values = np.asarray(values)
+            if values.ndim < 3 and values.dtype != object and not is_empty_column:
+                return [values]
+        return list(values) if isinstance(values, Iterable) else [values]
+
+    def decode(self, value: Any) -> Frames | None:
+        try:
+            frames = checked(value, self.spec.width if self.spec else None)
+        except UserError as error:
+            raise UserError(f"the {self.name} features {error}") from None
+        return sample(frames, self.frames) if len(frames) else None
+
+    @property
+    def fingerprint(self) -> str:
+        return ""  # A source has sampled them already.
+
+    def statistics(self) -> "Moments":
+        return Moments()
+
+    def collate(self, arrays: Sequence[np.ndarray | None], length: int) -> Arrays:
+        assert self.spec
+        values = np.zeros((len(arrays), self.spec.frames, self.spec.width), np.float32)
+        mask = np.zeros(values.shape[:2], bool)
+        for number, array in enumerate(arrays):
+            if array is not None:
+                frames = sample(array, self.spec.frames)
+                values[number, : len(frames)], mask[number, : len(frames)] = frames, True
+        if self.standardized:
+            values[mask] = standardize(values[mask], self.spec)
+        return {"values": values, "mask": mask}
 
 
 def checked(values: Any, width: int | None) -> Frames:
@@ -67,14 +113,11 @@ def standardize(frames: Float[np.ndarray, "... channels"], spec: FeatureSpec) ->
 class Moments:
     """Gathers a modality's statistics, an example at a time."""
 
-    def __init__(self, first: Frames) -> None:
-        self._origin = first[0].astype(
-            np.float64
-        )  # So that a large mean cannot drown the variance.
-        self._sums = np.zeros((2, first.shape[1]))
-        self._count = self._longest = 0
+    _count = _longest = 0
 
     def add(self, frames: Frames) -> None:
+        if not self._count:  # From the first frame, so that a large mean cannot drown the variance.
+            self._origin, self._sums = frames[0].astype(float), np.zeros((2, frames.shape[1]))
         shifted = frames - self._origin
         self._sums += shifted.sum(0), np.square(shifted).sum(0)
         self._count += len(frames)

@@ -6,16 +6,17 @@ import io
 import os
 import re
 import zlib
-from collections.abc import Iterator
-from typing import IO, Literal
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, ClassVar, Literal
 
 import numpy as np
 from etils import epath
 from jaxtyping import Shaped, UInt8
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from data_pipelines.dataset import FULL_WHITE, array_key
+from data_pipelines.dataset import FULL_WHITE, DataRules, Row, array_key
 from data_pipelines.errors import UserError
+from data_pipelines.modalities.kind import Arrays, Form, Media
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
@@ -77,6 +78,49 @@ class ImageRule:
         return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC))
 
 
+@dataclasses.dataclass(frozen=True)
+class Picture(Media):
+    """The kind "image". Its array is uint8 [height, width, 3], resized."""
+
+    rule: ImageRule
+
+    stored_as: ClassVar[Form] = "pixels"
+
+    def encode(self, row: Row, rules: DataRules) -> tuple[np.ndarray | None, bool]:
+        value = self.value(row)
+        return None if value is None else self.rule.resize(decode(value, rules.white_level)), False
+
+    @property
+    def fingerprint(self) -> str:
+        return str(self.rule)
+
+    def digest(self, value: Any) -> bytes:
+        is_opened = isinstance(value, Image.Image | np.ndarray)
+        return super().digest(inspect(value, keyed=True) if is_opened else value)
+
+    def inspect(self, value: Any, keyed: bool) -> tuple[int | None, int]:
+        key, peak = inspect(value, keyed)
+        return key or None, peak
+
+    def tokens(self, length: int) -> int:
+        return 1 + self.rule.max_patches
+
+    def collate(self, arrays: Sequence[np.ndarray | None], length: int) -> Arrays:
+        return {"patches": cut_patches(arrays, self.rule.max_patches, self.rule.patch)}
+
+
+def cut_patches(
+    images: Sequence[np.ndarray | None], count: int, side: int
+) -> UInt8[np.ndarray, "B P pixels"]:
+    patches = np.zeros((len(images), count, side * side * 3), np.uint8)
+    for target, image in zip(patches, images, strict=True):
+        if image is not None:
+            down, across = image.shape[0] // side, image.shape[1] // side
+            tiles = image.reshape(down, side, across, side * 3).swapaxes(1, 2)
+            target[: down * across].reshape(tiles.shape)[...] = tiles
+    return patches
+
+
 def _resize_and_crop(image: Image.Image, size: int) -> Image.Image:
     width, height = (size * side // min(image.size) for side in image.size)
     left, top = (width - size) // 2, (height - size) // 2
@@ -116,13 +160,13 @@ def decode(source: ImageSource, white_level: int = FULL_WHITE) -> Image.Image:
     raise UserError(f"{name} {cause}")
 
 
-def inspect(source: str | bytes, keyed: bool) -> tuple[int, int]:
+def inspect(source: Any, keyed: bool) -> tuple[int, int]:
     """Returns a key of the pixels if `keyed`, and a 16-bit image's peak. Either is otherwise 0.
 
     The peak leaves out the brightest thousandth, so that a stuck pixel does not darken a dataset.
     """
     with contextlib.suppress(Exception):  # `decode` reports a bad file, with its row.
-        if not keyed:
+        if not keyed and isinstance(source, str | bytes):
             with _opened(source) as file:
                 header = _open(file)
                 if not (header.mode.startswith("I") or _raw_mode(header) in _LOW_BYTES):

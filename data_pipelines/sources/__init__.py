@@ -1,1 +1,1 @@
-"""One module for each layout on disk, each with a `source(settings)` function."""
+"""Each way to get rows has a module with a function `source(settings)`."""

@@ -5,10 +5,10 @@ import pathlib
 
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import table
-from data_pipelines.sources.rows import Source
+from data_pipelines.sources.rows import Opened
 
 PATH = pathlib.Path(__file__).parent.parent / "openmoji" / "openmoji.parquet"
 
 
-def source(settings: DataSettings) -> Source:
+def source(settings: DataSettings) -> Opened:
     return dataclasses.replace(table.source(DataSettings(path=str(PATH))), notes=list)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 from data_pipelines.dataset import Task
 from data_pipelines.errors import UserError, suggest
-from data_pipelines.settings import DataSettings
+from data_pipelines.settings import PUBLISHED, DataSettings
 
 Labels = tuple[str, ...]
 
@@ -81,7 +81,7 @@ def describe(task: Task) -> str:
 
 def _are_scores(training: Sequence[Labels], where: str, settings: DataSettings) -> bool:
     """Whole numbers are taken for classes, and numbers of which some have a fraction for scores."""
-    if settings.task != "auto" or settings.name != "table":
+    if settings.task != "auto" or settings.name in PUBLISHED:
         return False
     # Most is enough, so that a stray "n/a" is reported and does not turn scores into classes.
     numbers = {labels: x for labels in training if not math.isnan(x := number_in(labels))}

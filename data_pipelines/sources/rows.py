@@ -1,64 +1,51 @@
-"""Examples as a source has them: text not yet tokenized, images not yet decoded."""
+"""Where rows come from, and what becomes of the bad ones."""
 
 import dataclasses
 import logging
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-import numpy as np
 from etils import epath
-from jaxtyping import Float
 
-from data_pipelines.dataset import IMAGE_TEXT, Task
+from data_pipelines.dataset import Row, Task
 from data_pipelines.errors import UserError
 
 SPLITS = ("train", "val", "test")
-MAX_NAME_CHARACTERS = 1000  # Of an id or a label.
 _LISTED_ROWS = 50
 
 
-@dataclasses.dataclass(frozen=True)
-class Row:
-    where: str  # The file and row, for messages.
-    id: str
-    text: str | None = None
-    image: str | bytes | None = None  # A path, or the content of an image file.
-    labels: tuple[str, ...] | None = None  # Class names; None if the row has no label.
-    item: str = ""  # What the row shares its missing case with, if not only itself.
-    features: Mapping[str, Float[np.ndarray, "frames channels"]] = dataclasses.field(
-        default_factory=dict
-    )
-    file: str = ""  # A file read for this row that is neither its image nor in `Source.files`.
-    problem: str = ""  # Why the row cannot be used.
-    is_empty: bool = False  # It only keeps its place among the rows to predict.
-    choices: tuple[str, ...] = ()  # The candidates of a multiple-choice question.
-    subtitles: str = ""  # Part of the text modality.
-    kind: str = ""  # The type of the question.
-    feature_files: tuple[str, ...] = ()
-    flaw: str = ""  # Why some of its features cannot be used.
-    recordings: tuple[str, ...] = ()  # What it may share with other rows, such as a video.
-
-
-@dataclasses.dataclass(frozen=True)
-class Part:
-    """The rows that a source has for one split. Each call of `rows` streams them anew."""
-
-    description: str  # Without the folder, which may move.
-    rows: Callable[[], Iterator[Row]]
-
-
-@dataclasses.dataclass(frozen=True)
 class Source:
-    """A dataset as downloaded. Making one only looks at which files there are."""
+    """A dataset, ours or the user's. The fields of a user's dataclass are its settings."""
 
-    parts: Mapping[str, Part]  # By split. An absent or empty val or test is taken from train.
-    files: Sequence[epath.Path]  # The rows are read again when one of these changes.
+    def rows(self, split: str) -> Iterable[Row]:
+        """Yields the rows of "train", "val" or "test", in the same order at each call.
+
+        A val or test without rows is drawn from train.
+        """
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class Opened(Source):
+    """A source with all that preparing needs. Making one only looks at which files there are."""
+
+    splits: Mapping[str, str]  # Describes each, without the folder, which may move.
+    read: Callable[[str], Iterable[Row]]
+    # The rows are read again when one of these changes. Without any, they are read every time.
+    files: Sequence[epath.Path]
     task: Task | None = None  # None: it follows from the labels.
-    modalities: tuple[str, ...] = IMAGE_TEXT
+    features: tuple[str, ...] = ()  # The modalities that it has beside those of the settings.
     # An answer that is no class is dropped in training and counts as missed elsewhere.
     open_ended: bool = False
     notes: Callable[[], list[str]] = list  # How the rows were read; complete once they all are.
     unread: tuple[str, ...] = ()  # Sentences that list the files which were passed over.
+    key: str = ""  # What else tells its prepared data from that of other sources.
+
+    def rows(self, split: str) -> Iterator[Row]:
+        return iter(self.read(split))
+
+    def has(self, split: str) -> bool:
+        return split in self.splits and next(self.rows(split), None) is not None
 
 
 def mark_repeated_ids(rows: Iterable[Row]) -> Iterator[Row]:
@@ -66,7 +53,7 @@ def mark_repeated_ids(rows: Iterable[Row]) -> Iterator[Row]:
     for row in rows:
         if not row.problem:
             if row.id in seen:
-                row = dataclasses.replace(row, problem=f"an earlier row has its id {row.id!r}")
+                row = row.replace(problem=f"an earlier row has its id {row.id!r}")
             seen.add(row.id)
         yield row
 
@@ -79,7 +66,8 @@ class BadRows:
         self.messages: dict[str, None] = {}  # In order, and a film's poster once for all its plots.
 
     def add(self, where: str, cause: str) -> None:
-        self.messages[f"{where}: {cause}"] = None
+        if cause:
+            self.messages[f"{where}: {cause}"] = None
 
     @property
     def fatal(self) -> bool:

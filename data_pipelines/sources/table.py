@@ -1,52 +1,65 @@
 """A user's own data: a table for each split, one for all of them, or folders of images."""
 
 import collections
+import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from etils import epath
 
+from data_pipelines.dataset import Row
 from data_pipelines.errors import UserError
-from data_pipelines.formats import files, image_folders, tables
+from data_pipelines.formats import files, tables
+from data_pipelines.formats.image_folders import files_under, is_image
 from data_pipelines.modalities import feature_files
+from data_pipelines.modalities.feature_files import FeatureFile
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import table_rows
-from data_pipelines.sources.rows import SPLITS, Part, Row, Source
+from data_pipelines.sources.extras import Extras, choice_task, count_choices
+from data_pipelines.sources.rows import SPLITS, Opened
 
-_SHARD = re.compile(
-    r"-(\d+)-of-(\d+)(?:-[0-9a-f]+)?(?=\.|$)"
-)  # As in train-00000-of-00002.parquet.
+_SHARD = re.compile(r"-(\d+)-of-(\d+)(?:-[0-9a-f]+)?(?=\.|$)")  # As in train-00000-of-00002.csv.
 _SPLIT_LIKE = re.compile(r"(?<![a-z])(test|e?val(id(ation)?)?|dev|hold.?out)(set)?(?![a-z])", re.I)
 _OUTPUT_LIKE = re.compile("pred|result|submission|score|output", re.I)
 _DESCRIPTIONS = ("readme", "license", "dataset_info", "dataset_infos")
 
 
-def source(settings: DataSettings) -> Source:
-    open_rows = functools.partial(table_rows.open_rows, settings=settings)
-    return source_of(find_tables(files.resolve(settings.path)), settings, open_rows)
-
-
-def source_of(
-    found: Mapping[str, list[epath.Path]],
+def source(
     settings: DataSettings,
-    open_rows: Callable[[epath.Path], table_rows.RowTable],
-) -> Source:
-    """Data without a training table can still be scored."""
-    root, paths = files.resolve(settings.path), [x for shards in found.values() for x in shards]
+    open_rows: Callable[[Extras, epath.Path], table_rows.RowTable] = Extras.open_rows,
+    found: Mapping[str, list[epath.Path]] | None = None,
+    choices: int = 0,
+) -> Opened:
+    """A benchmark may open and find its tables in its own way. Without train, it can be scored."""
+    root = files.resolve(settings.path)
+    found = found or find_tables(root)
+    paths = [path for shards in found.values() for path in shards]
+    located = feature_files.find(settings.features, paths[0].parent) if settings.template else {}
+    if "choice" in settings.slots and not choices:
+        choices = count_choices(table_rows.open_rows(paths[0], settings).table)
+    extras = Extras(settings, paths[0].parent, [FeatureFile(*x) for x in located.items()], choices)
+    if settings.name == "table" and located:
+        _check_key_columns(paths, extras)
 
     @functools.cache
     def opened(path: epath.Path) -> table_rows.RowTable:
-        table = open_rows(path)
+        table = open_rows(extras, path)
         if path in found.get("train", ()):
             table_rows.require(table, settings, ["label"])
         return table
 
-    def rows(shards: list[epath.Path], split: str | None = None) -> Iterator[Row]:
-        if not shards:
+    is_lone = list(found) == ["train"]
+    by_split = dict.fromkeys(SPLITS, paths) if is_lone else {"train": [], **found}
+
+    def rows(split: str) -> Iterator[Row]:
+        if not by_split[split]:
             raise _no_training_table(root, paths)
-        for path in shards:
-            yield from opened(path).rows(f"{files.unpacked(path).stem}:", split)
+        for path in by_split[split]:
+            yield from opened(path).rows(
+                f"{files.unpacked(path).stem}:", split if is_lone else None
+            )
 
     def notes() -> list[str]:
         named = collections.defaultdict(list)
@@ -55,30 +68,34 @@ def source_of(
                 named[note].append(path)
         return [f"{_names(same)}: {note}." for note, same in named.items()]
 
-    if list(found) == ["train"]:
-        parts = {s: Part(_describe(paths), functools.partial(rows, paths, s)) for s in SPLITS}
-    else:
-        parts = {
-            split: Part(_describe(shards or paths), functools.partial(rows, shards))
-            for split, shards in {"train": [], **found}.items()
-        }
+    read = [x for path in paths for x in (files_under(path) if path.is_dir() else [path])]
+    made = Opened(
+        {split: _describe(shards or paths) for split, shards in by_split.items()},
+        rows,
+        read + extras.files * bool(settings.template),
+        choice_task(choices) if choices else None,
+        tuple(located),
+        notes=notes,
+    )
     unread = _passed_over(root, paths)
     # To name one table, and not its folder, is to say that it is all the data.
     if settings.name == "table" and "train" in found and root not in paths:
-        _refuse_to_draw_beside(unread, parts, settings)
+        _refuse_to_draw_beside(unread, made, settings)
     if not settings.template and root not in paths:
         unread += [x for x in files.visible(root) if x.suffix.lower() in feature_files.SUFFIXES]
     names = ", ".join(str(path).removeprefix(f"{root}/") for path in unread)
-    return Source(
-        parts,
-        [
-            x
-            for path in paths
-            for x in (image_folders.files_under(path) if path.is_dir() else [path])
-        ],
-        notes=notes,
-        unread=(f"These are not read: {names}.",) if unread else (),
-    )
+    return dataclasses.replace(made, unread=(f"These are not read: {names}.",) * bool(unread))
+
+
+def _check_key_columns(paths: Sequence[epath.Path], extras: Extras) -> None:
+    """A table that fell back on its ids could find the features of other recordings under them."""
+    keyed = {x: extras.key_columns(table_rows.open_rows(x, extras.settings).table) for x in paths}
+    for first, second in itertools.permutations(paths, 2):
+        for name in keyed[first].keys() - keyed[second]:
+            raise UserError(
+                f"{first} has the keys of its {name} features in a column {keyed[first][name]!r}, "
+                f"and {second} has no such column. Add it, or rename the one that has them."
+            )
 
 
 def find_tables(path: epath.Path) -> dict[str, list[epath.Path]]:
@@ -94,10 +111,9 @@ def find_tables(path: epath.Path) -> dict[str, list[epath.Path]]:
     found = _by_split(path, list(groups.values()))
     if not found and len(lone) == 1:
         found = {"train": lone[0]}
-    elif not (found or lone) and any(map(image_folders.is_image, image_folders.files_under(path))):
-        found = _by_split(path, [[x] for x in files.visible(path) if x.is_dir()]) or {
-            "train": [path]
-        }
+    elif not (found or lone) and any(map(is_image, files_under(path))):
+        folders = [[x] for x in files.visible(path) if x.is_dir()]
+        found = _by_split(path, folders) or {"train": [path]}
     if not found:
         raise _no_training_table(path, candidates)
     for shards in found.values():
@@ -151,9 +167,9 @@ def _passed_over(root: epath.Path, read: Sequence[epath.Path]) -> list[epath.Pat
 
 
 def _refuse_to_draw_beside(
-    unread: Sequence[epath.Path], parts: Mapping[str, Part], settings: DataSettings
+    unread: Sequence[epath.Path], source: Opened, settings: DataSettings
 ) -> None:
-    absent = [s for s in SPLITS[1:] if unread and not (s in parts and next(parts[s].rows(), None))]
+    absent = [s for s in SPLITS[1:] if unread and not source.has(s)]
     likely = [path for path in unread if absent and _may_be_a_split(path, settings)]
     if likely:
         raise UserError(
@@ -169,10 +185,10 @@ def _may_be_a_split(path: epath.Path, settings: DataSettings) -> bool:
     if _SPLIT_LIKE.search(path.name) and not _OUTPUT_LIKE.search(path.name):
         return True
     try:
-        roles = table_rows.open_rows(path, settings).columns.keys()
+        opened = table_rows.open_rows(path, settings)
     except UserError:
         return False
-    return "label" in roles and bool(roles & {"text", "image"})
+    return "label" in opened.columns and bool(opened.inputs)
 
 
 def _no_training_table(folder: epath.Path, present: Sequence[epath.Path]) -> UserError:

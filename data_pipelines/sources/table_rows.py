@@ -1,12 +1,9 @@
 """From a table's records to rows: which column is which, and what each cell means."""
 
 import ast
-import base64
 import collections
 import dataclasses
 import itertools
-import os
-import posixpath
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -14,34 +11,32 @@ from typing import Any
 
 from etils import epath
 
+from data_pipelines.dataset import Row
 from data_pipelines.errors import UserError
-from data_pipelines.formats import files, image_folders, tables
+from data_pipelines.formats import image_folders, tables
+from data_pipelines.formats.cells import BASE64, BadCell, name_in, text_in
+from data_pipelines.modalities.images import Picture
+from data_pipelines.modalities.kind import Modality
+from data_pipelines.modalities.text import Text
 from data_pipelines.settings import Columns, DataSettings
 from data_pipelines.sources.labels import FLAGS, NOT_FLAGS
-from data_pipelines.sources.rows import MAX_NAME_CHARACTERS, Row
 
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+KINDS: dict[str, type[Modality]] = {"text": Text, "image": Picture}
 _OTHER_NAMES = {"image": ["img"], "label": ["labels"]}
-# A data URL, or the start of a PNG, JPEG, GIF or WebP file, or more than a path could be.
-_BASE64 = re.compile(
-    r"(?:data:[^,]*;base64,|(?=iVBORw0KGgo|/9j/|R0lGOD|UklGR|\S{1000}))([A-Za-z0-9+/=_\s-]+)"
-)
 _PROSE = re.compile(r"[^\W\d][,.:;!?]? [^\W\d]|[^\x00-\x7f]{5}")  # Some scripts have no spaces.
 _SAMPLED_ROWS = 100
-
-
-class BadCell(ValueError):
-    """Makes its row a bad one."""
 
 
 @dataclasses.dataclass(frozen=True)
 class RowTable:
     table: tables.Table
     columns: Mapping[str, str]  # From a field of `Columns` to the table's column, if it has one.
+    inputs: Mapping[str, tuple[type[Modality], Sequence[str]]]  # Each one's kind and columns.
     label_separator: str
     markers: Collection[str] = ()  # Cells that stand for an empty one.
     labelled: bool = True  # False for a table to predict.
@@ -65,7 +60,7 @@ class RowTable:
             or not all(map(tables.is_blank, record.cells.values()))
         )
         for number, record in enumerate(records, start=1):
-            row = Row(record.where, f"{id_prefix}{number}", problem=record.problem)
+            row = Row(f"{id_prefix}{number}", where=record.where, problem=record.problem)
             found = "train"  # Where a row of no known split is reported.
             try:
                 if not row.problem:
@@ -73,11 +68,11 @@ class RowTable:
                         found = _split(record.cells.get(self.columns["split"]))
                     if "id" in self.columns:
                         name = name_in(record.cells.get(self.columns["id"]), "id")
-                        row = dataclasses.replace(row, id=name or row.id)
+                        row = row.replace(id=name or row.id)
                     if split in (None, found):
                         row = self._filled(row, record.cells, keeps_places)
             except BadCell as error:
-                row = dataclasses.replace(row, problem=str(error))
+                row = row.replace(problem=str(error))
             if split in (None, found):
                 yield row
 
@@ -106,16 +101,16 @@ class RowTable:
         return isinstance(cell, str) and cell.strip() in self.markers
 
     def _filled(self, row: Row, cells: Mapping[str, Any], may_be_empty: bool) -> Row:
-        text, image, label = (
-            self.cell(row, cells, self.columns.get(role)) for role in ("text", "image", "label")
-        )
+        own = {
+            name: [self.cell(row, cells, key) for key in keys]
+            for name, (_, keys) in self.inputs.items()
+        }
+        label, folder = self.cell(row, cells, self.columns.get("label")), self.table.path.parent
         if may_be_empty and all(tables.is_blank(x) or self._is_marker(x) for x in cells.values()):
-            return dataclasses.replace(row, is_empty=True)
-        row = dataclasses.replace(
-            row,
-            text=text_in(text, "text") or None,
-            image=_image(image, os.fspath(self.table.path.parent)),
-            labels=_labels(label, self.label_separator) if self.labelled else None,
+            return row.replace(is_empty=True)
+        row = row.replace(
+            inputs={x: kind.read(own[x], x, str(folder)) for x, (kind, _) in self.inputs.items()},
+            labels=labels_in(label, self.label_separator) if self.labelled else None,
         )
         return self.extend(row, cells) if self.extend else row
 
@@ -125,7 +120,7 @@ def open_rows(path: epath.Path, settings: DataSettings, labelled: bool = True) -
     names = {
         role: [tables.column_key(name) for name in (chosen, role, *_OTHER_NAMES.get(role, []))]
         for role, chosen in dataclasses.asdict(settings.columns).items()
-        if chosen
+        if chosen and not (role == "image" and settings.template)
     }
     if path.is_dir():
         table, markers = image_folders.open_table(path), set()
@@ -146,7 +141,8 @@ def open_rows(path: epath.Path, settings: DataSettings, labelled: bool = True) -
     _refuse_overlooked_columns(table, columns, names)
     if not (settings.template or "image" in columns or "text" in columns):
         raise UserError(f"{_lacks(table, 'text')} It needs a text or an image column.")
-    return RowTable(table, columns, settings.label_separator, markers, labelled)
+    inputs = {name: (kind, [columns[name]]) for name, kind in KINDS.items() if name in columns}
+    return RowTable(table, columns, inputs, settings.label_separator, markers, labelled)
 
 
 def require(opened: RowTable, settings: DataSettings, roles: Collection[str]) -> None:
@@ -183,31 +179,12 @@ def _looks_like(column: str, cell: Any) -> str | None:
     if isinstance(cell, bytes) or (isinstance(cell, dict) and "bytes" in cell):
         return "image"
     if isinstance(cell, str) and (
-        cell.strip().lower().endswith(image_folders.SUFFIXES) or _BASE64.fullmatch(cell[:2000])
+        cell.strip().lower().endswith(image_folders.SUFFIXES) or BASE64.fullmatch(cell[:2000])
     ):
         return "image"
     if isinstance(cell, str) and _PROSE.search(cell):
         return "text"
     return next((role for role in ("image", "text") if role in column and cell), None)
-
-
-def text_in(cell: Any, role: str) -> str:
-    if tables.is_blank(cell):
-        return ""
-    if isinstance(cell, list | dict | bytes):
-        raise BadCell(f"its {role} is a {type(cell).__name__} value, not text")
-    if isinstance(cell, bool):
-        return str(cell).lower()
-    if isinstance(cell, float) and cell.is_integer():  # As pandas saves integers beside a gap.
-        return str(int(cell))
-    return str(cell).encode(errors="replace").decode()  # Scraped JSON can hold half an emoji.
-
-
-def name_in(cell: Any, role: str) -> str:
-    name = text_in(cell, role).strip()
-    if len(name) > MAX_NAME_CHARACTERS:
-        raise BadCell(f"its {role} is longer than the limit of {MAX_NAME_CHARACTERS} characters")
-    return name
 
 
 def _split(cell: Any) -> str:
@@ -217,36 +194,7 @@ def _split(cell: Any) -> str:
     return SPLIT_NAMES[name.casefold()]
 
 
-def _image(cell: Any, folder: str) -> str | bytes | None:
-    if isinstance(cell, dict) and cell.keys() & {"bytes", "path"}:  # From Hugging Face datasets.
-        cell = cell.get("bytes") or cell.get("path")
-    if isinstance(cell, bytes):
-        return cell
-    path = text_in(cell, "image").strip()
-    if encoded := _BASE64.fullmatch(path):
-        try:
-            return base64.urlsafe_b64decode(encoded[1] + "==")
-        except ValueError:
-            raise BadCell("its image is base64 that has been cut short") from None
-    if len(path) > MAX_NAME_CHARACTERS:
-        raise BadCell(f"its image, {path[:30]!r}..., is too long for a path and is not base64")
-    if not (files.is_local(path) or path.startswith("gs://")):
-        raise BadCell(f"its image {path[:200]} is a web address; download it and give its path")
-    return path_in(path, folder) if path else None
-
-
-def path_in(cell: str, folder: str) -> str:
-    path = cell.strip().replace("\\", "/")
-    if not files.is_local(path):
-        return path
-    joined = posixpath.join(folder, path)
-    if files.is_local(joined):
-        return joined
-    protocol, _, rest = joined.partition("://")  # A bucket gives "." and ".." no meaning.
-    return f"{protocol}://{posixpath.normpath(rest)}"
-
-
-def _labels(cell: Any, separator: str) -> tuple[str, ...] | None:
+def labels_in(cell: Any, separator: str) -> tuple[str, ...] | None:
     if tables.is_blank(cell):
         return None
     if isinstance(cell, str) and re.match(r"""\s*\[(['"\]]|[\d\s,.]+\]\s*$)""", cell):

@@ -5,7 +5,7 @@ import io
 import itertools
 import os
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,22 @@ import tensorflow_datasets as tfds
 from etils import epath
 
 from data_pipelines import parallel
-from data_pipelines.dataset import Task
+from data_pipelines.dataset import BARE, Task
 from data_pipelines.store import records
-from data_pipelines.store.stored import FORMAT_VERSION, Located, shard_name
+from data_pipelines.store.stored import (
+    FORMAT_VERSION,
+    Forms,
+    Located,
+    field,
+    shard_name,
+    text_field,
+)
 from data_pipelines.store.tally import Ready
 
 SHARD_BYTES = 2**28
 _TFRECORD_HEADER, _TFRECORD_FOOTER = 12, 4
+
+Splits = Mapping[str, Iterator[Ready]]
 
 
 class Mmprompt(tfds.core.GeneratorBasedBuilder):
@@ -28,11 +37,8 @@ class Mmprompt(tfds.core.GeneratorBasedBuilder):
 
     VERSION = tfds.core.Version(f"{FORMAT_VERSION}.0.0")
 
-    def __init__(
-        self, task: Task, splits: Mapping[str, Callable[[], Iterator[Ready]]], data_dir: epath.Path
-    ) -> None:
-        self._task = task
-        self._splits = splits
+    def __init__(self, task: Task, forms: Forms, splits: Splits, data_dir: epath.Path) -> None:
+        self._task, self._forms, self._splits = task, forms, splits
         self.located: dict[str, list[Located]] = {}
         super().__init__(data_dir=data_dir, file_format="tfrecord")
 
@@ -42,15 +48,18 @@ class Mmprompt(tfds.core.GeneratorBasedBuilder):
 
         features = {
             "id": tfds.features.Text(),
-            "text": tfds.features.Text(),
             "labels": tfds.features.Sequence(tfds.features.ClassLabel(names=self._task.classes)),
-            "tokens": tfds.features.Tensor(shape=(None,), dtype=np.int32),
-            "bare_tokens": tfds.features.Tensor(shape=(None,), dtype=np.int32),
             "value": tfds.features.Scalar(dtype=np.float32, doc="A regression's label, or NaN."),
-            "image": blob("For data_pipelines.records.unpack_image."),
-            "image_size": tfds.features.Tensor(shape=(2,), dtype=np.int32),
             "features": blob("Arrays by modality, as safetensors."),
         }
+        for name, form in self._forms:
+            numbers = tfds.features.Tensor(shape=(None,), dtype=np.int32)
+            if form == "pixels":
+                features[field(name)] = blob("For data_pipelines.store.records.unpack_image.")
+                features[f"{field(name)}_size"] = numbers
+            else:
+                features[field(name)] = numbers
+                features |= {} if name == BARE else {text_field(name): tfds.features.Text()}
         return tfds.core.DatasetInfo(
             builder=self,
             description=self.__doc__,
@@ -63,10 +72,9 @@ class Mmprompt(tfds.core.GeneratorBasedBuilder):
 
     def _generate_examples(self, split: str) -> Iterator[tuple[int, dict[str, Any]]]:
         def fields(ready: Ready) -> dict[str, Any]:
-            described = {"id": ready.id, "text": ready.text, "labels": ready.class_numbers}
-            return described | {"value": ready.value} | records.fields_of(ready.example)
+            return ready[1] | records.fields_of(ready[0], self._forms)
 
-        return enumerate(parallel.ordered_map(fields, self._splits[split](), parallel.cores()))
+        return enumerate(parallel.ordered_map(fields, self._splits[split], parallel.cores()))
 
     def _download_and_prepare(self, dl_manager: Any, download_config: Any = None) -> None:
         # TFDS's own writer holds a whole unshuffled split in memory, and forgets where each
@@ -100,11 +108,11 @@ class Mmprompt(tfds.core.GeneratorBasedBuilder):
 
 
 def write(
-    task: Task, splits: Mapping[str, Callable[[], Iterator[Ready]]], folder: epath.Path
+    task: Task, forms: Forms, splits: Splits, folder: epath.Path
 ) -> tuple[epath.Path, dict[str, list[Located]]]:
     """Builds the dataset under a local folder. Returns where it is, and where each record is."""
     records.hide_accelerators()
-    builder = Mmprompt(task, splits, folder)
+    builder = Mmprompt(task, forms, splits, folder)
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # TFDS announces a download.
             builder.download_and_prepare(

@@ -64,14 +64,15 @@ def summarize(dataset: Dataset) -> str:
 def warnings(dataset: StoredDataset, named: int = _NAMED) -> list[str]:
     lines = []
     if cut := sum(dataset.cut_texts.values()):
-        texts = sum(np.count_nonzero(x.index.text_lengths) for x in dataset.splits.values())
+        sizes = [x.index.sizes[name] for x in dataset.splits.values() for name in dataset.texts]
+        texts = sum(np.count_nonzero(x[:, 0]) for x in sizes)
         lines.append(
             f"{cut:,} of {texts:,} texts ({cut / texts:.0%}) were too long and lost their ends. "
             "The limit is data.max_text_length, or the model's own if that is lower."
         )
     for title, findings in [
-        ("Bad rows, skipped or counted as missing", dataset.manifest.bad_rows),
-        ("In more than one split, which can flatter the scores", dataset.manifest.overlaps),
+        ("Bad rows, skipped or counted as missing", dataset.bad_rows),
+        ("In more than one split, which can flatter the scores", dataset.overlaps),
     ]:
         if findings:
             lines += [f"{title}: {len(findings):,}", *(f"  {x}" for x in findings[:named])]

@@ -10,15 +10,15 @@ from typing import Any
 
 from etils import epath
 
-from data_pipelines.dataset import FULL_WHITE, DataRules, Task
+from data_pipelines.dataset import FULL_WHITE, IMAGE_TEXT, DataRules, Task
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files
 from data_pipelines.modalities import feature_files
 from data_pipelines.modalities.preprocess import Preprocessor
+from data_pipelines.reading import open_source
 from data_pipelines.settings import DataSettings, cache_root
-from data_pipelines.sources import demo, table, templated
-from data_pipelines.sources.benchmarks import food101, hateful_memes, mmimdb
-from data_pipelines.sources.rows import BadRows, Source
+from data_pipelines.sources.benchmarks import hateful_memes
+from data_pipelines.sources.rows import BadRows, Opened
 from data_pipelines.store import cache, overview, stored, survey, version_1
 from data_pipelines.store.overview import summarize
 from data_pipelines.store.tally import Tally
@@ -30,7 +30,8 @@ logger = logging.getLogger(__name__)
 
 def check(settings: DataSettings) -> tuple[str, ...]:
     """Returns the modalities, or fails at once if the path does not hold the named kind of data."""
-    return open_source(settings).modalities
+    features = open_source(settings).features
+    return ("text", *features) if settings.template else IMAGE_TEXT
 
 
 def prepare(
@@ -46,10 +47,11 @@ def prepare(
     if is_version_1:
         settings = version_1.reading(settings)
     source, store = open_source(settings), _cache(settings)
+    preprocessor = preprocessor.with_features(dict.fromkeys(source.features), settings.frames)
 
     def request(preprocessor: Preprocessor) -> str:
-        read = [part.description for part in source.parts.values()], *map(str, source.files)
-        return cache.key_of(stored.FORMAT_VERSION, *asked, preprocessor.fingerprint, *read)
+        read = list(source.splits.values()), *map(str, source.files)
+        return cache.key_of(stored.NAMING_VERSION, *asked, preprocessor.fingerprint, *read)
 
     try:
         folder, found = store.recall(request(preprocessor)) or _find_or_build(
@@ -85,7 +87,7 @@ def prepare(
 
 def find(settings: DataSettings, fingerprint: str | None) -> stored.StoredDataset | None:
     """Opens these rows if they are prepared, for whichever backbone, without the source."""
-    for folder in _cache(settings).folders(f"{settings.name}-v{stored.FORMAT_VERSION}-"):
+    for folder in _cache(settings).folders(_prefix(settings)):
         with contextlib.suppress(UserError):  # A damaged folder may be anyone's.
             if files.read_json_object(folder / stored.MANIFEST).get("fingerprint") == fingerprint:
                 return stored.open_dataset(folder)
@@ -102,34 +104,18 @@ def unlabelled_help(settings: DataSettings, split: str) -> str:
     return f"The {split} split has no labels, so it can be predicted but not scored. {advice}"
 
 
+def _prefix(settings: DataSettings) -> str:
+    return f"{settings.name.rpartition(':')[2]}-v{stored.NAMING_VERSION}-"
+
+
 def _cache(settings: DataSettings) -> cache.Cache:
     return cache.Cache(files.resolve(settings.cache_dir or f"{cache_root()}/data"))
-
-
-def open_source(settings: DataSettings) -> Source:
-    settings.refuse_unused()
-    if settings.name == "demo":
-        return demo.source(settings)
-    if not settings.path:
-        raise UserError("Say where the data is, with --config.data.path=FOLDER.")
-    path = files.resolve(settings.path)
-    with files.reading(path):
-        if not path.exists():
-            raise UserError(f"data.path is {path}, which does not exist.")
-        match settings.name:
-            case "mmimdb":
-                return mmimdb.source(settings)
-            case "food101":
-                return food101.source(settings)
-            case "hateful_memes":
-                return hateful_memes.source(settings)
-        return templated.source(settings) if settings.template else table.source(settings)
 
 
 def _find_or_build(
     store: cache.Cache,
     request: Callable[[Preprocessor], str],
-    source: Source,
+    source: Opened,
     settings: DataSettings,
     preprocessor: Preprocessor,
     scored: tuple[str, Task] | None,
@@ -140,19 +126,20 @@ def _find_or_build(
     found = {"rules": dataclasses.asdict(plan.rules), "notes": source.notes()}
     encoder = dataclasses.replace(preprocessor, rules=DataRules(white_level=plan.rules.white_level))
     tallies = {name: Tally(plan, name, encoder, bad_rows, settings.workers) for name in plan.splits}
-    if bad_rows.fatal or (plan.has_unreadable_images and settings.bad_rows == "error"):
+    if bad_rows.fatal or (plan.scanner.unreadable and settings.bad_rows == "error"):
         logger.info("Some rows are bad. Checking the others, so as to list them all.")
         for tally in tallies.values():
             collections.deque(tally.examples(), maxlen=0)
         raise UserError("The data changed while it was being prepared. Run again.")
-    key = cache.key_of(plan.digest(), encoder.fingerprint, settings.bad_rows, *bad_rows.messages)
-    name = f"{settings.name}-v{stored.FORMAT_VERSION}-{key}"
+    how = encoder.fingerprint + source.key, settings.bad_rows, *bad_rows.messages
+    name = _prefix(settings) + cache.key_of(plan.digest(), *how)
     folder = store.find(name) or store.create(
         name, functools.partial(_build, plan, tallies, encoder, bad_rows)
     )
     # The run will ask again, with the rules that it now has.
     for asker in (preprocessor, dataclasses.replace(preprocessor, rules=plan.rules)):
-        store.remember(request(asker), name, plan.stamps, found)
+        if source.files:
+            store.remember(request(asker), name, plan.scanner.stamps, found)
     return folder, found
 
 
@@ -165,17 +152,19 @@ def _build(
 ) -> epath.Path:
     from data_pipelines.store import builder
 
-    examples = {split: tally.examples for split, tally in tallies.items()}
-    folder, located = builder.write(plan.task, examples, scratch)
+    own = (x for x in preprocessor.modalities if x.stored_as != "array")
+    forms = tuple((name, x.stored_as) for x in own for name in (x.name, x.stand_in) if name)
+    examples = {split: tally.examples() for split, tally in tallies.items()}
+    folder, located = builder.write(plan.task, forms, examples, scratch)
     keys = {split: tally.content_keys() for split, tally in tallies.items()}
     for split, tally in tallies.items():
-        stored.save_index(folder, split, tally.index(), located[split])
-        stored.save_keys(folder, split, keys[split])
+        stored.save_split(folder, split, tally.index(), located[split], keys[split])
     digests = [tally.digest() for tally in tallies.values()]
     if plan.rules.white_level != FULL_WHITE:
         digests.append(str(plan.rules.white_level))
-    feature_names = plan.modalities[1:] if preprocessor.template else ()
-    manifest = stored.Manifest(
+    stored.save_manifest(
+        folder,
+        forms=forms,
         task=plan.task,
         modalities=plan.modalities,
         fingerprint=cache.key_of(plan.task, *digests),
@@ -185,7 +174,6 @@ def _build(
         drawn=[name for name, split in plan.splits.items() if split.drawn],
         overlaps=overview.find_overlaps({name: x.entries for name, x in tallies.items()}, keys),
         bad_rows=list(bad_rows.messages),
-        features=next(iter(tallies.values())).feature_specs(feature_names),
+        features=next(iter(tallies.values())).specs(),
     )
-    stored.save_manifest(folder, manifest)
     return folder

@@ -14,16 +14,9 @@ import tensorflow as tf
 from jaxtyping import UInt8
 
 from data_pipelines.dataset import Example
+from data_pipelines.store.stored import Forms, field
 
 _BAND = 8  # Differences restart every so many rows, so undoing them takes a few large additions.
-
-PARSED = {
-    "tokens": tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True),
-    "bare_tokens": tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True),
-    "image": tf.io.FixedLenFeature([], tf.string),
-    "image_size": tf.io.FixedLenFeature([2], tf.int64),
-    "features": tf.io.FixedLenFeature([], tf.string),
-}
 
 
 def hide_accelerators() -> None:
@@ -33,23 +26,42 @@ def hide_accelerators() -> None:
             tf.config.set_visible_devices([], kind)
 
 
-def fields_of(example: Example) -> dict[str, Any]:
-    """Returns the `PARSED` fields, each empty where the example lacks it."""
-    features = {name: np.ascontiguousarray(x) for name, x in example.features.items()}
-    return {
-        "tokens": np.zeros(0, np.int32) if example.tokens is None else example.tokens,
-        "bare_tokens": np.zeros(0, np.int32)
-        if example.bare_tokens is None
-        else example.bare_tokens,
-        "image": b"" if example.image is None else pack_image(example.image),
-        "image_size": np.array(
-            (0, 0) if example.image is None else example.image.shape[:2], np.int32
-        ),
-        "features": safetensors.numpy.save(features) if features else b"",
-    }
+def fields_of(example: Example, forms: Forms) -> dict[str, Any]:
+    """Each field is empty where the example lacks it. "features" has all arrays without a form."""
+    others = {name: np.ascontiguousarray(example[name]) for name in example.keys() - dict(forms)}
+    fields: dict[str, Any] = {"features": safetensors.numpy.save(others) if others else b""}
+    for name, form in forms:
+        array = example.get(name, np.zeros(0, np.int32))
+        fields[field(name)] = array
+        if form == "pixels":
+            fields[field(name)] = pack_image(array) if array.size else b""
+            fields[f"{field(name)}_size"] = np.array(array.shape[:-1], np.int32)
+    return fields
 
 
-def pack_image(image: UInt8[np.ndarray, "height width 3"]) -> bytes:
+def parse(forms: Forms, record: tf.Tensor, wanted: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    """Returns "features", and then an array for each form. Unwanted pixels are not decoded."""
+    numbers = tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True)
+    kinds = {"features": (blob := tf.io.FixedLenFeature([], tf.string))}
+    for name, form in forms:
+        own = {"": blob, "_size": numbers} if form == "pixels" else {"": numbers}
+        kinds |= {field(name) + end: kind for end, kind in own.items()}
+    fields = tf.io.parse_single_example(record, kinds)
+
+    def array(name: str, form: str, is_wanted: tf.Tensor) -> tf.Tensor:
+        if form == "tokens":
+            return tf.cast(fields[name], tf.int32)
+        return tf.cond(
+            is_wanted & (fields[name] != b""),
+            lambda: unpack_image(fields[name], fields[f"{name}_size"]),
+            lambda: tf.zeros([0], tf.uint8),
+        )
+
+    return fields["features"], *(array(field(x), y, wanted[n]) for n, (x, y) in enumerate(forms))
+
+
+def pack_image(pixels: UInt8[np.ndarray, "... width 3"]) -> bytes:
+    image = pixels.reshape(-1, *pixels.shape[-2:])
     padded = np.pad(image, [(0, -len(image) % _BAND), (0, 0), (0, 0)], "edge")
     # All the bands' first rows come first, then their second rows, so each addition is contiguous.
     rows = padded.reshape(-1, _BAND, image.shape[1] * 3).swapaxes(0, 1)
@@ -59,9 +71,11 @@ def pack_image(image: UInt8[np.ndarray, "height width 3"]) -> bytes:
 
 def unpack_image(packed: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     """Returns the uint8 pixels of a record's `image`, given its `image_size`."""
-    height, width = tf.unstack(tf.cast(size, tf.int32), 2)
+    size = tf.cast(size, tf.int32)
+    height, width = tf.reduce_prod(size[:-1]), size[-1]
     differences = tf.io.decode_raw(tf.io.decode_compressed(packed, "ZSTD"), tf.uint8)
     rows = tf.unstack(tf.reshape(differences, [_BAND, -1, width * 3]), _BAND)
     for row in range(1, _BAND):
         rows[row] += rows[row - 1]
-    return tf.reshape(tf.stack(rows, axis=1), [-1, width, 3])[:height]
+    image = tf.reshape(tf.stack(rows, axis=1), [-1, width, 3])[:height]
+    return tf.reshape(image, tf.concat([size, [3]], axis=0))

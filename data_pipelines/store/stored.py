@@ -1,24 +1,37 @@
 """A prepared dataset's folder: TFDS's files, an index for each split, and a manifest."""
 
+import contextlib
 import dataclasses
 import io
 import json
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
 from etils import epath
-from jaxtyping import Int
 
-from data_pipelines.dataset import ContentKeys, Dataset, Example, FeatureSpec, Index, Task
+from data_pipelines.dataset import BARE, ContentKeys, Dataset, Example, FeatureSpec, Index, Task
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files
 
-FORMAT_VERSION = 1  # Raise it when the same files and settings would be stored differently.
+FORMAT_VERSION = 2  # Raise it when the same files and settings would be stored differently.
+NAMING_VERSION = 1  # Of folders and receipts. It stays for as long as older folders can be read.
 MANIFEST = "manifest.json"
+
+# The arrays that have a field of their own in a record, as "tokens" or "pixels".
+Forms = tuple[tuple[str, str], ...]
+_FIRST_FORMS = (("text", "tokens"), (BARE, "tokens"), ("image", "pixels"))  # All of format 1.
+
+
+def field(name: str) -> str:
+    return {"text": "tokens", BARE: "bare_tokens", "image": "image"}.get(name, f"{name}:input")
+
+
+def text_field(name: str) -> str:
+    return name if name == "text" else f"{name}:text"
 
 
 class Located(NamedTuple):
@@ -30,123 +43,87 @@ class Located(NamedTuple):
     checksum: int
 
 
-@dataclasses.dataclass(frozen=True)
-class Manifest:
-    task: Task
-    modalities: Sequence[str]
-    fingerprint: str
-    sources: Mapping[str, str]
-    cut_texts: Mapping[str, int]
-    notes: Sequence[str]  # What was chosen for the user.
-    overlaps: Sequence[str]  # Content and ids that are in more than one split.
-    bad_rows: Sequence[str]  # Those that a lenient policy let pass.
-    features: tuple[FeatureSpec, ...] = ()
-    drawn: Sequence[str] = ()
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class StoredDataset(Dataset):
     folder: epath.Path  # For `tfds.builder_from_directory`.
-    manifest: Manifest
+    forms: Forms
+    overlaps: Sequence[str]  # Content and ids that are in more than one split.
+    bad_rows: Sequence[str]  # Those that a lenient policy let pass.
+
+    @property
+    def texts(self) -> list[str]:
+        return [name for name in self.modalities if (name, "tokens") in self.forms]
 
     def content_keys(self, split: str) -> ContentKeys:
         try:
-            return safetensors.numpy.load((self.folder / _keys_name(split)).read_bytes())
+            return safetensors.numpy.load((self.folder / f"keys-{split}.safetensors").read_bytes())
         except (FileNotFoundError, safetensors.SafetensorError):  # They only save reading it all.
             return super().content_keys(split)
 
 
 class StoredSplit:
-    def __init__(
-        self,
-        folder: epath.Path,
-        name: str,
-        modalities: Sequence[str],
-        index: Index,
-        located: Int[np.ndarray, "N 4"],
-    ) -> None:
-        self.index = index
-        self._folder, self._modalities, self._located = folder, modalities, located
-        count = int(located[:, 0].max()) + 1
+    def __init__(self, folder: epath.Path, name: str, modalities: Sequence[str], forms: Forms):
+        arrays = dict(np.load(io.BytesIO((folder / f"index-{name}.npz").read_bytes())))
+        self.index, self._located = Index.from_arrays(arrays), arrays["located"]
+        self._folder, self._modalities, self._forms = folder, modalities, forms
+        count = int(self._located[:, 0].max()) + 1
         self._shards = [str(folder / shard_name(name, shard, count)) for shard in range(count)]
 
     def read(self, requests: Iterable[tuple[int, int]]) -> Iterator[Example]:
         from data_pipelines.store import pipeline
 
-        return pipeline.read(self.record, requests, self._modalities, files.is_local(self._folder))
+        is_local = files.is_local(self._folder)
+        return pipeline.read(self.record, requests, self._modalities, self._forms, is_local)
 
-    def text(self, position: int) -> str:
+    def text(self, position: int, modality: str = "text") -> str:
         from data_pipelines.store import pipeline
 
-        return pipeline.text_of(self.record(position))
+        return pipeline.text_of(self.record(position), text_field(modality))
 
     def record(self, position: int) -> bytes:
         shard, offset, length, checksum = self._located[position].tolist()
-        try:
+        with contextlib.suppress(FileNotFoundError):
             record = files.read_range(self._shards[shard], offset, length)
-        except FileNotFoundError:
-            raise _damaged(self._folder) from None
-        if zlib.crc32(record) != checksum:
-            raise _damaged(self._folder)
-        return record
+            if zlib.crc32(record) == checksum:
+                return record
+        raise _damaged(self._folder)
 
 
 def shard_name(split: str, shard: int, count: int) -> str:
     return f"mmprompt-{split}.tfrecord-{shard:05}-of-{count:05}"
 
 
-def save_index(folder: epath.Path, split: str, index: Index, located: Sequence[Located]) -> None:
-    arrays = {field.name: getattr(index, field.name) for field in dataclasses.fields(index)}
-    arrays = {name: array for name, array in arrays.items() if array is not None}
-    np.savez_compressed(
-        folder / f"index-{split}.npz", located=np.array(located, np.int64), **arrays
-    )
+def save_split(
+    folder: epath.Path, split: str, index: Index, located: Sequence[Located], keys: ContentKeys
+) -> None:
+    places = np.array(located, np.int64)
+    np.savez_compressed(folder / f"index-{split}.npz", located=places, **index.arrays())
+    (folder / f"keys-{split}.safetensors").write_bytes(safetensors.numpy.save(dict(keys)))
 
 
-def save_keys(folder: epath.Path, split: str, keys: ContentKeys) -> None:
-    (folder / _keys_name(split)).write_bytes(safetensors.numpy.save(dict(keys)))
-
-
-def _keys_name(split: str) -> str:
-    return f"keys-{split}.safetensors"
-
-
-def save_manifest(folder: epath.Path, manifest: Manifest) -> None:
-    content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
-    (folder / MANIFEST).write_text(json.dumps(content, indent=1))
+def save_manifest(folder: epath.Path, **content: Any) -> None:
+    """Takes the fields of a `StoredDataset` that its other files do not give."""
+    content = {"format_version": FORMAT_VERSION, **content}
+    (folder / MANIFEST).write_text(json.dumps(content, indent=1, default=dataclasses.asdict))
 
 
 def open_dataset(folder: epath.Path) -> StoredDataset:
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
-        if content.pop("format_version") != FORMAT_VERSION:
+        if content.pop("format_version") not in (1, FORMAT_VERSION):
             raise _damaged(folder)
-        task = content.pop("task")
-        content["features"] = tuple(map(FeatureSpec.from_json, content["features"]))
-        manifest = Manifest(Task(**task | {"classes": tuple(task["classes"])}), **content)
-        modalities = tuple(manifest.modalities)
-        splits = {name: _open_split(folder, name, modalities) for name in manifest.sources}
+        task, modalities = content["task"], tuple(content["modalities"])
+        forms = tuple(map(tuple, content.get("forms", _FIRST_FORMS)))
+        content |= {
+            "task": Task(**task | {"classes": tuple(task["classes"])}),
+            "modalities": modalities,
+            "forms": forms,
+            "features": tuple(map(FeatureSpec.from_json, content["features"])),
+            "splits": {x: StoredSplit(folder, x, modalities, forms) for x in content["sources"]},
+        }
+        return StoredDataset(**content, folder=folder)
     except (FileNotFoundError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
         raise _damaged(folder) from None
-    return StoredDataset(
-        manifest.task,
-        modalities,
-        splits,
-        manifest.fingerprint,
-        manifest.sources,
-        folder,
-        manifest,
-        features=manifest.features,
-        drawn=tuple(manifest.drawn),
-        cut_texts=manifest.cut_texts,
-        notes=tuple(manifest.notes),
-    )
-
-
-def _open_split(folder: epath.Path, name: str, modalities: Sequence[str]) -> StoredSplit:
-    arrays = dict(np.load(io.BytesIO((folder / f"index-{name}.npz").read_bytes())))
-    located, labels = arrays.pop("located"), arrays.pop("labels", None)
-    return StoredSplit(folder, name, modalities, Index(**arrays, labels=labels), located)
 
 
 def _damaged(folder: epath.Path) -> UserError:

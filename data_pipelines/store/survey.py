@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from data_pipelines.modalities import images
 from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import labels
-from data_pipelines.sources.rows import SPLITS, BadRows, Part, Row, Source
+from data_pipelines.sources.rows import SPLITS, BadRows, Opened
 from data_pipelines.store import duplicates, holdout, version_1
 from data_pipelines.store.scanning import Entry, Scanner
 
@@ -24,18 +24,9 @@ RULES_VERSION = 2
 @dataclasses.dataclass(frozen=True)
 class PlannedSplit:
     description: str
-    part: Part
+    part: str  # The source's split that its rows are in.
     entries: list[Entry]
     drawn: bool = False  # A share of the training rows, which an edit of them would redraw.
-
-    def rows(self) -> Iterator[Row]:
-        """Reads the chosen rows again."""
-        rows = enumerate(self.part.rows())
-        for entry in self.entries:
-            row = next((row for ordinal, row in rows if ordinal == entry.ordinal), None)
-            if row is None or row.id != entry.id:
-                raise UserError(f"{entry.where} changed while it was being prepared. Run again.")
-            yield row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +35,7 @@ class Plan:
     modalities: tuple[str, ...]
     splits: Mapping[str, PlannedSplit]
     notes: list[str]  # What was chosen for the user.
-    stamps: Mapping[str, str]  # Of every file that was looked at, taken before reading it.
-    has_unreadable_images: bool
+    scanner: Scanner
     rules: DataRules
     has_questions: bool
 
@@ -60,23 +50,23 @@ class Plan:
 
 
 def survey(
-    source: Source,
+    source: Opened,
     settings: DataSettings,
     preprocessor: Preprocessor,
     bad_rows: BadRows,
     scored: tuple[str, Task] | None = None,
 ) -> Plan:
     if scored:
-        parts = {scored[0]: _part_to_score(source.parts, scored[0], settings)}
+        parts = {scored[0]: _part_to_score(source, scored[0], settings)}
     else:
-        parts = {name: x for name, x in source.parts.items() if name == "train" or _has_rows(x)}
+        parts = {name: name for name in source.splits if name == "train" or source.has(name)}
     absent = [] if scored else [name for name in ("test", "val") if name not in parts]
     version = preprocessor.rules.version if preprocessor.rules else RULES_VERSION
     scanner = Scanner(source, preprocessor, bad_rows, settings.workers)
     splits = {}
     for name, part in parts.items():
         entries = scanner.scan(name, part, keyed=name == "train" and bool(absent) and version > 1)
-        splits[name] = PlannedSplit(part.description, part, entries)
+        splits[name] = PlannedSplit(source.splits[part], part, entries)
 
     task = source.task or (scored and scored[1])
     task = task or _task(splits["train"], settings, bad_rows, version)
@@ -89,10 +79,10 @@ def survey(
         notes += _drop_unknown_answers(splits, task)
     has_questions = "question" in settings.slots
     if not bad_rows.fatal:
-        _check_unknown_tokens(scanner.unknown_tokens, scanner.tokens, settings)
+        _check_unknown_tokens(settings, *scanner.tokens)
     if absent and not bad_rows.fatal:
         rows = splits["train"].entries
-        keys = stack_keys([entry.keys for entry in rows], source.modalities, has_questions)
+        keys = stack_keys([entry.keys for entry in rows], preprocessor.names, has_questions)
         ties = [(*entry.recordings, *filter(None, [entry.item])) for entry in rows]
         together = duplicates.groups(keys, ties) if version > 1 else None
         notes += _draw_splits(splits, absent, together, task, settings)
@@ -104,21 +94,16 @@ def survey(
     if rules.white_level != FULL_WHITE:
         notes.append(f"White is {rules.white_level:,} in 16-bit images, as in the training images.")
     splits = {name: splits[name] for name in SPLITS if name in splits}
-    found = scanner.stamps, scanner.unreadable
-    return Plan(task, source.modalities, splits, notes, *found, rules, has_questions)
+    return Plan(task, preprocessor.names, splits, notes, scanner, rules, has_questions)
 
 
-def _has_rows(part: Part) -> bool:
-    return next(part.rows(), None) is not None
-
-
-def _part_to_score(parts: Mapping[str, Part], split: str, settings: DataSettings) -> Part:
+def _part_to_score(source: Opened, split: str, settings: DataSettings) -> str:
     """A table that says nothing of splits is scored whole."""
-    if split in parts and _has_rows(parts[split]):
-        return parts[split]
-    if others := [name for name, part in parts.items() if name != "train" and _has_rows(part)]:
+    if source.has(split):
+        return split
+    if others := [name for name in SPLITS[1:] if source.has(name)]:
         raise UserError(f"{settings.path} has a {others[0]} split, but no {split} rows.")
-    return parts["train"]
+    return "train"
 
 
 def _task(train: PlannedSplit, settings: DataSettings, bad_rows: BadRows, version: int) -> Task:
@@ -132,7 +117,7 @@ def _task(train: PlannedSplit, settings: DataSettings, bad_rows: BadRows, versio
         raise
 
 
-def _check_unknown_tokens(unknown: int, tokens: int, settings: DataSettings) -> None:
+def _check_unknown_tokens(settings: DataSettings, tokens: int, unknown: int) -> None:
     if unknown <= settings.max_unknown_share * tokens:
         return
     model = (

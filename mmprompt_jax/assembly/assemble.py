@@ -11,12 +11,15 @@ from flax import linen as nn
 from flax import traverse_util
 
 from data_pipelines import missing
-from data_pipelines.batching.collate import JointLayout, Layout, TowerLayout
-from data_pipelines.batching.frames_layout import FramesLayout
+from data_pipelines.batching.collate import Batch, Layout
 from data_pipelines.batching.shaping import Shape
-from data_pipelines.dataset import Example, FeatureSpec, Task
+from data_pipelines.batching.vilt_layout import ViltLayout
+from data_pipelines.dataset import FeatureSpec, Task
 from data_pipelines.errors import UserError
+from data_pipelines.modalities.images import Picture
+from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.modalities.templates import ANSWER_TOKENS, Template
+from data_pipelines.modalities.text import Text, WordedText
 from mmprompt_jax.config import Settings, sections
 from mmprompt_jax.models.context import Problem
 from mmprompt_jax.models.heads import AnswerHead, Head
@@ -70,9 +73,8 @@ class Model:
         """Returns random values for every parameter."""
         return self.module.init(key, self.blank_batch(rows=1, length=3))["params"]
 
-    def blank_batch(self, rows: int, length: int) -> dict[str, np.ndarray]:
-        shape = Shape(missing.COMPLETE, rows, length)
-        batch = self.layout.collate([Example()] * rows, np.zeros((rows, 2), np.int32), shape)
+    def blank_batch(self, rows: int, length: int) -> Batch:
+        batch = self.layout.collate([{}] * rows, {}, Shape(missing.COMPLETE, rows, length))
         return {**batch, "case": np.zeros(rows, np.int32)}
 
 
@@ -94,6 +96,16 @@ def check(settings: Settings, backbone: Backbone) -> None:
         method.check(backbone.module.encoders, settings)
 
 
+def preprocessor(
+    backbone: Backbone, tokenizer: tokenizers.Tokenizer, texts: int = 1
+) -> Preprocessor:
+    """Returns the inputs that a backbone has encoders for. `texts` counts a row's candidates."""
+    limit, rule = backbone.text_spec.positions, backbone.image_rule
+    if rule is None:
+        return Preprocessor((WordedText("text", tokenizer, limit, backbone.template, texts),))
+    return Preprocessor((Text("text", tokenizer, limit), Picture("image", rule)))
+
+
 def assemble(
     settings: Settings,
     backbone: Backbone,
@@ -102,7 +114,9 @@ def assemble(
     modalities: tuple[str, ...],
     features: tuple[FeatureSpec, ...] = (),
 ) -> Model:
-    fusion, limit = backbone.module, backbone.text_spec.positions
+    fusion, texts = backbone.module, task.choices or 1
+    specs = {spec.name: spec for spec in features}
+    inputs = preprocessor(backbone, tokenizer, texts).with_features(specs, 0).modalities
     problem = Problem(task, modalities, fusion.encoders, features)
     methods = sections.methods(settings)
     added = {
@@ -110,19 +124,21 @@ def assemble(
         for encoder in problem.encoders
     }
     head: nn.Module = Head(len(task.classes), 2 * fusion.width, pooler=isinstance(fusion, Vilt))
-    layout: Layout
-    if backbone.image_rule is None:
-        template = Template(backbone.template, tokenizer, limit)
-        head = _language_head(task, template)
-        texts = len(task.classes) if task.kind == "multiple_choice" else 1
-        layout = FramesLayout(limit, texts, template.mask_token, features, (), added["text"])
+    layout = Layout(inputs, tuple(added.get(name, 0) for name in modalities))
+    if isinstance(inputs[0], WordedText):
+        head = _language_head(task, inputs[0].template)
+        layout = dataclasses.replace(layout, candidates=texts)
     elif isinstance(fusion, Vilt):
-        empty, absent = tuple(tokenizer.encode("").ids), settings.backbone.absent_image
-        layout = JointLayout(backbone.image_rule, limit, empty, absent, added["joint"])
-    else:
-        layout = TowerLayout(
-            backbone.image_rule, limit, added.get("text", 0), added.get("image", 0)
+        assert backbone.image_rule
+        layout = ViltLayout(
+            inputs,
+            (added["joint"],),
+            image_rule=backbone.image_rule,
+            empty_text=tuple(tokenizer.encode("").ids),
+            absent_image=settings.backbone.absent_image,
         )
+    else:
+        layout = dataclasses.replace(layout, skipped=2 ** len(inputs) - 1)
     for _, method in methods:
         head, layout = method.head(head, problem, settings), method.layout(layout, problem)
     children = tuple(Child(method.tree or section, method) for section, method in methods)

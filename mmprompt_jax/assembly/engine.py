@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from data_pipelines.batching import batches
+from data_pipelines.batching.collate import Batch
 from data_pipelines.batching.shaping import Budget, Shape
 from data_pipelines.dataset import Index, Split
 from data_pipelines.errors import UserError
@@ -72,7 +72,7 @@ class Engine:
         return self.budget.device_tokens(shape) > self.tokens
 
     def apply(
-        self, params: Params, batch: dict[str, Array], remat: bool = False, method: str = "__call__"
+        self, params: Params, batch: Batch, remat: bool = False, method: str = "__call__"
     ) -> Any:
         """Runs the model, with dropout if the batch has keys for it."""
         keys, rate = batch.get("dropout_key"), self.model.dropout
@@ -94,7 +94,7 @@ class Engine:
 
         return meshes.place_state(jax.tree.map_with_path(cast, frozen), self.mesh)
 
-    def blank(self, shape: Shape, index: Index, training: bool) -> dict[str, Array]:
+    def blank(self, shape: Shape, index: Index, training: bool) -> Batch:
         """Returns a micro-batch of filler rows, to warm up with."""
         nobody = np.zeros(0, int)
         micro = batches.MicroBatch(shape, nobody, nobody, weight=float(training))
@@ -105,7 +105,7 @@ class Engine:
 
     def load(
         self, split: Split, micro_batches: Callable[[], Iterable[batches.MicroBatch]]
-    ) -> Generator[tuple[batches.MicroBatch, dict[str, Array]], None, None]:
+    ) -> Generator[tuple[batches.MicroBatch, Batch], None, None]:
         """Yields micro-batches that are already on their way to the devices."""
         local_rows = functools.partial(meshes.local_rows, self.mesh)
         place = functools.partial(meshes.place_rows, mesh=self.mesh)

@@ -11,6 +11,7 @@ import tokenizers
 from data_pipelines.dataset import Dataset
 from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.settings import DataSettings
+from mmprompt_jax.assembly import assemble
 from mmprompt_jax.assembly.engine import Engine
 from mmprompt_jax.config import Settings
 from mmprompt_jax.pretrained import backbones
@@ -45,8 +46,7 @@ class Pretrained:
         return Pretrained(dataclasses.replace(former, read_weights=lambda: self.weights))
 
     def preprocessor(self, tokenizer: tokenizers.Tokenizer) -> Preprocessor:
-        limit, image_rule = self.backbone.text_spec.positions, self.backbone.image_rule
-        return Preprocessor(tokenizer, limit, image_rule, self.backbone.template)
+        return assemble.preprocessor(self.backbone, tokenizer)
 
 
 class Resources:

@@ -47,10 +47,10 @@ def _data_files(settings: Settings, of_rows: bool) -> Iterator[files.Location]:
     with contextlib.suppress(UserError):  # Predicting needs no training data.
         source = prepare.open_source(settings.data)
         yield from source.files
-        for part in source.parts.values() if of_rows else ():
-            for row in part.rows():
-                named = row.file, row.image, *row.feature_files
-                yield from (path for path in named if path and isinstance(path, str))
+        for split in source.splits if of_rows else ():
+            for row in source.rows(split):
+                named = *row.files, *row.inputs.values()
+                yield from (path for path in named if isinstance(path, str) and path)
 
 
 def _holds_runs(path: epath.Path) -> bool:

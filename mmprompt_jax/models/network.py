@@ -85,23 +85,4 @@ class Network(nn.Module):
     @nn.compact
     def context(self, batch: Batch, mode: Mode) -> Context:
         methods = [child.bind(self) for child in self.methods]
-        return Context(self.problem, *self.backbone.unfold(_by_modality(batch), mode), methods)
-
-
-def _by_modality(batch: Batch) -> Batch:
-    names = {
-        "tokens": "text/tokens",
-        "text_length": "text/length",
-        "read_at": "text/read_at",
-        **{name: f"image/{name}" for name in ("patches", "grid", "white")},
-    }
-    nested: dict = {}
-    for key, array in batch.items():
-        first, _, second = names.get(key, key).partition("/")
-        if first in ("frames", "frame_mask"):
-            first, second = second, "values" if first == "frames" else "mask"
-        if second:
-            nested.setdefault(first, {})[second] = array
-        else:
-            nested[key] = array
-    return nested
+        return Context(self.problem, *self.backbone.unfold(batch, mode), methods)

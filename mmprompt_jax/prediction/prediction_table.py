@@ -1,18 +1,18 @@
 """`predict`: predictions as a CSV file, or for one example on the console."""
 
-import functools
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import tqdm
+from etils import epath
 
 from data_pipelines.dataset import Example
 from data_pipelines.formats.spreadsheet import write_csv
 from data_pipelines.modalities import feature_files
-from data_pipelines.sources import templated
-from data_pipelines.sources.inputs import files_named, read_inputs
+from data_pipelines.reading import files_named, open_inputs, read_inputs
+from data_pipelines.sources.table_rows import RowTable
 from mmprompt_jax.prediction.predictor import CHUNK, Predictions, Predictor
 from mmprompt_jax.runs.folder import Manifest
 
@@ -30,9 +30,9 @@ def predict_table(
     features: str | None = None,
 ) -> None:
     """Writes one row for each row of the table, in order."""
-    run = predictor.run
-    open_rows = _row_opener(run.manifest, features)
-    inputs = read_inputs(table, run.manifest.settings.data, run.preprocessor, split, open_rows)
+    manifest = predictor.run.manifest
+    opened = _open(manifest, table, features)
+    inputs = read_inputs(opened, manifest.settings.data, predictor.preprocessor, split)
     write_csv(output, _header(predictor), _stream(predictor, inputs))
 
 
@@ -41,19 +41,18 @@ def input_files(
 ) -> Iterator[str]:
     """Yields the files and folders that a prediction is given, or that its table names."""
     yield from filter(None, [table, image])
-    yield from map(str, templated.given_paths(features or "", manifest.features).values())
+    yield from map(str, _given(manifest, features).values())
     if table:
-        yield from files_named(table, manifest.settings.data, _row_opener(manifest, features))
+        yield from files_named(_open(manifest, table, features))
 
 
-def _row_opener(manifest: Manifest, features: str | None) -> Callable | None:
-    data, specs = manifest.settings.data, manifest.features
-    paths = None if features is None else templated.given_paths(features, specs)
-    if not data.template:
-        return None
-    return functools.partial(
-        templated.open_inputs, settings=data, task=manifest.task, specs=specs, paths=paths
-    )
+def _open(manifest: Manifest, table: str, features: str | None) -> RowTable:
+    data, choices = manifest.settings.data, manifest.task.choices
+    return open_inputs(table, data, manifest.features, choices, features)
+
+
+def _given(manifest: Manifest, features: str | None) -> dict[str, epath.Path]:
+    return feature_files.given_paths(features or "", [spec.name for spec in manifest.features])
 
 
 def predict_one(
@@ -65,7 +64,7 @@ def predict_one(
     choices: Sequence[str] | None = None,
 ) -> str:
     """Returns the prediction and the likeliest classes as text."""
-    paths = templated.given_paths(features or "", predictor.run.manifest.features)
+    paths = _given(predictor.run.manifest, features)
     arrays = {name: [feature_files.read_array(path)] for name, path in paths.items()}
     predictions = predictor.predict([image], [text], arrays, [choices] if choices else None)
     ((case, label, *probabilities),) = _rows(predictor, predictions)

@@ -3,8 +3,7 @@
 import dataclasses
 import itertools
 import logging
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,12 +15,12 @@ from numpy.typing import ArrayLike
 from data_pipelines import missing
 from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.shaping import Budget, Shape, Sizes
-from data_pipelines.dataset import Example
+from data_pipelines.dataset import Example, Row
 from data_pipelines.errors import UserError
 from data_pipelines.formats import tables
-from data_pipelines.modalities import features as arrays
+from data_pipelines.formats.cells import text_in
 from data_pipelines.modalities.images import ImageSource
-from data_pipelines.sources import table_rows
+from data_pipelines.modalities.kind import Modality
 from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.evaluation.forward import Scorer
 from mmprompt_jax.runs import trained
@@ -61,6 +60,8 @@ class Predictor:
     def __init__(self, run: trained.TrainedRun):
         self.run = run
         self.classes = objectives.class_names(run.manifest.task)
+        specs = {spec.name: spec for spec in run.manifest.features}
+        self.preprocessor = run.preprocessor.with_features(specs, run.manifest.settings.data.frames)
         self._unwarned = set(run.manifest.untrained_cases)
         fitted, settings = run.calibration, run.manifest.settings
         is_misfit = settings.calibration.temperatures and fitted and not fitted.checkpoint
@@ -77,31 +78,40 @@ class Predictor:
         features: Mapping[str, Sequence[ArrayLike | None] | ArrayLike | None] | None = None,
         choices: Sequence[Sequence[str]] | Sequence[str] | None = None,
         subtitles: Sequence[str | None] | str | None = None,
+        *,
+        inputs: Mapping[str, Any] | None = None,
     ) -> Predictions:
         """Takes one example or lists of them. None, NaN or blank text is a missing modality.
 
+        `inputs` go by modality, and `images` and `texts` are those called "image" and "text".
         An image is a path, a file's bytes, a Pillow image or a uint8 array [height, width, 3].
-        A language model takes `features` in its place: by modality, an array [frames, width] or a
-        list of them. `choices` are the candidates of a multiple-choice question.
+        `features` are arrays [frames, width] by modality, and `choices` a question's candidates.
         """
-        given = {"images": images, "texts": texts, "subtitles": subtitles}
-        columns = {name: _as_list(x) for name, x in given.items() if x is not None}
+        known = {modality.name: modality for modality in self.preprocessor.modalities}
+        if not all(isinstance(x, Mapping | None) for x in (features, inputs)):
+            raise UserError(f"Give inputs and features as a dict by modality, of {list(known)}.")
+        columns = {}
+        named = (
+            ("image", images),
+            ("text", texts),
+            *(features or {}).items(),
+            *(inputs or {}).items(),
+        )
+        for name, values in named:
+            if values is None:
+                continue
+            listed = known.get(name, Modality(name)).listed(values)
+            if name in columns or (name not in known and not all(map(tables.is_blank, listed))):
+                raise UserError(f"This run takes {', '.join(known)}, each once, and not {name!r}.")
+            columns[name] = listed
+        if subtitles is not None:
+            columns["subtitles"] = Modality("subtitles").listed(subtitles)
         if choices is not None:
-            columns["choices"] = (
-                [choices] if all(isinstance(x, str) for x in choices) else list(choices)
-            )
-        known = [spec.name for spec in self.run.manifest.features]
-        if not isinstance(features, Mapping | None):
-            raise UserError(f"Give features as a dict by modality. This run has {known or 'none'}.")
-        for name, values in (features or {}).items():
-            if name not in known:
-                raise UserError(f"This run has no {name!r} features, only {known or 'none'}.")
-            if values is not None:
-                columns[f"{name} features"] = _as_feature_list(values)
+            is_one = all(isinstance(x, str) for x in choices)
+            columns["choices"] = [choices] if is_one else list(choices)
         counts = {name: len(column) for name, column in columns.items()}
         if len(set(counts.values())) != 1:
-            other = "features" if known else "images"
-            raise UserError(f"Give {other}, texts, or as many of each; got {counts or 'neither'}.")
+            raise UserError(f"Give any of {', '.join(known)}, as many of each; got {counts}.")
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         return self.predict_examples(itertools.starmap(self._encode, enumerate(rows)))
 
@@ -128,53 +138,29 @@ class Predictor:
             self.classes, cases, labels, objectives.probabilities(manifest.task, true)
         )
 
-    def _encode(self, number: int, row: dict[str, Any]) -> Example:
-        preprocessor = self.run.preprocessor
-        try:
-            text, subtitles = _text(row.get("texts")), _text(row.get("subtitles"))
-            if subtitles and "subtitles" not in self.run.manifest.settings.data.slots:
-                raise UserError("this model takes no subtitles")
-            choices = self._choices(row.get("choices"))
-            example = Example(
-                tokens=preprocessor.tokenize(text, choices, subtitles)[0],
-                image=preprocessor.pixels(row.get("images")),
-                features=dict(self._features(row)),
-                bare_tokens=preprocessor.bare_tokens(choices),
-            )
-            if example.tokens is None and example.image is None and not example.features:
-                other = "features" if preprocessor.template else "an image"
-                raise UserError(f"it has neither {other} nor a text")
-        except UserError as error:
-            raise UserError(f"Example {number}: {error}.") from None
-        return example
-
-    def _choices(self, given: Any) -> list[str]:
-        count = len(self.classes) * (self.run.manifest.task.kind == "multiple_choice")
-        choices = [] if given is None else _as_list(given)
-        if len(choices) != count or not all(isinstance(x, str) and x.strip() for x in choices):
-            raise UserError(f"this model takes {count} choices, each a text, not {choices!r:.200}")
-        return list(map(_text, choices))
-
-    def _features(self, row: dict[str, Any]) -> Iterator[tuple[str, arrays.Frames]]:
-        for spec in self.run.manifest.features:
-            values = row.get(f"{spec.name} features")
-            try:
-                frames = arrays.checked([] if values is None else values, spec.width)
-            except UserError as error:
-                raise UserError(f"the {spec.name} features {error}") from None
-            if len(frames):
-                yield spec.name, arrays.sample(frames, self.run.manifest.settings.data.frames)
+    def _encode(self, number: int, inputs: dict[str, Any]) -> Example:
+        manifest = self.run.manifest
+        subtitles, given = (inputs.get(key) for key in ("subtitles", "choices"))
+        choices = [] if tables.is_blank(given) else Modality("choices").listed(given)
+        slots, count = manifest.settings.data.slots, manifest.task.choices
+        if not (
+            tables.is_blank(subtitles) or (isinstance(subtitles, str) and "subtitles" in slots)
+        ):
+            problem = "this model takes no such subtitles"
+        elif len(choices) != count or not all(isinstance(x, str) and x.strip() for x in choices):
+            problem = f"this model takes {count} choices, each a text, not {choices!r:.200}"
+        else:
+            subtitles, *choices = (text_in(x, "text") for x in (subtitles, *choices))
+            row = Row("", inputs, choices=tuple(choices), subtitles=subtitles)
+            _, example, _, problem = self.preprocessor.encode(row)
+            if example:
+                return example
+        raise UserError(f"Example {number}: {problem}.")
 
     def _logits(self, split: MemorySplit) -> Float[np.ndarray, "N C"]:
         engine, cases = self.run.engine, split.index.cases
         shapes = _standard_shapes(engine.model.layout.sizes(split.index, cases), engine.budget)
         return Scorer(engine, shapes).run(self.run.params, split, cases)
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str | None):
-        raise UserError(f"the text is of type {type(value).__name__}, not str")
-    return table_rows.text_in(value, "text")
 
 
 def _standard_shapes(sizes: Sizes, budget: Budget) -> list[Shape]:
@@ -184,24 +170,3 @@ def _standard_shapes(sizes: Sizes, budget: Budget) -> list[Shape]:
         for group, length in set(zip(sizes.groups.tolist(), lengths.tolist(), strict=True))
         for rows in (1, max(1, budget.tokens // budget.row_tokens(group, length)))
     ]
-
-
-def _as_feature_list(values: Any) -> list[Any]:
-    """An array of frames, of any library, is one example. A list has one in each entry."""
-    if hasattr(values, "__array__"):
-        is_empty_column = hasattr(values, "isna") and values.ndim == 1 and values.isna().all()
-        values = np.asarray(values)
-        if values.ndim < 3 and values.dtype != object and not is_empty_column:
-            return [values]
-    return _as_list(list(values) if isinstance(values, Iterable) else [values])
-
-
-def _as_list(values: Any) -> list[Any]:
-    is_pixels = isinstance(values, np.ndarray) and values.dtype.kind in "uif" and values.ndim <= 3
-    if (
-        is_pixels
-        or isinstance(values, str | bytes | os.PathLike)
-        or not hasattr(values, "__iter__")
-    ):
-        values = [values]
-    return [None if tables.is_blank(x) else x for x in values]

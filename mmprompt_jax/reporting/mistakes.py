@@ -3,7 +3,7 @@
 import dataclasses
 import io
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Float, Int, Shaped
@@ -32,8 +32,8 @@ class Mistake:
     prediction: str
     confidence: str  # Empty where the task has no probabilities.
     hidden: Sequence[str]  # The modalities that the model did not get.
-    text: str = ""
-    picture: bytes = b""  # A JPEG.
+    texts: Mapping[str, str] = dataclasses.field(default_factory=dict)  # By modality.
+    pictures: Mapping[str, bytes] = dataclasses.field(default_factory=dict)  # As JPEG files.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,8 +114,8 @@ def _illustrated(mistakes: Sequence[Mistake], positions: list[int], split: Split
     return [
         dataclasses.replace(
             mistake,
-            text=_shortened(split.text(position)),
-            picture=b"" if example.image is None else _thumbnail(example.image),
+            texts={x: _shortened(text) for x in example if (text := split.text(position, x))},
+            pictures={x: _thumbnail(y) for x, y in example.items() if y.dtype == np.uint8},
         )
         for mistake, position, example in zip(mistakes, positions, examples, strict=True)
     ]
@@ -126,7 +126,7 @@ def _shortened(text: str) -> str:
 
 
 def _thumbnail(pixels: np.ndarray) -> bytes:
-    image, data = Image.fromarray(pixels), io.BytesIO()
+    image, data = Image.fromarray(pixels.reshape(-1, *pixels.shape[-3:])[0]), io.BytesIO()
     image.thumbnail((_PICTURE_PIXELS, _PICTURE_PIXELS))
     image.save(data, "JPEG", quality=90)
     return data.getvalue()

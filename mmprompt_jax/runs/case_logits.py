@@ -41,9 +41,8 @@ class CaseLogits:
         return found
 
     def save(self, folder: RunFolder, split: str) -> None:
-        columns = {f.name: getattr(self.index, f.name) for f in dataclasses.fields(self.index)}
-        arrays: dict[str, Any] = {name: x for name, x in columns.items() if x is not None}
-        arrays |= {"logits": self.logits, "origin": self.origin, "checkpoint": self.checkpoint}
+        arrays = {"logits": self.logits, "origin": self.origin, "checkpoint": self.checkpoint}
+        arrays |= dataclasses.replace(self.index, sizes={}).arrays()
         folder.write_arrays(f"{LOGITS}/{split}.npz", arrays)
 
     @classmethod
@@ -54,5 +53,5 @@ class CaseLogits:
         stored = folder.read_arrays(name, "evaluate the run again")
         logits, origin = stored.pop("logits"), str(stored.pop("origin"))
         checkpoint = str(stored.pop("checkpoint", ""))
-        found = cls(Index(**stored), logits, origin, checkpoint)
+        found = cls(Index.from_arrays(stored), logits, origin, checkpoint)
         return found if folder.is_current(checkpoint) else None

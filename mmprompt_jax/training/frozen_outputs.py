@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
-from data_pipelines.batching.collate import Arrays
-from data_pipelines.batching.shaping import Shape, Sizes
+from data_pipelines.batching.collate import Batch, Layout
+from data_pipelines.batching.shaping import Shape
 from data_pipelines.dataset import Example, Index, Split
 from mmprompt_jax.assembly.engine import Engine
 from mmprompt_jax.evaluation.forward import Scorer
@@ -19,18 +19,14 @@ def are_constant(engine: Engine, trainable: Params) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class FeatureLayout:
-    width: int
+class FeatureLayout(Layout):
+    """It has no modalities, and so every row has the same size."""
 
-    def sizes(self, index: Index, cases: Int[np.ndarray, "N"]) -> Sizes:
-        return Sizes(np.zeros_like(cases), np.ones_like(cases))
+    width: int = 0
 
-    def row_tokens(self, group: int, length: int) -> int:
-        return 1
-
-    def collate(self, rows: Sequence[Example], image_sizes: np.ndarray, shape: Shape) -> Arrays:
+    def collate(self, rows: Sequence[Example], sizes: object, shape: Shape) -> Batch:
         filler = np.zeros(self.width, np.float32)
-        return {"pooled": np.stack([row.features.get("pooled", filler) for row in rows])}
+        return {"pooled": np.stack([row.get("pooled", filler) for row in rows])}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +41,10 @@ class FeatureSplit:
         return self.original.index
 
     def read(self, requests: Iterable[tuple[int, int]]) -> Iterator[Example]:
-        return (Example(features={"pooled": self.table[request]}) for request in requests)
+        return ({"pooled": self.table[request]} for request in requests)
 
-    def text(self, position: int) -> str:
-        return self.original.text(position)
+    def text(self, position: int, modality: str = "text") -> str:
+        return self.original.text(position, modality)
 
 
 def compute(
@@ -59,5 +55,5 @@ def compute(
 
 def head_engine(engine: Engine) -> Engine:
     """Returns an engine that takes a `FeatureSplit`."""
-    layout = FeatureLayout(engine.model.module.backbone.width)
+    layout = FeatureLayout((), (), width=engine.model.module.backbone.width)
     return dataclasses.replace(engine, model=dataclasses.replace(engine.model, layout=layout))

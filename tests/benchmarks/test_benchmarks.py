@@ -14,7 +14,7 @@ from benchmarks.workload import VILT, WORKLOADS
 )
 def test_workloads_have_the_real_lengths_and_a_fair_sample(name, mean):
     split = WORKLOADS[name].split()
-    assert split.index.text_lengths.mean() == pytest.approx(mean, rel=0.04)
+    assert split.index.sizes["text"][:, 0].mean() == pytest.approx(mean, rel=0.04)
     tokens = sum(workload.real_tokens(split))
     assert tokens[workload.stratified(split, 32)].mean() == pytest.approx(tokens.mean(), rel=0.02)
 

@@ -11,14 +11,30 @@ import pyarrow as pa
 import tokenizers
 from PIL import Image
 
-from data_pipelines.modalities.images import ImageRule
+from data_pipelines.dataset import Row
+from data_pipelines.modalities.images import ImageRule, Picture
 from data_pipelines.modalities.preprocess import Preprocessor
+from data_pipelines.modalities.text import Text, WordedText
 
 REFERENCE = pathlib.Path(__file__).parent.parent / "reference" / "vilt"
 TOKENIZER = tokenizers.Tokenizer.from_str(
     tokenizers.BertWordPieceTokenizer(str(REFERENCE / "backbone" / "vocab.txt")).to_str()
 )
-PREPROCESSOR = Preprocessor(TOKENIZER, 16, ImageRule("square", 12, 4))
+
+
+def preprocessor(limit=16, rule=("square", 12, 4)):
+    return Preprocessor((Text("text", TOKENIZER, limit), Picture("image", ImageRule(*rule))))
+
+
+def worded(template, tokenizer=TOKENIZER):
+    return Preprocessor((WordedText("text", tokenizer, 16, template),))
+
+
+def example_of(preprocessor, **inputs):
+    return preprocessor.encode(Row("", inputs)).example
+
+
+PREPROCESSOR = preprocessor()
 
 
 def noise(seed, height=12, width=12):
@@ -98,8 +114,7 @@ def examples_of(split):
 
 def plain(example):
     """Returns an example as lists, which compare by value."""
-    parts = {"text": example.tokens, "image": example.image, **example.features}
-    return {name: values.tolist() for name, values in parts.items() if values is not None}
+    return {name: values.tolist() for name, values in example.items()}
 
 
 def contents(dataset):

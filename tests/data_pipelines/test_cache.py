@@ -1,4 +1,3 @@
-import dataclasses
 import os
 import pathlib
 import shutil
@@ -12,7 +11,6 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files
-from data_pipelines.modalities.images import ImageRule
 from data_pipelines.settings import DataSettings
 from data_pipelines.store import builder, stored
 from data_pipelines.store.prepare import prepare
@@ -58,17 +56,17 @@ def test_edits_are_picked_up(tmp_path, prepared):
     os.utime(image, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert image.stat().st_size == before.st_size
     third = prepared(tmp_path)
-    np.testing.assert_array_equal(samples.examples_of(third.splits["train"])[3].image, noise(99))
+    np.testing.assert_array_equal(samples.examples_of(third.splits["train"])[3]["image"], noise(99))
     assert len({first.fingerprint, second.fingerprint, third.fingerprint}) == 3
 
 
 def test_other_preprocessing_is_prepared_apart(tmp_path, prepared):
     samples.pet_tables(tmp_path)
     prepared(tmp_path)
-    smaller = dataclasses.replace(PREPROCESSOR, image_rule=ImageRule("square", 8, 4))
-    shorter = dataclasses.replace(PREPROCESSOR, max_text_length=4)
-    assert prepared(tmp_path, smaller).splits["val"].index.image_sizes.max() == 8
-    assert prepared(tmp_path, shorter).splits["val"].index.text_lengths.max() == 4
+    smaller = samples.preprocessor(rule=("square", 8, 4))
+    shorter = samples.preprocessor(limit=4)
+    assert prepared(tmp_path, smaller).splits["val"].index.sizes["image"].max() == 8
+    assert prepared(tmp_path, shorter).splits["val"].index.sizes["text"][:, 0].max() == 4
 
 
 @pytest.mark.parametrize(
@@ -76,7 +74,7 @@ def test_other_preprocessing_is_prepared_apart(tmp_path, prepared):
     [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(28, "No space"), UserError)],
 )
 def test_a_failed_build_leaves_nothing(tmp_path, prepared, monkeypatch, failure, seen):
-    def fail(*_):
+    def fail(*_, **__):
         raise failure
 
     samples.pet_tables(tmp_path)
@@ -87,7 +85,7 @@ def test_a_failed_build_leaves_nothing(tmp_path, prepared, monkeypatch, failure,
 
 
 def test_sigterm_leaves_nothing(tmp_path, prepared, monkeypatch):
-    def terminate(*_):
+    def terminate(*_, **__):
         signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
 
     samples.pet_tables(tmp_path)

@@ -8,8 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_pipelines.dataset import UNKNOWN_ANSWER, DataRules, row_keys, stack_keys
-from data_pipelines.modalities.preprocess import Preprocessor
+from data_pipelines.dataset import UNKNOWN_ANSWER, DataRules, stack_keys, text_key
 from data_pipelines.settings import DataSettings
 from data_pipelines.store import duplicates, prepare
 from tests.data_pipelines import samples
@@ -46,7 +45,7 @@ def test_rows_that_share_pixels_or_a_text_stay_together(tmp_path, prepared):
     dataset = prepared(chains(tmp_path))
     assert [len({n // 4 for n in rows}) for rows in numbers(dataset).values()] == [16, 2, 2]
     assert [len(rows) for rows in numbers(dataset).values()] == [64, 8, 8]
-    assert dataset.manifest.overlaps == []
+    assert dataset.overlaps == []
 
 
 @pytest.mark.parametrize("stock", [False, True])
@@ -99,7 +98,7 @@ def test_questions_asked_of_every_picture_do_not_chain_them_but_a_rare_text_does
 @pytest.mark.parametrize(("has_questions", "expected"), [(False, [1, 1, 0]), (True, [0, 1, 0])])
 def test_a_question_about_another_recording_is_no_duplicate(has_questions, expected):
     def keys(*rows):
-        found = [row_keys(text, {"visual": np.full((2, 2), video)}) for text, video in rows]
+        found = [{"text": text_key(text), "visual": 1 + video} for text, video in rows]
         return stack_keys(found, ("text", "visual"), has_questions)
 
     training, test = keys(("Who?", 0), ("", 1)), keys(("who ?", 2), ("Why?", 1), ("", 3))
@@ -117,7 +116,7 @@ def test_the_rows_of_a_given_split_that_training_saw_are_counted(tmp_path, prepa
     dataset = prepared(tmp_path)
     seen = duplicates.seen(dataset.content_keys("train"), dataset.content_keys("test"))
     assert seen.tolist() == [True, True, False, False]
-    assert dataset.manifest.overlaps == [
+    assert dataset.overlaps == [
         "the text of train '003' is that of test '022'",
         "the image of train '004' is that of test '023'",
     ]
@@ -130,6 +129,6 @@ def test_drawn_splits_get_their_share_of_the_answers_that_are_no_class(tmp_path)
     write(tmp_path / "vocab.json", json.dumps({"blue": 1, "red": 0}))
     template, folders = "{question} [MASK]", {"path": str(tmp_path), "cache_dir": str(tmp_path)}
     settings = DataSettings(name="music_avqa", template=template, **folders)
-    dataset = prepare.prepare(settings, Preprocessor(samples.TOKENIZER, 16, None, template))
+    dataset = prepare.prepare(settings, samples.worded(template))
     labels = [split.index.labels for split in dataset.splits.values()]
     assert [(len(x), (x == UNKNOWN_ANSWER).sum()) for x in labels] == [(48, 0), (10, 4), (10, 4)]

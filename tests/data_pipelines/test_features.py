@@ -11,14 +11,14 @@ from data_pipelines.errors import UserError
 from data_pipelines.formats import torch_file
 from data_pipelines.modalities import features
 from data_pipelines.modalities.feature_files import FeatureFile, Place
-from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import labels
 from data_pipelines.store import prepare
 from tests import tiny_language
+from tests.data_pipelines import samples
 
 ARRAYS = {f"v{n}": np.arange(n, n + 12, dtype=np.float16).reshape(4, 3) for n in range(12)}
-PREPROCESSOR = Preprocessor(tiny_language.tokenizer(), 16, None, "{text}")
+PREPROCESSOR = samples.worded("{text}", tiny_language.tokenizer())
 
 
 def write_data(folder, arrays):
@@ -56,7 +56,7 @@ def test_frames_are_sampled_evenly():
 def test_statistics_are_those_of_all_frames(counts, offset):
     rng = np.random.default_rng(0)
     examples = [(offset + rng.normal(0, [1, 50, 0], (n, 3))).astype(np.float32) for n in counts]
-    moments = features.Moments(examples[0])
+    moments = features.Moments()
     for frames in examples:
         moments.add(frames)
     spec, joined = moments.spec("audio"), np.concatenate(examples).astype(float)

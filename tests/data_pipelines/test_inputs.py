@@ -9,8 +9,8 @@ import pytest
 from data_pipelines.errors import UserError
 from data_pipelines.formats.class_names import MMIMDB_CLASSES, read_class_names
 from data_pipelines.formats.spreadsheet import write_csv
+from data_pipelines.reading import files_named, open_inputs, read_inputs
 from data_pipelines.settings import Columns, DataSettings
-from data_pipelines.sources.inputs import files_named, read_inputs
 from tests.data_pipelines import samples
 from tests.data_pipelines.samples import PREPROCESSOR, noise, plain, write
 
@@ -18,7 +18,8 @@ BAD = "id,image,text\na,images/0.png,\nb,gone.png,a farm\nc,,\na,,again\nd,,a fa
 
 
 def read(path, split=None, **settings):
-    inputs = read_inputs(path, DataSettings(**settings), PREPROCESSOR, split)
+    data = DataSettings(**settings)
+    inputs = read_inputs(open_inputs(path, data), data, PREPROCESSOR, split)
     return [(name, example and plain(example)) for name, example in inputs]
 
 
@@ -64,7 +65,7 @@ def test_a_folder_of_images_is_predicted_by_file_name(tmp_path):
 def test_every_file_that_a_table_names_is_listed(tmp_path):
     path = write(tmp_path / "a.csv", "image,mask,split\nx\\a.png,/masks/a.png,train\nb.png,,what\n")
     expected = {str(path), f"{tmp_path}/x/a.png", "/masks/a.png", f"{tmp_path}/b.png"}
-    assert expected <= set(files_named(path, DataSettings()))
+    assert expected <= set(files_named(open_inputs(path, DataSettings())))
 
 
 def test_the_usual_column_names_work_for_a_run_trained_on_others(tmp_path):
@@ -107,7 +108,7 @@ def test_a_skipped_row_keeps_its_id(tmp_path):
 
 
 def test_only_the_builder_and_the_pipeline_need_tensorflow():
-    code = "import sys, data_pipelines.sources.inputs, data_pipelines.store.prepare\n"
+    code = "import sys, data_pipelines.reading, data_pipelines.store.prepare\n"
     code += "print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "data_pipelines.store.stored" in modules

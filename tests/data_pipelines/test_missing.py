@@ -16,7 +16,7 @@ def index_of(items, cases=0):
     count = len(items)
     zeros = np.zeros(count, np.int32)
     ids, items = np.arange(count).astype(str), np.array(items).astype(str)
-    return Index(ids, items, zeros + np.array(cases, np.int32), zeros, np.zeros((count, 2)), None)
+    return Index(ids, items, zeros + np.array(cases, np.int32))
 
 
 def draw(index, rate=0.7, missing_type="both", seed=0, split="train", modalities=IMAGE_TEXT):

@@ -10,26 +10,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data_pipelines.batching.memory import MemorySplit
-from data_pipelines.dataset import IMAGE_TEXT, Example
-from data_pipelines.modalities.images import ImageRule
-from data_pipelines.modalities.preprocess import Preprocessor
+from data_pipelines.dataset import IMAGE_TEXT, Row
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import table
-from data_pipelines.sources.rows import SPLITS, Part, Row, Source
+from data_pipelines.sources.rows import SPLITS, Opened
 from data_pipelines.store import builder, pipeline, prepare, records
 from tests.data_pipelines import samples
 from tests.data_pipelines.samples import noise, plain
 
-PREPROCESSOR = Preprocessor(samples.TOKENIZER, 16, ImageRule("vilt", 21, 7))
+PREPROCESSOR = samples.preprocessor(rule=("vilt", 21, 7))
 MODALITIES = (*IMAGE_TEXT, "audio")
 ROWS = [
     Row(
-        where=f"row {n}",
-        id=str(n),
-        text="a farm " * (n % 4),
-        image=samples.encoded(noise(n, 10 + n, 25)) if n % 5 else None,
-        labels=("ab"[n % 2],),
-        features={"audio": noise(n)[0].astype(np.float32)} if n % 3 or n % 4 == 0 else {},
+        str(n),
+        {
+            "text": "a farm " * (n % 4),
+            "image": samples.encoded(noise(n, 10 + n, 25)) if n % 5 else None,
+            "audio": noise(n)[0].astype(np.float32) if n % 3 or n % 4 == 0 else None,
+        },
+        ("ab"[n % 2],),
     )
     for n in range(30)
 ]
@@ -38,7 +37,7 @@ ROWS = [
 @pytest.fixture(scope="module")
 def dataset(tmp_path_factory):
     folder = str(tmp_path_factory.mktemp("cache"))
-    source = Source({s: Part(s, lambda: iter(ROWS)) for s in SPLITS}, [], modalities=MODALITIES)
+    source = Opened({s: s for s in SPLITS}, lambda _: ROWS, [], features=("audio",))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(table, "source", lambda _: source)
         patch.setattr(builder, "SHARD_BYTES", 10_000)
@@ -50,17 +49,15 @@ def requests(seed, count):
     return list(zip(rng.integers(0, len(ROWS), count), rng.integers(0, 7, count), strict=True))
 
 
-def test_two_interleaved_readers_match_the_plain_twin(dataset):
-    encoded = [PREPROCESSOR.encode(row.text, row.image) for row in ROWS]
-    examples = [
-        Example(x.tokens, x.image, row.features) for x, row in zip(encoded, ROWS, strict=True)
-    ]
-    twin, split = MemorySplit.of(examples, MODALITIES), dataset.splits["train"]
-    for column in ("ids", "cases", "text_lengths", "image_sizes"):
-        np.testing.assert_array_equal(getattr(split.index, column), getattr(twin.index, column))
-    streams = [x.read(requests(seed, 150)) for seed in (0, 1) for x in (split, twin)]
-    for first, first_twin, second, second_twin in zip(*streams, strict=True):
-        assert (plain(first), plain(second)) == (plain(first_twin), plain(second_twin))
+def test_two_interleaved_readers_match_those_in_memory(dataset):
+    encode = PREPROCESSOR.with_features({"audio": None}, frames=10).encode
+    memory = MemorySplit.of([encode(row).example for row in ROWS], MODALITIES)
+    split = dataset.splits["train"]
+    for column in ("ids", "cases", "sizes"):
+        np.testing.assert_equal(getattr(split.index, column), getattr(memory.index, column))
+    streams = [x.read(requests(seed, 150)) for seed in (0, 1) for x in (split, memory)]
+    for first, first_memory, second, second_memory in zip(*streams, strict=True):
+        assert (plain(first), plain(second)) == (plain(first_memory), plain(second_memory))
     assert list(split.read([])) == []
 
 
@@ -78,7 +75,9 @@ def test_a_hidden_image_is_never_decoded(dataset):
 
     def read(case):
         return list(
-            pipeline.read(lambda _: record.SerializeToString(), [(0, case)], MODALITIES, True)
+            pipeline.read(
+                lambda _: record.SerializeToString(), [(0, case)], MODALITIES, dataset.forms, True
+            )
         )
 
     assert list(plain(read(2)[0])) == ["text", "audio"]
@@ -93,7 +92,7 @@ def test_tfds_reads_the_folder(dataset):
     rows = list(opened.as_dataset(split="test"))
     assert [row["id"].numpy().decode() for row in rows] == [row.id for row in ROWS]
     pixels = records.unpack_image(rows[1]["image"], rows[1]["image_size"])
-    np.testing.assert_array_equal(pixels, PREPROCESSOR.pixels(ROWS[1].image))
+    np.testing.assert_array_equal(pixels, PREPROCESSOR.encode(ROWS[1]).example["image"])
 
 
 @given(st.integers(1, 40), st.integers(1, 9))
@@ -111,7 +110,7 @@ from etils import epath
 from data_pipelines.store import stored
 split = stored.open_dataset(epath.Path(sys.argv[1])).splits["train"]
 readers = [split.read(itertools.repeat((1, 0))) for _ in range(2)]
-print(*(len(next(reader).tokens) for reader in readers))
+print(*(len(next(reader)["text"]) for reader in readers))
 """
     command = [sys.executable, "-c", code, dataset.folder]
     assert subprocess.check_output(command, text=True, timeout=300) == "4 4\n"

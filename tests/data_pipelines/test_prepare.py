@@ -9,8 +9,8 @@ import pytest
 
 from data_pipelines.dataset import DataRules, Task
 from data_pipelines.errors import UserError
+from data_pipelines.reading import open_inputs, read_inputs
 from data_pipelines.settings import Columns, DataSettings
-from data_pipelines.sources.inputs import read_inputs
 from data_pipelines.store import prepare
 from tests.data_pipelines import samples
 from tests.data_pipelines.samples import PREPROCESSOR, contents, noise, plain, write, write_csv
@@ -31,12 +31,13 @@ def test_a_table_gives_its_rows_in_order_as_predict_sees_them(tmp_path, prepared
     assert train.index.ids.tolist() == ["000", "001", "002", "003", "004", "005"]
     assert train.index.labels.tolist() == [0, 1, 0, 1, 0, 1]
     assert train.index.cases.tolist() == [0, 1, 2, 0, 0, 0]
-    assert train.index.text_lengths.tolist() == [5, 0, 5, 16, 5, 5]
-    assert train.index.image_sizes[1:3].tolist() == [[12, 12], [0, 0]]
+    assert train.index.sizes["text"][:, 0].tolist() == [5, 0, 5, 16, 5, 5]
+    assert train.index.sizes["image"][1:3].tolist() == [[12, 12], [0, 0]]
     assert [train.text(0), train.text(1)] == ["a farm 0", ""]
     stored = samples.examples_of(train)
-    np.testing.assert_array_equal(stored[5].image, noise(5))
-    predicted = read_inputs(tmp_path / "train.csv", DataSettings(), PREPROCESSOR)
+    np.testing.assert_array_equal(stored[5]["image"], noise(5))
+    opened = open_inputs(tmp_path / "train.csv", DataSettings())
+    predicted = read_inputs(opened, DataSettings(), PREPROCESSOR)
     assert [plain(x) for x in stored] == [plain(x) for _, x in predicted]
     summary = re.sub(" +", " ", prepare.summarize(dataset))
     for line in [
@@ -226,7 +227,7 @@ def test_cut_texts_are_announced_whenever_the_data_is_opened(tmp_path, prepared,
 
 def test_the_training_images_give_one_white_level_that_other_data_keeps(tmp_path, prepared):
     def greys(dataset, split):
-        return [x.image[0, 0, 0] for x in samples.examples_of(dataset.splits[split])]
+        return [x["image"][0, 0, 0] for x in samples.examples_of(dataset.splits[split])]
 
     samples.pet_tables(tmp_path)
     for number, value in enumerate([16, 160, 800, 1600, 2400, 4000, 32, 64, 320, 9000]):
@@ -238,7 +239,7 @@ def test_the_training_images_give_one_white_level_that_other_data_keeps(tmp_path
     assert greys(dataset, "test") == [20, 255]
 
     of_run = dataclasses.replace(PREPROCESSOR, rules=dataset.rules)
-    assert of_run.pixels(tmp_path / "images/1.png").max() == 10
+    assert samples.example_of(of_run, image=tmp_path / "images/1.png")["image"].max() == 10
     assert prepared(tmp_path, of_run).folder == dataset.folder
     for name in ("one/rows.csv", "two/test.csv"):
         lone = write(tmp_path / name, "image,label\n../images/1.png,dog\n")

@@ -6,40 +6,47 @@ import safetensors.numpy
 import tokenizers
 from PIL import Image
 
-from data_pipelines.dataset import Example
+from data_pipelines.dataset import Row
 from data_pipelines.errors import UserError
-from data_pipelines.modalities.images import ImageRule
-from data_pipelines.modalities.preprocess import Preprocessor
+from data_pipelines.modalities.text import Text
 from data_pipelines.settings import DataSettings
+from tests.data_pipelines import samples
 from tests.data_pipelines.samples import PREPROCESSOR, REFERENCE, TOKENIZER
+
+
+def encode(**inputs):
+    return PREPROCESSOR.encode(Row("", inputs))
 
 
 def test_tokens_and_sizes_match_the_authors_code():
     expected = safetensors.numpy.load_file(REFERENCE / "expected.safetensors")
-    preprocessor = Preprocessor(TOKENIZER, 64, ImageRule("vilt", 384, 32))
+    preprocessor = samples.preprocessor(64, ("vilt", 384, 32))
     rows = list(csv.DictReader((REFERENCE / "examples.csv").read_text().splitlines()))
     assert len(rows) == 7
     for i, row in enumerate(rows):
-        example = preprocessor.encode(row["text"], row["image"] and REFERENCE / row["image"])
-        assert (example.tokens is None) + 2 * (example.image is None) == expected["missing_case"][i]
+        example = samples.example_of(
+            preprocessor, text=row["text"], image=row["image"] and REFERENCE / row["image"]
+        )
+        assert ("text" not in example) + 2 * ("image" not in example) == expected["missing_case"][i]
         if row["text"]:
             real = expected["token_mask"][i].astype(bool)
-            np.testing.assert_array_equal(example.tokens, expected["token_ids"][i][real])
+            np.testing.assert_array_equal(example["text"], expected["token_ids"][i][real])
         if row["image"]:
             image = Image.open(REFERENCE / row["image"]).convert("RGB")
             size = expected["resized_hw"][i][::-1].tolist()
             np.testing.assert_array_equal(
-                example.image, image.resize(size, Image.Resampling.BICUBIC)
+                example["image"], image.resize(size, Image.Resampling.BICUBIC)
             )
 
 
 def test_blank_input_is_absent():
-    assert PREPROCESSOR.encode(" \t\xa0\n", " ") == Example()
+    assert encode(text=" \t\xa0\n", image=" ").problem == "it has neither text nor image"
 
 
 def test_cutting_is_reported_and_leaves_the_callers_tokenizer_alone():
-    assert not PREPROCESSOR.tokenize("a " * 14)[1]
-    tokens, was_cut = PREPROCESSOR.tokenize("a " * 15)
+    assert not encode(text="a " * 14).cut
+    _, example, was_cut, _ = encode(text="a " * 15)
+    tokens = example["text"]
     assert (len(tokens), was_cut, tokens[-1]) == (16, True, TOKENIZER.token_to_id("[SEP]"))
     assert TOKENIZER.truncation is None
 
@@ -47,12 +54,13 @@ def test_cutting_is_reported_and_leaves_the_callers_tokenizer_alone():
 def test_unknown_tokens_are_counted_for_a_sentencepiece_vocabulary_too():
     pieces = [("a", -1.0), ("<unk>", 0.0)]
     unigram = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, unk_id=1))
-    assert Preprocessor(unigram, 8, None).count_tokens(["aba", "", "a" * 20]) == (11, 1)
+    assert Text("text", unigram, 8).count_tokens(
+        Row("", {"text": "aba"}, choices=("", "a" * 20))
+    ) == (11, 1)
 
 
 def test_text_beyond_the_limit_is_refused():
-    with pytest.raises(UserError, match="limit is 1,000,000"):
-        PREPROCESSOR.encode("x" * 1_000_001, None)
+    assert "limit is 1,000,000" in encode(text="x" * 1_000_001).problem
 
 
 @pytest.mark.parametrize(

@@ -1,28 +1,29 @@
 import dataclasses
 
+import jax
 import numpy as np
 
 from data_pipelines.batching import batches
-from data_pipelines.batching.collate import TowerLayout
+from data_pipelines.batching.collate import Layout
 from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.sampler import Sampler
 from data_pipelines.batching.shaping import Budget
-from data_pipelines.dataset import IMAGE_TEXT, Example
-from data_pipelines.modalities.images import ImageRule
+from data_pipelines.dataset import IMAGE_TEXT
+from tests.data_pipelines import samples
 
-LAYOUT = TowerLayout(ImageRule("square", 4, 2), 30, 0, 0)
+LAYOUT = Layout(samples.preprocessor(30, ("square", 4, 2)).modalities, (0, 0), skipped=0b11)
 BUDGET = Budget(64, 4, 2, LAYOUT.row_tokens)
 # Example n has the label n, and n + 2 tokens that all say n.
 SPLIT = MemorySplit.of(
-    [Example(np.full(n + 2, n), np.full((4, 4, 3), n, np.uint8)) for n in range(23)],
+    [{"text": np.full(n + 2, n), "image": np.full((4, 4, 3), n, np.uint8)} for n in range(23)],
     IMAGE_TEXT,
     labels=np.arange(23),
 )
-CURRICULUM = Sampler(SPLIT.index, IMAGE_TEXT, lambda seed: np.zeros(23, int), True, 10, seed=3)
-SHAPES = CURRICULUM.choose_shapes(LAYOUT, BUDGET, 8)
+SAMPLER = Sampler(SPLIT.index, IMAGE_TEXT, lambda seed: np.zeros(23, int), True, 10, seed=3)
+SHAPES = SAMPLER.choose_shapes(LAYOUT, BUDGET, 8)
 
 
-def load(steps, local_rows=np.arange, sampler=CURRICULUM):
+def load(steps, local_rows=np.arange, sampler=SAMPLER):
     def planned():
         return sampler.micro_batches(steps, LAYOUT, SHAPES, BUDGET)
 
@@ -45,8 +46,10 @@ def test_an_epoch_has_every_example_once_and_each_step_weighs_one():
 def test_rows_keep_their_own_inputs_and_labels():
     for _, arrays in load(range(6)):
         real = arrays["weight"] > 0
-        for name in {"tokens", "patches"} & arrays.keys():
-            first = arrays[name].reshape(len(real), -1)[:, 0]
+        for name in arrays.keys() & IMAGE_TEXT:
+            first = arrays[name]["tokens" if name == "text" else "patches"].reshape(len(real), -1)[
+                :, 0
+            ]
             np.testing.assert_array_equal(first[real], arrays["label"][real])
 
 
@@ -57,7 +60,7 @@ def test_starting_midway_gives_the_same_steps():
 
 
 def test_order_and_dropout_change_with_the_epoch_and_the_seed():
-    reseeded = load(range(1), sampler=dataclasses.replace(CURRICULUM, seed=4))
+    reseeded = load(range(1), sampler=dataclasses.replace(SAMPLER, seed=4))
     for other in load(range(3, 4)), reseeded:
         assert set(column(other, "label")) != set(column(load(range(1)), "label"))
         assert not set(column(other, "dropout_key")) & set(column(load(range(3)), "dropout_key"))
@@ -66,11 +69,10 @@ def test_order_and_dropout_change_with_the_epoch_and_the_seed():
 def test_two_hosts_together_load_what_one_would():
     halves = [load(range(3), lambda rows, h=h: np.split(np.arange(rows), 2)[h]) for h in (0, 1)]
     for (_, whole), (_, first), (_, second) in zip(load(range(3)), *halves, strict=True):
-        for name, array in whole.items():
-            np.testing.assert_array_equal(np.concatenate([first[name], second[name]]), array)
+        np.testing.assert_equal(jax.tree.map(lambda *x: np.concatenate(x), first, second), whole)
 
 
 def test_seen_marks_exactly_the_cases_that_the_steps_use():
     loaded, expected = load(range(4)), np.zeros((23, 3), bool)
     expected[column(loaded, "label"), column(loaded, "case")] = True
-    np.testing.assert_array_equal(CURRICULUM.seen(4), expected)
+    np.testing.assert_array_equal(SAMPLER.seen(4), expected)

@@ -8,7 +8,7 @@ from data_pipelines.sources.benchmarks.stored_masks import stored_cases
 
 FILMS = np.array(["9", "9", "1", "5", "5", "5", "3"])  # One for each plot, and not sorted.
 REAL = np.array([0, 0, 0, 0, 0, 0, 1])
-INDEX = Index(np.arange(7).astype(str), FILMS, REAL, np.zeros(7), np.zeros((7, 2)), None)
+INDEX = Index(np.arange(7).astype(str), FILMS, REAL)
 
 
 @pytest.fixture

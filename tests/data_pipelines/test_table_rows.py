@@ -45,11 +45,11 @@ def notes_of(path, **settings):
 def read(path, **settings):
     rows = rows_of(path, **settings)
     assert not [row.problem for row in rows if row.problem]
-    images = [
-        x.image.removeprefix(f"{path.parent}/") if isinstance(x.image, str) else x.image
-        for x in rows
+    images = [x.inputs.get("image") for x in rows]
+    images = [x.removeprefix(f"{path.parent}/") if isinstance(x, str) else x for x in images]
+    return [
+        (x.id, image, x.inputs.get("text"), x.labels) for x, image in zip(rows, images, strict=True)
     ]
-    return [(x.id, image, x.text, x.labels) for x, image in zip(rows, images, strict=True)]
 
 
 SAVED_AGAIN = {
@@ -276,7 +276,7 @@ def test_an_image_may_be_base64(tmp_path, kind):
     cells = [text, f"data:image/{kind};base64,{text}", base64.urlsafe_b64encode(image).decode()]
     path = write_csv(tmp_path / "a.csv", [{"image": cell} for cell in [*cells, repr(image)]])
     *good, bad = rows_of(path)
-    assert [row.image for row in good] == [image] * 3
+    assert [row.inputs["image"] for row in good] == [image] * 3
     assert "too long for a path" in bad.problem and len(bad.problem) < 150
 
 

@@ -11,7 +11,7 @@ from sklearn.metrics import f1_score, precision_recall_curve
 
 import mmprompt_jax
 from data_pipelines.batching.memory import MemorySplit
-from data_pipelines.dataset import IMAGE_TEXT, Example, Task
+from data_pipelines.dataset import IMAGE_TEXT, Task
 from mmprompt_jax.config.settings import CalibrationSettings
 from mmprompt_jax.runs import calibration
 from mmprompt_jax.runs.case_logits import CaseLogits
@@ -34,7 +34,7 @@ def test_temperatures_undo_each_cases_overconfidence_without_seeing_hidden_modal
     labels, cases = (true + rng.gumbel(size=true.shape)).argmax(-1), np.arange(3000) % 3
     logits = true[:, None] * np.array([1, 3, 0.5])[:, None]
     logits[cases == 1, 0] = logits[cases == 1, 2] = logits[cases == 2, :2] = np.nan
-    index = MemorySplit.of([Example()] * 3000, IMAGE_TEXT, labels).index
+    index = MemorySplit.of([{}] * 3000, IMAGE_TEXT, labels).index
     val = CaseLogits(dataclasses.replace(index, cases=np.zeros(3000, int)), logits, "")
     task = Task("single_label", ("a", "b", "c"), "accuracy")
     fitted = calibration.fit(CalibrationSettings(temperatures=True), task, val, cases)

@@ -10,7 +10,7 @@ import pytest
 
 import mmprompt_jax
 from data_pipelines.batching.memory import MemorySplit
-from data_pipelines.dataset import IMAGE_TEXT, Example
+from data_pipelines.dataset import IMAGE_TEXT
 from mmprompt_jax.cli import main
 from mmprompt_jax.reporting.figures import Figure
 from mmprompt_jax.runs.training_rows import TrainingRows, guesses_by_case
@@ -84,7 +84,7 @@ def test_a_lone_table_is_scored_whole_without_the_training_data(
 
 @pytest.mark.parametrize("task", made_up.TASKS.values(), ids=made_up.TASKS)
 def test_the_case_is_said_to_predict_the_label_only_where_it_does(task):
-    blank = MemorySplit.of([Example()] * 300, IMAGE_TEXT).index
+    blank = MemorySplit.of([{}] * 300, IMAGE_TEXT).index
 
     def case_alone(seed, tie):
         rng = np.random.default_rng(seed)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from data_pipelines.batching.shaping import Shape
-from data_pipelines.dataset import Example, FeatureSpec, Task
+from data_pipelines.dataset import BARE, FeatureSpec, Row, Task
 from data_pipelines.errors import UserError
 from mmprompt_jax.assembly import assemble, cost
 from mmprompt_jax.assembly.resources import Resources
@@ -30,6 +30,10 @@ def build(backbone, widths, frames=10, classes=COLOURS, **changes):
         settings, pretrained.backbone, pretrained.tokenizer, task, ("text", *widths), features
     )
     return model, pretrained
+
+
+def worded(pretrained, text):
+    return pretrained.preprocessor(pretrained.tokenizer).encode(Row("", {"text": text})).example
 
 
 def shapes_of(model):
@@ -78,16 +82,16 @@ def test_the_fast_path_and_its_dropout_ignore_padding(family, kind, prompt, tmp_
         backbone = tiny_language.write_deberta(tmp_path / "model", depth=2)
     changes = {"query.kind": kind, "prompt.kind": prompt, "prompt.length": 2}
     model, pretrained = build(backbone, {"visual": 3, "audio": 2}, frames=3, **changes)
-    rng, preprocessor = np.random.default_rng(0), pretrained.preprocessor(pretrained.tokenizer)
+    rng, example = np.random.default_rng(0), worded(pretrained, "what cat")
     rows = [
-        Example(preprocessor.tokenize("what cat")[0], None, {"audio": rng.normal(size=(2, 2))}),
-        Example(None, None, {"visual": rng.normal(size=(1, 3))}, preprocessor.bare_tokens()),
+        example | {"audio": rng.normal(size=(2, 2))},
+        {BARE: example[BARE], "visual": rng.normal(size=(1, 3))},
     ]
     new = jax.tree.map(lambda x: rng.normal(0, 0.3, x.shape).astype(x.dtype), shapes_of(model)[0])
     variables = {"params": assemble.merge(new, pretrained.weights)}
 
     def run(length, **options):
-        batch = model.layout.collate(rows, None, Shape(0, 2, length)) | {"case": np.array([2, 5])}
+        batch = model.layout.collate(rows, {}, Shape(0, 2, length)) | {"case": np.array([2, 5])}
         mode = Mode(np.array([1, 2], np.uint32), 0.1, **options)
         return np.asarray(jax.jit(model.module.apply)(variables, batch, mode).logits)
 
@@ -104,10 +108,8 @@ def test_lora_equals_its_merged_weights_where_positions_share_the_query_matrix(t
     for layer, additions in enumerate(1.5 * lora["text_down"] @ lora["text_up"]):
         for name, addition in zip(("query", "value"), additions, strict=True):
             merged["backbone"]["encoder"][f"layer_{layer}"][name]["kernel"] += addition
-    tokens, _ = pretrained.preprocessor(pretrained.tokenizer).tokenize("what is the cat")
-    batch = model.layout.collate([Example(tokens)], None, Shape(0, 1, 16)) | {
-        "case": np.zeros(1, int)
-    }
+    example = worded(pretrained, "what is the cat")
+    batch = model.layout.collate([example], {}, Shape(0, 1, 16)) | {"case": np.zeros(1, int)}
     apply, off = jax.jit(model.module.apply), jax.tree.map(np.zeros_like, lora)
 
     def logits(weights, lora):
@@ -121,11 +123,9 @@ def test_lora_equals_its_merged_weights_where_positions_share_the_query_matrix(t
 def test_masked_token_logits_match_transformers(family, tmp_path):
     backbone = tiny_language.write_bert(tmp_path / "model", family)
     model, pretrained = build(backbone, {}, query__adapter_factor=0)
-    tokens, _ = pretrained.preprocessor(pretrained.tokenizer).tokenize("what is the cat")
-    assert tokens.tolist() == EXPECTED["tokens"]
-    batch = model.layout.collate([Example(tokens)], None, Shape(0, 1, 16)) | {
-        "case": np.zeros(1, int)
-    }
+    example = worded(pretrained, "what is the cat")
+    assert example["text"].tolist() == EXPECTED["tokens"]
+    batch = model.layout.collate([example], {}, Shape(0, 1, 16)) | {"case": np.zeros(1, int)}
     logits = jax.jit(model.module.apply)({"params": pretrained.weights}, batch, Mode()).logits
     harness.assert_close(np.asarray(logits[0]), np.array(EXPECTED[family]))
 

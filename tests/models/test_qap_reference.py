@@ -92,11 +92,11 @@ def test_logits_loss_and_gradients(case, backbone):
 
     text = "in/mc_" if head == "mc" else "in/"
     tokens, real = (STORED[text + x].reshape(3, -1, 13) for x in ("input_ids", "attention_mask"))
-    batch = {"tokens": tokens, "text_length": real.sum(-1), "read_at": (tokens == 4).argmax(-1)}
-    batch["read_at"] *= head != "reg"
+    read_at = (tokens == 4).argmax(-1) * (head != "reg")
+    batch = {"text": {"tokens": tokens, "length": real.sum(-1), "read_at": read_at}}
     batch["case"] = np.zeros(3, int)
     for m in MODALITIES:
-        batch |= {f"frames/{m}": STORED[f"in/{m}"], f"frame_mask/{m}": STORED[f"in/{m}_mask"] > 0}
+        batch[m] = {"values": STORED[f"in/{m}"], "mask": STORED[f"in/{m}_mask"] > 0}
     expected_grads = in_our_layout(f"grad/{case}/", form)
     values = {
         name: x for name, x in in_our_layout("param/", form).items() if name in expected_grads

@@ -43,16 +43,17 @@ def test_skipping_absent_towers_changes_nothing_even_with_dropout():
 def test_an_absent_modality_sends_no_arrays_for_its_tower():
     engine, pretrained = harness.build(PAIR)
     split = harness.random_split(pretrained)
-    assert "tokens" not in harness.arrays(engine, split, Shape(1, 1, 0), np.array([1]))
-    assert "patches" not in harness.arrays(engine, split, Shape(2, 1, 12), np.array([2]))
+    assert "text" not in harness.arrays(engine, split, Shape(1, 1, 0), np.array([1]))
+    assert "image" not in harness.arrays(engine, split, Shape(2, 1, 12), np.array([2]))
 
 
 @pytest.mark.parametrize("kind", ["input", "attention"])
 def test_prompts_leave_clip_all_its_positions(kind):
     engine, pretrained = harness.build({**CLIP, "prompt.kind": kind, "prompt.length": 32})
-    assert pretrained.preprocessor(pretrained.tokenizer).max_text_length == 20
+    assert engine.model.layout.max_text_length == 20
     params = assemble.merge(*harness.random_parameters(engine, pretrained))
-    batch = {**engine.model.blank_batch(rows=2, length=20), "text_length": np.array([20, 20])}
-    batch["tokens"][1, -1] = 3
+    batch = engine.model.blank_batch(rows=2, length=20)
+    batch["text"]["length"][:] = 20
+    batch["text"]["tokens"][1, -1] = 3
     logits = np.asarray(jax.jit(engine.apply)(params, batch).logits)
     assert np.abs(logits[0] - logits[1]).max() > 1e-3

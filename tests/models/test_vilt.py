@@ -37,8 +37,11 @@ def test_the_fast_path_equals_the_padded_twin_with_dropout(
 def test_what_stands_in_for_a_hidden_image(table, absent_image, tokens):
     engine, pretrained = build(table, **{"backbone.absent_image": absent_image})
     index = harness.random_split(pretrained).index.take(np.array([0]))
-    index.image_sizes[0] = 64, 96
-    assert engine.model.layout.sizes(index, np.array([2])).lengths == index.text_lengths + tokens
+    index.sizes["image"][0] = 64, 96
+    assert (
+        engine.model.layout.sizes(index, np.array([2])).lengths
+        == index.sizes["text"][:, 0] + tokens
+    )
 
 
 def test_training_has_dropout_and_scoring_has_none(table):

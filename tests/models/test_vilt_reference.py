@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.shaping import Shape
-from data_pipelines.dataset import IMAGE_TEXT, Task
+from data_pipelines.dataset import IMAGE_TEXT, Row, Task
 from mmprompt_jax.evaluation.forward import forward
 from mmprompt_jax.models.heads import Head
 from tests import harness
@@ -23,7 +23,8 @@ def reference_split(pretrained, labels):
     encode = pretrained.preprocessor(pretrained.tokenizer).encode
     with open(REFERENCE / "examples.csv") as file:
         rows = list(csv.DictReader(file))
-    examples = [encode(row["text"], row["image"] and REFERENCE / row["image"]) for row in rows]
+    inputs = ({"text": x["text"], "image": x["image"] and REFERENCE / x["image"]} for x in rows)
+    examples = [encode(Row("", x)).example for x in inputs]
     return MemorySplit.of(examples, IMAGE_TEXT, labels)
 
 

@@ -30,7 +30,7 @@ def case_logits(task, rng, modalities=IMAGE_TEXT, skill=1.0, size=60):
         labels = fixed.normal(size=size)
     own = np.where((numbers < 6) & (cases > 1), 1 + numbers // 2 % 2, 0)
     ids, items = numbers.astype(str), (numbers // 2).astype(str)
-    index = Index(ids, items, own, np.ones(size, int), np.ones((size, 2), int), labels)
+    index = Index(ids, items, own, labels)
     signs = 2.0 * (labels if labels.ndim > 1 else labels[:, None] == range(classes)) - 1
     clarity = skill * np.array([1.0] + [0.5] * (cases - 1))
     logits = signs[:, None] * clarity[:, None] + rng.normal(size=(size, cases, classes))

@@ -1,14 +1,13 @@
 """The Arrow files that the authors' converters write, such as mmimdb_dev.arrow."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from etils import epath
 
-from data_pipelines.dataset import Task
+from data_pipelines.dataset import Row, Task
 from data_pipelines.errors import UserError
 from data_pipelines.formats import tables
-from data_pipelines.sources.rows import SPLITS, Part, Row, Source
+from data_pipelines.sources.rows import SPLITS, Opened
 
 
 def stem(dataset_name: str, split: str) -> str:
@@ -37,14 +36,16 @@ def records(path: epath.Path, columns: Sequence[str]) -> Iterator[tables.Record]
         yield record
 
 
-def text_of(record: tables.Record) -> str | None:
+def row_of(record: tables.Record, name: str, label: str) -> Row:
     """The authors wrap each text in a list of one."""
     text = record.cells["text"]
-    return next(iter(text), None) if isinstance(text, list) else text
+    text = next(iter(text), None) if isinstance(text, list) else text
+    labels = None if record.cells["label"] is None else (label,)
+    return Row(name, {"text": text, "image": record.cells["image"]}, labels, where=record.where)
 
 
 def source(
     found: dict[str, epath.Path], task: Task, rows: Callable[[epath.Path], Iterator[Row]]
-) -> Source:
-    parts = {s: Part(path.name, functools.partial(rows, path)) for s, path in found.items()}
-    return Source(parts, list(found.values()), task)
+) -> Opened:
+    names = {split: path.name for split, path in found.items()}
+    return Opened(names, lambda split: rows(found[split]), list(found.values()), task)

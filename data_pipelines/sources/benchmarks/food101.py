@@ -6,20 +6,21 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from data_pipelines.dataset import Task
+from data_pipelines.dataset import Row, Task
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files, tables
+from data_pipelines.formats.cells import text_in
 from data_pipelines.formats.class_names import read_class_names
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources.benchmarks import authors_arrow, folders
-from data_pipelines.sources.rows import SPLITS, Part, Row, Source
-from data_pipelines.sources.table_rows import text_in
+from data_pipelines.sources.rows import SPLITS, Opened
 
 _KAGGLE = "texts/train_titles.csv"
 _AUTHORS = "text.json with split.json"
+_NOT_THREE_CELLS = "it does not have three cells: file, title, class"
 
 
-def source(settings: DataSettings) -> Source:
+def source(settings: DataSettings) -> Opened:
     root, layout = folders.find_root(settings, [_AUTHORS, _KAGGLE, authors_arrow.marker("food101")])
     if layout not in (_AUTHORS, _KAGGLE):
         return _arrow_source(root)
@@ -31,9 +32,7 @@ def source(settings: DataSettings) -> Source:
     def listed_rows(split: str) -> Iterator[Row]:
         for where, cells in tables.delimited_rows(title_files[split], settings.encoding):
             if len(cells) != 3:
-                yield Row(
-                    where, cells[0], problem="it does not have three cells: file, title, class"
-                )
+                yield Row(cells[0], where=where, problem=_NOT_THREE_CELLS)
             else:
                 yield _row(root, where, split, name=cells[0], title=cells[1], dish=cells[2].strip())
 
@@ -46,7 +45,7 @@ def source(settings: DataSettings) -> Source:
         for row in listed:
             if row.problem:
                 raise UserError(f"{row.where}: {row.problem}.")
-        return {row.id: row.text for row in listed}
+        return {row.id: row.inputs["text"] for row in listed}
 
     def authors_rows(split: str) -> Iterator[Row]:
         names = files.read_json_object(split_file).get(split)
@@ -57,15 +56,11 @@ def source(settings: DataSettings) -> Source:
                 where = f"{split_file}, {name}"
                 yield _row(root, where, split, name, titles()[name], _dish_of(name))
 
-    if split_file.exists():
-        parts = {s: Part(f"{s} of split.json", functools.partial(authors_rows, s)) for s in SPLITS}
-    else:
-        parts = {
-            split: Part(f"texts/{path.name}", functools.partial(listed_rows, split))
-            for split, path in title_files.items()
-        }
+    read = [*title_files.values(), split_file, class_file, text_file]
     task = _task(read_class_names(class_file)) if class_file.exists() else None
-    return Source(parts, [*title_files.values(), split_file, class_file, text_file], task)
+    if split_file.exists():
+        return Opened({s: f"{s} of split.json" for s in SPLITS}, authors_rows, read, task)
+    return Opened({s: f"texts/{x.name}" for s, x in title_files.items()}, listed_rows, read, task)
 
 
 def _task(classes: tuple[str, ...]) -> Task:
@@ -78,16 +73,11 @@ def _dish_of(name: str) -> str:
 
 def _row(root: epath.Path, where: str, split: str, name: str, title: str | None, dish: str) -> Row:
     image = os.fspath(root / "images" / ("test" if split == "test" else "train") / dish / name)
-    return Row(
-        where,
-        name,
-        text=title and text_in(title, "title"),
-        image=image,
-        labels=(dish,) if dish else None,
-    )
+    inputs = {"text": title and text_in(title, "title"), "image": image}
+    return Row(name, inputs, (dish,) if dish else None, where=where)
 
 
-def _arrow_source(root: epath.Path) -> Source:
+def _arrow_source(root: epath.Path) -> Opened:
     found = authors_arrow.paths(root, "food101")
     # The files hold class numbers only, but an image is named after its class.
     dishes = {
@@ -102,13 +92,7 @@ def _arrow_source(root: epath.Path) -> Source:
 
     def rows(path: epath.Path) -> Iterator[Row]:
         for record in authors_arrow.records(path, ["image", "text", "label", "image_id"]):
-            label = record.cells["label"]
-            yield Row(
-                record.where,
-                str(record.cells["imageid"]),
-                text=authors_arrow.text_of(record),
-                image=record.cells["image"],
-                labels=None if label is None else (names.get(label, str(label)),),
-            )
+            name, label = record.cells["imageid"], record.cells["label"]
+            yield authors_arrow.row_of(record, str(name), names.get(label, str(label)))
 
     return authors_arrow.source(found, _task(tuple(names.values())), rows)

@@ -1,18 +1,16 @@
 """Hateful Memes: the download of either phase, or the authors' Arrow files."""
 
-import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 
 from etils import epath
 
-from data_pipelines.dataset import Task
+from data_pipelines.dataset import Row, Task
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import table_rows
 from data_pipelines.sources.benchmarks import authors_arrow, folders
-from data_pipelines.sources.rows import Part, Row, Source
+from data_pipelines.sources.rows import Opened
 
 TASK = Task("single_label", ("not_hateful", "hateful"), "auroc")
 WHERE_LABELS_ARE = (
@@ -23,7 +21,7 @@ _DOWNLOAD = "train.jsonl with img"
 _CLASS_OF = {"0": "not_hateful", "1": "hateful"}
 
 
-def source(settings: DataSettings) -> Source:
+def source(settings: DataSettings) -> Opened:
     root, layout = folders.find_root(settings, [_DOWNLOAD, authors_arrow.marker("hateful_memes")])
     if layout != _DOWNLOAD:
         if settings.memes_val or settings.memes_test:
@@ -38,10 +36,8 @@ def source(settings: DataSettings) -> Source:
             root, [settings.memes_test] if settings.memes_test else ["test_seen", "test"]
         ),
     }
-    parts = {
-        split: Part(path.name, functools.partial(_rows, path)) for split, path in paths.items()
-    }
-    return Source(parts, list(paths.values()), TASK)
+    names = {split: path.name for split, path in paths.items()}
+    return Opened(names, lambda split: _rows(paths[split]), list(paths.values()), TASK)
 
 
 def _choose(root: epath.Path, names: Sequence[str]) -> epath.Path:
@@ -61,17 +57,11 @@ def _rows(path: epath.Path) -> Iterator[Row]:
         labels = row.labels and tuple(_CLASS_OF.get(label, label) for label in row.labels)
         # One release writes the id 01235 as text and the other as the number 1235.
         meme = row.id.zfill(5) if row.id.isdigit() else row.id
-        yield dataclasses.replace(row, id=meme, labels=labels)
+        yield row.replace(id=meme, labels=labels)
 
 
 def _arrow_rows(path: epath.Path) -> Iterator[Row]:
     records = authors_arrow.records(path, ["image", "text", "label"])
     for number, record in enumerate(records, start=1):
-        label = record.cells["label"]
-        yield Row(
-            record.where,
-            f"{path.stem}:{number}",
-            text=authors_arrow.text_of(record),
-            image=record.cells["image"],
-            labels=None if label is None else (_CLASS_OF.get(str(label), str(label)),),
-        )
+        label = str(record.cells["label"])
+        yield authors_arrow.row_of(record, f"{path.stem}:{number}", _CLASS_OF.get(label, label))

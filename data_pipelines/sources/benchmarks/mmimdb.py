@@ -1,6 +1,5 @@
 """MM-IMDb: the official archive, the authors' folders, or their Arrow files."""
 
-import dataclasses
 import functools
 import os
 from collections.abc import Iterator
@@ -9,14 +8,14 @@ from typing import Any
 from etils import epath
 
 from data_pipelines import parallel
-from data_pipelines.dataset import Task
+from data_pipelines.dataset import Row, Task
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files
+from data_pipelines.formats.cells import text_in
 from data_pipelines.formats.class_names import MMIMDB_CLASSES
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources.benchmarks import authors_arrow, folders
-from data_pipelines.sources.rows import Part, Row, Source
-from data_pipelines.sources.table_rows import text_in
+from data_pipelines.sources.rows import Opened
 
 TASK = Task("multi_label", MMIMDB_CLASSES, "macro_f1")
 _OFFICIAL = "split.json with dataset"
@@ -24,7 +23,7 @@ _AUTHORS = "split.json with labels"
 _SPLIT_KEYS = {"train": "train", "val": "dev", "test": "test"}
 
 
-def source(settings: DataSettings) -> Source:
+def source(settings: DataSettings) -> Opened:
     root, layout = folders.find_root(
         settings, [_OFFICIAL, _AUTHORS, authors_arrow.marker("mmimdb")]
     )
@@ -36,14 +35,15 @@ def source(settings: DataSettings) -> Source:
     def read_film(film: str) -> list[Row]:
         path = root / labels / f"{film}.json"
         poster = os.fspath(root / images / f"{film}.jpeg")
-        row = Row(str(path), film, image=poster, item=film, file=str(path))
+        row = Row(film, {"image": poster}, where=str(path), item=film, files=(str(path),))
         try:
             content = files.read_json_object(path)
         except UserError as error:
-            return [dataclasses.replace(row, where=f"film {film}", problem=str(error))]
+            return [row.replace(where=f"film {film}", problem=str(error))]
         return _film_rows(row, content.get("plot"), content.get("genres"), settings.plots)
 
-    def rows(key: str) -> Iterator[Row]:
+    def rows(split: str) -> Iterator[Row]:
+        key = _SPLIT_KEYS[split]
         films = files.read_json_object(root / "split.json").get(key)
         if not isinstance(films, list):
             raise UserError(f"{root / 'split.json'} has no list of films under {key!r}.")
@@ -51,19 +51,16 @@ def source(settings: DataSettings) -> Source:
         for film_rows in parallel.ordered_map(read_film, map(str, films), threads):
             yield from film_rows
 
-    parts = {
-        split: Part(f"{key} of split.json", functools.partial(rows, key))
-        for split, key in _SPLIT_KEYS.items()
-    }
-    return Source(parts, [root / "split.json"], TASK)
+    names = {split: f"{key} of split.json" for split, key in _SPLIT_KEYS.items()}
+    return Opened(names, rows, [root / "split.json"], TASK)
 
 
 def _arrow_rows(path: epath.Path, plots: str) -> Iterator[Row]:
     for record in authors_arrow.records(path, ["image", "plots", "label", "image_id"]):
         film, flags = str(record.cells["imageid"]), record.cells["label"]
-        row = Row(record.where, film, image=record.cells["image"], item=film)
+        row = Row(film, {"image": record.cells["image"]}, where=record.where, item=film)
         if not isinstance(flags, list) or len(flags) != len(MMIMDB_CLASSES):
-            yield dataclasses.replace(row, problem="its label is not a list of 23 zeros and ones")
+            yield row.replace(problem="its label is not a list of 23 zeros and ones")
             continue
         genres = [genre for genre, flag in zip(MMIMDB_CLASSES, flags, strict=True) if flag]
         yield from _film_rows(row, record.cells["plots"], genres, plots)
@@ -72,15 +69,15 @@ def _arrow_rows(path: epath.Path, plots: str) -> Iterator[Row]:
 def _film_rows(film: Row, plots: Any, genres: Any, choice: str) -> list[Row]:
     plots = [plots] if isinstance(plots, str) else plots or [""]
     if not isinstance(plots, list) or not all(isinstance(plot, str) for plot in plots):
-        return [dataclasses.replace(film, problem="its plot is not a list of texts")]
+        return [film.replace(problem="its plot is not a list of texts")]
     if not isinstance(genres, list):
-        return [dataclasses.replace(film, problem="it has no list of genres")]
-    film = dataclasses.replace(film, labels=tuple(x for x in MMIMDB_CLASSES if x in genres))
+        return [film.replace(problem="it has no list of genres")]
+    film = film.replace(labels=tuple(x for x in MMIMDB_CLASSES if x in genres))
     if choice == "longest":
-        return [dataclasses.replace(film, text=text_in(max(plots, key=len), "plot"))]
+        return [film.replace(inputs={**film.inputs, "text": text_in(max(plots, key=len), "plot")})]
     # A blank plot beside real ones would split the film between two cases.
     plots = [text_in(plot, "plot") for plot in plots if plot.strip()] or [""]
     return [
-        dataclasses.replace(film, id=f"{film.id}-{number}", text=plot)
+        film.replace(id=f"{film.id}-{number}", inputs={**film.inputs, "text": plot})
         for number, plot in enumerate(plots, start=1)
     ]

@@ -14,13 +14,19 @@ import numpy as np
 from etils import epath
 
 from data_pipelines import seeding
+from data_pipelines.dataset import Row, Task
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files, tables
+from data_pipelines.formats.cells import BadCell, name_in
+from data_pipelines.formats.class_names import read_class_names
 from data_pipelines.formats.tables import Record, Table
 from data_pipelines.modalities.feature_files import Place
-from data_pipelines.sources.feature_rows import Cells, Extras
-from data_pipelines.sources.rows import SPLITS, Row
-from data_pipelines.sources.table_rows import SPLIT_NAMES, BadCell, RowTable, name_in
+from data_pipelines.modalities.text import Text
+from data_pipelines.settings import DataSettings
+from data_pipelines.sources import table as user_tables
+from data_pipelines.sources.extras import Cells, Extras
+from data_pipelines.sources.rows import SPLITS, Opened
+from data_pipelines.sources.table_rows import SPLIT_NAMES, RowTable
 
 CHOICES = {"music_avqa": 0, "how2qa": 4, "tvqa": 5}
 
@@ -34,6 +40,21 @@ _VIDEO_COLUMNS = ("videoid", "vidname")
 _HOW2QA_COLUMNS = ["videoid", "ts", "a0", "a1", "a2", "question", "a3"]
 _HOW2QA_ROW = re.compile(r'([,;\t|])\s*"?\[[\d.]+:[\d.]+\]')
 _CLIP_SECONDS = 60
+_VOCABULARIES = ("vocab.json", "vocab1000.json")
+
+
+def source(settings: DataSettings) -> Opened:
+    found, choices = (
+        find_tables(files.resolve(settings.path), settings.name),
+        CHOICES[settings.name],
+    )
+    made = user_tables.source(settings, open_rows, found, choices)
+    vocabularies = [found["train"][0].parent / name for name in _VOCABULARIES if not choices]
+    task, read = made.task, [*made.files, *vocabularies]
+    if vocabulary := next((path for path in vocabularies if path.exists()), None):
+        task = Task("single_label", read_class_names(vocabulary), "accuracy")
+    # Their downloads hold much that is not read.
+    return dataclasses.replace(made, files=read, task=task, open_ended=not choices, unread=())
 
 
 def find_tables(path: epath.Path, name: str) -> dict[str, list[epath.Path]]:
@@ -58,7 +79,7 @@ def find_tables(path: epath.Path, name: str) -> dict[str, list[epath.Path]]:
     return {split: [found[split]] for split in SPLITS if split in found}
 
 
-def open_rows(path: epath.Path, extras: Extras, labelled: bool = True) -> RowTable:
+def open_rows(extras: Extras, path: epath.Path, labelled: bool = True) -> RowTable:
     settings = extras.settings
     table = _open_table(path, settings.name, settings.encoding)
     columns = {
@@ -82,11 +103,12 @@ def open_rows(path: epath.Path, extras: Extras, labelled: bool = True) -> RowTab
             places = _clip_and_video(places[0])
             row = _shuffled(row, settings.split_seed)
         whole = places[-1].key
-        row = dataclasses.replace(row, item=whole, recordings=(f"video {whole!r}",))
+        row = row.replace(item=whole, recordings=(f"video {whole!r}",))
         row = extras.with_subtitles(row, places)
         return extras.with_features(row, {file.name: places for file in extras.feature_files})
 
-    return RowTable(table, columns, "\0", (), labelled, extend, also_read=table.columns)
+    inputs = {"text": (Text, [columns["text"]])}
+    return RowTable(table, columns, inputs, "\0", (), labelled, extend, also_read=table.columns)
 
 
 def _with_distinct_ids(table: Table, column: str) -> Iterator[Record]:
@@ -186,4 +208,4 @@ def _shuffled(row: Row, seed: int) -> Row:
     keys = seeding.keys_of(f"{row.id}/{number}" for number in range(len(row.choices)))
     order = np.argsort(seeding.draw(keys, "choices", seed)).tolist()
     label = f"a{order.index(int(row.labels[0].removeprefix('a')))}"
-    return dataclasses.replace(row, choices=tuple(row.choices[n] for n in order), labels=(label,))
+    return row.replace(choices=tuple(row.choices[n] for n in order), labels=(label,))

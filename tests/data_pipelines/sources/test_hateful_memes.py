@@ -47,4 +47,6 @@ def test_arrow_files_keep_memes_that_share_a_text(tmp_path, prepared):
         samples.write_arrow(tmp_path / f"hatememes_{split}.arrow", rows)
     val = prepared(tmp_path, name="hateful_memes").splits["val"]
     assert (val.index.labels.tolist(), val.text(1)) == ([1, 0], "a farm")
-    np.testing.assert_array_equal([x.image for x in samples.examples_of(val)], [noise(0), noise(1)])
+    np.testing.assert_array_equal(
+        [x["image"] for x in samples.examples_of(val)], [noise(0), noise(1)]
+    )

@@ -55,7 +55,7 @@ def test_all_three_layouts_give_one_example_for_each_plot(tmp_path, prepared):
     assert [np.flatnonzero(x).tolist() for x in train.index.labels] == [[0, 1]] * 3 + [[22]]
     assert not official.splits["val"].index.labels.any()
     np.testing.assert_array_equal(
-        [x.image for x in examples_of(train)], [*map(noise, [9, 9, 9, 1])]
+        [x["image"] for x in examples_of(train)], [*map(noise, [9, 9, 9, 1])]
     )
     for other in others:
         assert (contents(other), other.fingerprint) == (contents(official), official.fingerprint)

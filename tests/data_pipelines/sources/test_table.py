@@ -20,7 +20,7 @@ def source_of(path, contents=None):
 
 
 def ids_and_labels(source):
-    return {name: [(x.id, x.labels) for x in part.rows()] for name, part in source.parts.items()}
+    return {name: [(x.id, x.labels) for x in source.rows(name)] for name in source.splits}
 
 
 @pytest.mark.parametrize(
@@ -68,10 +68,10 @@ def test_tables_that_are_no_split_are_only_listed(tmp_path):
 
 
 def test_a_folder_with_only_a_test_table_can_be_scored_but_not_trained_on(tmp_path):
-    parts = source_of(tmp_path, {"test.csv": LABELLED}).parts
-    assert [row.text for row in parts["test"].rows()] == ["a farm"]
+    source = source_of(tmp_path, {"test.csv": LABELLED})
+    assert [row.inputs.get("text") for row in source.rows("test")] == ["a farm"]
     with pytest.raises(UserError, match=r"has no train\.csv.* It has test\.csv"):
-        next(parts["train"].rows())
+        next(source.rows("train"))
 
 
 def test_folders_of_images_are_named_by_class(tmp_path):
@@ -79,7 +79,7 @@ def test_folders_of_images_are_named_by_class(tmp_path):
     source = source_of(tmp_path / "pets", dict.fromkeys(names, "x"))
     rows = [("NA/2.JPG", ("NA",)), ("cat/1.png", ("cat",))]
     assert ids_and_labels(source) == {"train": rows, "val": [], "test": []}
-    assert [x.image for x in source.parts["train"].rows()] == [
+    assert [x.inputs["image"] for x in source.rows("train")] == [
         f"{tmp_path}/pets/{x}" for x, _ in rows
     ]
     assert source.notes() == ["pets: unread files: 1, such as notes.txt."]
@@ -99,7 +99,7 @@ def test_folders_of_images_may_be_split(tmp_path):
 
 def test_a_split_s_folder_does_not_pass_for_a_class(tmp_path):
     source = source_of(tmp_path, {"seg_train/cat/1.png": "x", "seg_test/cat/2.png": "x"})
-    assert ["class is unclear" in x.problem for x in source.parts["train"].rows()] == [True, True]
+    assert ["class is unclear" in x.problem for x in source.rows("train")] == [True, True]
 
 
 @pytest.mark.parametrize(

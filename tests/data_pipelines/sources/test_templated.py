@@ -8,16 +8,15 @@ import numpy as np
 import pytest
 from etils import epath
 
-from data_pipelines.dataset import UNKNOWN_ANSWER, FeatureSpec, Task
+from data_pipelines.dataset import UNKNOWN_ANSWER, FeatureSpec
 from data_pipelines.errors import UserError
 from data_pipelines.modalities import templates
-from data_pipelines.modalities.preprocess import Preprocessor
+from data_pipelines.reading import files_named, open_inputs, open_source
 from data_pipelines.settings import Columns, DataSettings
-from data_pipelines.sources import templated
-from data_pipelines.sources.inputs import files_named
 from data_pipelines.sources.rows import mark_repeated_ids
 from data_pipelines.store import prepare
 from tests import tiny_language
+from tests.data_pipelines import samples
 from tests.tiny_language import write_csv
 
 VIDEO = "abcdefghijk"
@@ -27,12 +26,12 @@ CHOICE = "{question} {choice} [MASK] {subtitles}"
 
 def read(folder, name, template, split="train", keys=(VIDEO,)):
     np.savez(folder / "visual.npz", **dict.fromkeys(keys, SECONDS))
-    source = templated.source(DataSettings(name=name, path=str(folder), template=template))
-    return list(source.parts[split].rows())
+    source = open_source(DataSettings(name=name, path=str(folder), template=template))
+    return list(source.rows(split))
 
 
 def times(row):
-    return row.features["visual"][:, 0].tolist()
+    return row.inputs["visual"][:, 0].tolist()
 
 
 def test_music_avqa_fills_its_slots(tmp_path):
@@ -48,7 +47,7 @@ def test_music_avqa_fills_its_slots(tmp_path):
     changes = [{}, {"question_deleted": 1}, {"templ_values": "[]"}]
     (tmp_path / "avqa-val.json").write_text(json.dumps([question | x for x in changes]))
     good, bad = read(tmp_path, "music_avqa", "{question} [MASK]")
-    assert (good.id, good.text) == ("7", "Is the electric bass on the left?")
+    assert (good.id, good.inputs.get("text")) == ("7", "Is the electric bass on the left?")
     assert (good.labels, good.kind) == (("yes",), "Audio/Comparative")
     assert times(good) == list(range(0, 130, 13))
     assert bad.where.endswith("entry 3") and "0 templ_values for 2 slots" in bad.problem
@@ -62,7 +61,7 @@ def test_music_avqa_loads_whole_although_it_repeats_question_ids(tmp_path):
     ]
     (tmp_path / "avqa-val.json").write_text(json.dumps(entries))
     rows = mark_repeated_ids(read(tmp_path, "music_avqa", "{question} [MASK]"))
-    assert [(row.id, row.text, row.problem) for row in rows] == [
+    assert [(row.id, row.inputs.get("text"), row.problem) for row in rows] == [
         ("7", "q0", ""), ("8", "q1", ""), ("7#2", "q2", ""), ("7#3", "q3", ""),
     ]  # fmt: skip
 
@@ -74,8 +73,8 @@ def test_images_are_refused_by_a_config_that_cannot_use_them(tmp_path):
     with pytest.raises(UserError, match=r"images in its column 'image'.*data\.columns\.image"):
         read(tmp_path, "table", "{text}")
     settings = DataSettings(path=str(tmp_path), template="{text}", columns=Columns(image=""))
-    source = templated.source(settings)
-    assert [row.text for row in source.parts["train"].rows()] == ["cat"]
+    source = open_source(settings)
+    assert [row.inputs.get("text") for row in source.rows("train")] == ["cat"]
     assert "train.csv: unread columns: 'image' (data.columns)." in source.notes()
 
 
@@ -85,11 +84,9 @@ def test_a_folder_of_arrays_is_found_and_listed_whatever_its_path_holds(tmp_path
     np.save(folder / "audio" / "a.npy", [3.0])
     path = epath.Path(write_csv(folder / "new.csv", [["id", "text"], ["a", "cat"]]))
     settings, specs = DataSettings(template="{text}"), [FeatureSpec("audio", 1, (0,), (1,))]
-    opened = templated.open_inputs(
-        path, settings, Task("regression", ("value",), "mae"), specs, None
-    )
-    assert [row.features["audio"].tolist() for row in opened.rows()] == [[[3.0]]]
-    assert f"{folder}/audio/a.npy" in files_named(path, settings, lambda _: opened)
+    opened = open_inputs(path, settings, specs)
+    assert [row.inputs["audio"].tolist() for row in opened.rows()] == [[[3.0]]]
+    assert f"{folder}/audio/a.npy" in files_named(opened)
 
 
 def test_unknown_answers_are_dropped_in_training_and_wrong_elsewhere(tmp_path):
@@ -99,7 +96,7 @@ def test_unknown_answers_are_dropped_in_training_and_wrong_elsewhere(tmp_path):
     (tmp_path / "vocab.json").write_text(json.dumps({"blue": 1, "red": 0}))
     template = "{question} [MASK]"
     settings = DataSettings(name="music_avqa", path=str(tmp_path), template=template)
-    dataset = prepare.prepare(settings, Preprocessor(tiny_language.tokenizer(), 16, None, template))
+    dataset = prepare.prepare(settings, samples.worded(template, tiny_language.tokenizer()))
     assert dataset.splits["train"].index.labels.tolist() == [0, 1]
     assert dataset.splits["test"].index.labels.tolist() == [0, 1, UNKNOWN_ANSWER]
 
@@ -152,12 +149,12 @@ def test_a_column_named_after_a_modality_holds_its_keys(tmp_path):
     write_csv(tmp_path / "train.csv", rows)
     with_video, without = read(tmp_path, "table", "{text}")
     assert len(times(with_video)) == 10
-    assert (without.features, without.flaw) == ({}, "")
+    assert (without.inputs, without.flaw) == ({"text": "dog"}, "")
 
 
 def prepared(folder):
     settings = DataSettings(path=str(folder), template="{text}")
-    return prepare.prepare(settings, Preprocessor(tiny_language.tokenizer(), 16, None, "{text}"))
+    return prepare.prepare(settings, samples.worded("{text}", tiny_language.tokenizer()))
 
 
 def test_drawn_splits_keep_each_video_whole_and_given_ones_report_those_shared(tmp_path):
@@ -169,12 +166,12 @@ def test_drawn_splits_keep_each_video_whole_and_given_ones_report_those_shared(t
     dataset = prepared(tmp_path)
     videos = [{int(x) // 10 for x in split.index.ids} for split in dataset.splits.values()]
     assert dataset.modalities == ("text", "audio", "visual")
-    assert (list(map(len, videos)), dataset.manifest.overlaps) == ([6, 1, 1], [])
+    assert (list(map(len, videos)), dataset.overlaps) == ([6, 1, 1], [])
 
     write_csv(tmp_path / "data/train.csv", [header, *rows[:35]])
     write_csv(tmp_path / "data/val.csv", [header, *rows[35:50]])
     write_csv(tmp_path / "data/test.csv", [header, *rows[50:]])
-    assert prepared(tmp_path).manifest.overlaps == ["the visual key '3' is in train and in val"]
+    assert prepared(tmp_path).overlaps == ["the visual key '3' is in train and in val"]
 
 
 def test_a_table_without_the_others_key_column_is_refused(tmp_path):
@@ -189,18 +186,15 @@ def test_predict_takes_the_features_beside_its_input_over_those_of_training(tmp_
     np.savez(tmp_path / "old/v.npz", a=[1.0])
     np.savez(tmp_path / "visual.npz", a=[2.0])
     table = epath.Path(write_csv(tmp_path / "new.csv", [["id", "text"], ["a", "cat"]]))
-    task, specs = (
-        Task("single_label", ("x", "y"), "accuracy"),
-        [FeatureSpec("visual", 1, (0,), (1,))],
-    )
+    specs = [FeatureSpec("visual", 1, (0,), (1,))]
     for listed, expected in (tmp_path / "old/v.npz", 2), ("old/v.npz", 1):
         settings = DataSettings(template="{text}", features=f"visual={listed}")
-        (row,) = templated.open_inputs(table, settings, task, specs, None).rows()
+        (row,) = open_inputs(table, settings, specs).rows()
         assert times(row) == [expected]
 
     (tmp_path / "visual.npz").unlink()
     settings = DataSettings(template="{text}", features=f"visual={tmp_path / 'old/v.npz'}")
-    assert times(*templated.open_inputs(table, settings, task, specs, None).rows()) == [1]
+    assert times(*open_inputs(table, settings, specs).rows()) == [1]
 
 
 def test_too_few_recordings_to_split_are_named_as_the_cause(tmp_path):

@@ -1,0 +1,99 @@
+"""Opens the data that the settings name, or a table to predict. Needs no TensorFlow."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+
+from data_pipelines.dataset import Example, FeatureSpec
+from data_pipelines.errors import UserError
+from data_pipelines.formats import cells, files, image_folders
+from data_pipelines.modalities import feature_files
+from data_pipelines.modalities.feature_files import FeatureFile
+from data_pipelines.modalities.preprocess import Preprocessor
+from data_pipelines.settings import DataSettings
+from data_pipelines.sources import demo, own, table, table_rows
+from data_pipelines.sources.benchmarks import food101, hateful_memes, mmimdb, mosei, video_qa
+from data_pipelines.sources.extras import Extras
+from data_pipelines.sources.rows import BadRows, Opened, mark_repeated_ids
+
+_READERS = {
+    "table": table,
+    "mmimdb": mmimdb,
+    "food101": food101,
+    "hateful_memes": hateful_memes,
+    "mosei": mosei,
+    **dict.fromkeys(video_qa.CHOICES, video_qa),
+}
+
+
+def open_source(settings: DataSettings) -> Opened:
+    settings.refuse_unused()
+    if settings.name not in _READERS:
+        return demo.source(settings) if settings.name == "demo" else own.source(settings)
+    if not settings.path:
+        raise UserError("Say where the data is, with --config.data.path=FOLDER.")
+    path = files.resolve(settings.path)
+    with files.reading(path):
+        if not path.exists():
+            raise UserError(f"data.path is {path}, which does not exist.")
+        return _READERS[settings.name].source(settings)
+
+
+def open_inputs(
+    location: files.Location,
+    settings: DataSettings,
+    specs: Sequence[FeatureSpec] = (),
+    choices: int = 0,
+    features: str | None = None,
+) -> table_rows.RowTable:
+    """Opens a table to predict, with the `features` that are listed or else those beside it."""
+    path, widths = files.resolve(location), {spec.name: spec.width for spec in specs}
+    if within := table.tables_in(path):
+        raise UserError(f"{path} is a folder. Give a table, such as {within[0]}.")
+    if features is None:
+        paths = feature_files.beside(path, settings.features, widths)
+    else:
+        paths = feature_files.given_paths(features, widths)
+    chosen = [FeatureFile(name, paths[name], widths[name]) for name in paths]
+    extras = Extras(settings, path.parent, chosen, choices)
+    open_rows = getattr(_READERS.get(settings.name), "open_rows", Extras.open_rows)
+    return dataclasses.replace(open_rows(extras, path, labelled=False), files=extras.files)
+
+
+def read_inputs(
+    opened: table_rows.RowTable,
+    settings: DataSettings,
+    preprocessor: Preprocessor,
+    split: str | None = None,
+) -> Iterator[tuple[str, Example | None]]:
+    """Yields each row's id and example, or None for a row that is empty or skipped.
+
+    Under the default policy nothing more is yielded after a bad row; the rest are only checked,
+    for one error that lists them all. `split` keeps the rows whose split column says so.
+    """
+    path, bad_rows, has_rows = opened.table.path, BadRows(settings.bad_rows), False
+    if split is not None and "split" not in opened.columns:
+        raise UserError(f"{path} has no split column to select the {split} rows by.")
+    rows = mark_repeated_ids(opened.rows(split=split and table_rows.SPLIT_NAMES.get(split, split)))
+    for result in preprocessor.encode_all(rows, settings.bad_rows == "missing", settings.workers):
+        bad_rows.add(result.row.where, result.problem)
+        has_rows |= not result.row.is_empty
+        if not bad_rows.fatal:
+            yield result.row.id, result.example
+    for note in opened.notes():
+        logging.getLogger(__name__).info("%s: %s.", path.name, note)
+    bad_rows.settle()
+    if not has_rows:
+        raise UserError(f"{path} has no {f'{split} ' if split else ''}rows.")
+
+
+def files_named(opened: table_rows.RowTable) -> Iterator[str]:
+    """Yields the table, the files read with it, and what each cell would be as a path."""
+    for file in (opened.table.path, *opened.files):
+        yield from map(str, image_folders.files_under(file) if file.is_dir() else [file])
+    for record in opened.table.records():
+        for cell in record.cells.values():
+            name = cell.get("path") if isinstance(cell, dict) else cell
+            if isinstance(name, str) and 0 < len(name) <= cells.MAX_NAME_CHARACTERS:
+                named = cells.path_in(name.replace("\0", ""), str(opened.table.path.parent))
+                yield from [named] if files.is_local(named) or named.startswith("gs://") else []

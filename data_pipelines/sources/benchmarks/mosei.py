@@ -1,0 +1,38 @@
+"""CMU-MOSEI's label.csv, with features by video and clip."""
+
+import dataclasses
+
+from etils import epath
+
+from data_pipelines.dataset import Row, Task
+from data_pipelines.errors import UserError
+from data_pipelines.formats import tables
+from data_pipelines.formats.cells import name_in
+from data_pipelines.modalities.feature_files import Place
+from data_pipelines.settings import Columns, DataSettings
+from data_pipelines.sources import table, table_rows
+from data_pipelines.sources.extras import Cells, Extras
+from data_pipelines.sources.rows import Opened
+
+TASK = Task("regression", ("value",), "mae")
+
+
+def source(settings: DataSettings) -> Opened:
+    return dataclasses.replace(table.source(settings, open_rows), task=TASK)
+
+
+def open_rows(extras: Extras, path: epath.Path, labelled: bool = True) -> table_rows.RowTable:
+    settings = dataclasses.replace(extras.settings, columns=Columns(id="clip_id", split="mode"))
+    opened = table_rows.open_rows(path, settings, labelled)
+    extras.check(opened.table)
+    for column in ("video_id", "clip_id", *["text"] * labelled):
+        if tables.column_key(column) not in opened.table.columns:
+            raise UserError(f"{path} is not CMU-MOSEI's label.csv: it has no column {column}.")
+
+    def extend(row: Row, cells: Cells) -> Row:
+        video, clip = (name_in(cells.get(key), key) for key in ("videoid", "clipid"))
+        places = [Place(f"{video}_{clip}"), Place(f"{video}$_${clip}")]  # The second is MMSA's.
+        row = row.replace(id=places[0].key, recordings=(f"video {video!r}",))
+        return extras.with_features(row, {file.name: places for file in extras.feature_files})
+
+    return dataclasses.replace(opened, markers=(), extend=extend, also_read=opened.table.columns)
