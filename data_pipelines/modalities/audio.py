@@ -1,17 +1,46 @@
 """From a sound as users have it to the samples that an encoder hears."""
 
+import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import av
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
+from data_pipelines.dataset import Row
 from data_pipelines.formats import media
+from data_pipelines.modalities.kind import Arrays, Media
 
 RATE = 16_000
 MAX_SECONDS = 600
+_SAMPLES_PER_TOKEN = 320
+_WINDOW_TOKENS = 1500  # The encoder hears 30 s at a time.
 _MAX_LEVEL = 16.0  # Full scale is 1, which lossy codecs and mixes overshoot.
+
+
+@dataclasses.dataclass(frozen=True)
+class Audio(Media):
+    def decode(self, value: Any) -> Float[np.ndarray, "samples"] | None:
+        return decode(value)
+
+    def key(self, row: Row, array: np.ndarray) -> int:
+        return super().key(row, array) if array.any() else 0  # Silence makes no clip a copy.
+
+    def lengths(self, sizes: Int[np.ndarray, "N 2"]) -> Int[np.ndarray, "N"]:
+        return -(-sizes[:, 0] // _SAMPLES_PER_TOKEN)
+
+    def tokens(self, length: int) -> int:
+        return length + -length % _WINDOW_TOKENS if length > _WINDOW_TOKENS else max(length, 1)
+
+    def collate(self, arrays: Sequence[np.ndarray | None], length: int) -> Arrays:
+        waveform = np.zeros((len(arrays), max(length, 1) * _SAMPLES_PER_TOKEN), np.float32)
+        lengths = np.array([0 if x is None else len(x) for x in arrays], np.int32)
+        for row, array in zip(waveform, arrays, strict=True):
+            if array is not None:
+                row[: len(array)] = array
+        return {"waveform": waveform, "length": lengths}
 
 
 def decode(source: media.MediaSource) -> Float[np.ndarray, "samples"] | None:

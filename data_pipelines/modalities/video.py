@@ -5,10 +5,11 @@ A second decodes only from the keyframe before each chosen frame up to that fram
 """
 
 import array
+import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import av
 import numpy as np
@@ -18,12 +19,40 @@ from PIL import Image
 
 from data_pipelines.formats import media
 from data_pipelines.modalities import images
+from data_pipelines.modalities.kind import Arrays, Form, Media
 
 MAX_SECONDS = 2 * 3600
 MAX_FRAMES = 1_000_000
 _MAX_REORDERING = 64  # How far from its place among the packets a codec may show a frame.
 _TOO_LARGE = f"has frames of more than the limit of {media.MAX_PIXELS // 10**6} megapixels"
 _SCALING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+
+
+@dataclasses.dataclass(frozen=True)
+class Video(Media):
+    rule: images.ImageRule
+    frames: int
+
+    stored_as: ClassVar[Form] = "pixels"
+
+    def decode(self, value: Any) -> UInt8[np.ndarray, "frames height width 3"] | None:
+        return decode(value, self.rule, self.frames)
+
+    def tokens(self, length: int) -> int:
+        return self.frames * (1 + self.rule.max_patches)
+
+    def collate(self, arrays: Sequence[np.ndarray | None], length: int) -> Arrays:
+        counts = np.array([0 if x is None else len(x) for x in arrays])
+        frames = [
+            x[n] if x is not None and n < len(x) else None
+            for x in arrays
+            for n in range(self.frames)
+        ]
+        patches = images.cut_patches(frames, self.rule.max_patches, self.rule.patch)
+        return {
+            "patches": patches.reshape(len(arrays), self.frames, *patches.shape[1:]),
+            "mask": np.arange(self.frames) < counts[:, None],
+        }
 
 
 class _Plan(NamedTuple):
