@@ -111,7 +111,9 @@ class Predictor:
             columns["choices"] = [choices] if is_one else list(choices)
         counts = {name: len(column) for name, column in columns.items()}
         if len(set(counts.values())) != 1:
-            raise UserError(f"Give any of {', '.join(known)}, as many of each; got {counts}.")
+            raise UserError(
+                f"Give any of {', '.join(known)}, as many of each; got {counts or 'none'}."
+            )
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         return self.predict_examples(itertools.starmap(self._encode, enumerate(rows)))
 

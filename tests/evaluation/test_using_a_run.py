@@ -55,7 +55,7 @@ def test_every_form_of_an_image_gives_the_same_prediction(model, inputs):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({}, "got neither"),
+        ({}, "got none"),
         ({"images": [None], "texts": ["a", "b"]}, "as many of each"),
         ({"texts": ["rain", " "]}, "Example 1: it has neither"),
         ({"images": ["nowhere.png"]}, "Example 0: the image nowhere.png does not exist"),
