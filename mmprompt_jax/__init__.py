@@ -15,6 +15,8 @@ from mmprompt_jax.errors import Stopped, UserError
 os.environ.setdefault("EPATH_USE_TF", "false")
 
 if TYPE_CHECKING:
+    from data_pipelines.dataset import Row
+    from data_pipelines.sources.rows import Source
     from mmprompt_jax.config import Range, default_config, load_config, use
     from mmprompt_jax.evaluation.evaluate import evaluate
     from mmprompt_jax.experiments.runner import sweep
@@ -31,7 +33,9 @@ __all__ = [
     "Context",
     "Method",
     "Range",
+    "Row",
     "Setup",
+    "Source",
     "Stopped",
     "Tokens",
     "Tower",
@@ -49,25 +53,27 @@ __all__ = [
 
 # Imported on first use, so that `--help` does not wait for JAX.
 _HOMES = {
-    "default_config": "config",
-    "load_config": "config",
-    "use": "config",
-    "Range": "config",
-    "Context": "models.context",
-    "Method": "models.method",
-    "Tokens": "models.tokens",
-    "Tower": "models.towers",
-    "Tuning": "models.tokens",
-    "evaluate": "evaluation.evaluate",
-    "load": "prediction.predictor",
-    "report": "reporting.report",
-    "sweep": "experiments.runner",
-    "train": "training.job",
-    "Setup": "training.setup",
+    "default_config": ".config",
+    "load_config": ".config",
+    "use": ".config",
+    "Range": ".config",
+    "Context": ".models.context",
+    "Method": ".models.method",
+    "Tokens": ".models.tokens",
+    "Tower": ".models.towers",
+    "Tuning": ".models.tokens",
+    "evaluate": ".evaluation.evaluate",
+    "load": ".prediction.predictor",
+    "report": ".reporting.report",
+    "sweep": ".experiments.runner",
+    "train": ".training.job",
+    "Setup": ".training.setup",
+    "Row": "data_pipelines.dataset",
+    "Source": "data_pipelines.sources.rows",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)

@@ -15,6 +15,7 @@ from typing import Any
 from ml_collections import ConfigDict, config_dict
 
 from data_pipelines.errors import UserError
+from data_pipelines.settings import OwnData
 from mmprompt_jax.config import code, defaults
 from mmprompt_jax.config.keys import Key, keys_of
 from mmprompt_jax.config.settings import Section, Settings
@@ -103,7 +104,13 @@ def add_to(settings: Settings, values: Mapping[str, Any]) -> Settings:
             if "use" in grouped[section.name]:
                 titles = [getattr(part, "title", "") or type(part).__name__ for part in on]
                 grouped[section.name]["title"] = "".join(titles)
-    return joined()
+    settings = joined()
+    for section in of_user(settings):
+        if section.use == settings.data.name and _classes(section):
+            key = repr([x for x in section.values if x[0] != "folder"])
+            data = OwnData(**vars(settings.data), source=_parts(section)[0], source_key=key)
+            settings = dataclasses.replace(settings, data=data)
+    return settings
 
 
 def methods(settings: Settings) -> list[tuple[str, Any]]:

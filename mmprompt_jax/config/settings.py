@@ -143,6 +143,7 @@ class Settings:
         raise AttributeError(name)
 
     def to_dict(self) -> dict[str, Any]:
-        content = dataclasses.asdict(dataclasses.replace(self, sections=()))
+        data = DataSettings(**{key: getattr(self.data, key) for key in vars(DataSettings())})
+        content = dataclasses.asdict(dataclasses.replace(self, data=data, sections=()))
         del content["sections"]
         return content | {section.name: dict(section.values) for section in self.sections}

@@ -13,7 +13,7 @@ from sklearn.utils.class_weight import compute_class_weight
 
 import mmprompt_jax
 from data_pipelines.batching.memory import MemorySplit
-from data_pipelines.dataset import IMAGE_TEXT, Example, Task
+from data_pipelines.dataset import IMAGE_TEXT, Task
 from mmprompt_jax import UserError
 from mmprompt_jax.config.settings import CalibrationSettings
 from mmprompt_jax.prediction.predictor import CHUNK, Predictor
@@ -110,7 +110,7 @@ def test_probabilities_are_true_and_decisions_stay_those_of_the_weighted_model(
     )
     assert np.abs(slope(np.zeros(3))).max() < 0.02  # So this is what training would learn.
 
-    examples, cases = [Example(np.ones(3, int))] * count, np.full(count, 2)
+    examples, cases = [{"text": np.ones(3, int)}] * count, np.full(count, 2)
     val = CaseLogits(
         MemorySplit.of(examples, IMAGE_TEXT, labels).index, logits[:, None].repeat(3, 1), ""
     )
