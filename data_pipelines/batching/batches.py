@@ -51,6 +51,9 @@ def collate(
     sizes = {name: fill(x[positions]) for name, x in index.sizes.items()}
     arrays = layout.collate(examples + [{}] * filler, sizes, micro.shape)
     arrays["case"] = fill(micro.cases[real].astype(np.int32))
+    # Salted by the split, since the rows of other tables often have the same ids.
+    items = seeding.draw(index.item_keys[positions], "item", int(index.example_keys.sum()))
+    arrays["item"] = fill(items.astype(np.uint32))
     if micro.weight:
         assert index.labels is not None
         arrays["label"] = fill(index.labels[positions])

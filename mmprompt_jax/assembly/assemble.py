@@ -20,10 +20,11 @@ from data_pipelines.modalities.images import Picture
 from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.modalities.templates import ANSWER_TOKENS, Template
 from data_pipelines.modalities.text import Text, WordedText
+from mmprompt_jax.assembly import consulting
 from mmprompt_jax.config import Settings, sections
 from mmprompt_jax.models.context import Problem
 from mmprompt_jax.models.heads import AnswerHead, Head
-from mmprompt_jax.models.method import Path
+from mmprompt_jax.models.method import MEMORY, Path
 from mmprompt_jax.models.network import Child, Network
 from mmprompt_jax.models.vilt import Vilt
 from mmprompt_jax.pretrained.parts import Backbone, Params
@@ -56,7 +57,7 @@ class Model:
         """Returns a parameter's optimiser group, or "frozen" if runs do not even store it."""
         tree, within = path[0], path[1:]
         if tree in self.methods:
-            return self.methods[tree].group(within)
+            return "frozen" if within[0] == MEMORY else self.methods[tree].group(within)
         if tree == "head" or self.trains_backbone:
             return tree
         parts = self.module.backbone, *self.methods.values()
@@ -141,6 +142,7 @@ def assemble(
         layout = dataclasses.replace(layout, skipped=2 ** len(inputs) - 1)
     for _, method in methods:
         head, layout = method.head(head, problem, settings), method.layout(layout, problem)
+    layout = consulting.wrap(layout, methods)
     children = tuple(Child(method.tree or section, method) for section, method in methods)
     module = Network(problem, fusion, head, children)
     return Model(module, layout, settings.backbone.dropout, settings.backbone.trainable)

@@ -10,11 +10,16 @@ METHODS = {
         "mmprompt_jax.methods.concatenation:Concatenation",
         "mmprompt_jax.methods.bottlenecks:Bottlenecks",
     ),
+    "dcp": ("mmprompt_jax.methods.dcp:Dcp",),
+    "mora": ("mmprompt_jax.methods.mora:Mora",),
+    "aoept": ("mmprompt_jax.methods.aoept:Aoept",),
+    "ragpt": ("mmprompt_jax.methods.ragpt:Ragpt",),
     "prompt": (
         "mmprompt_jax.methods.prompts:MissingAwarePrompts",
         "mmprompt_jax.methods.modality_prompts:ModalityPrompts",
         "mmprompt_jax.methods.prompt_pool:PromptPool",
     ),
     "lora": ("mmprompt_jax.methods.lora:Lora",),
+    "generation": ("mmprompt_jax.methods.generation:Generation",),
     "head": ("mmprompt_jax.methods.enlarged_head:EnlargedHead",),
 }

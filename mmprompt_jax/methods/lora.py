@@ -1,6 +1,6 @@
 """LoRA: a trained low-rank addition to the frozen query and value matrices of every layer."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from flax import linen as nn
 from jax.tree_util import Partial
@@ -19,6 +19,7 @@ class Lora(Method):
     alpha: Amount = 8.0  # The addition is scaled by alpha / rank.
 
     title = "LoRA"
+    merges: ClassVar[bool] = True
 
     def applies(self, settings: Settings) -> bool:
         return self.rank > 0

@@ -28,6 +28,16 @@ def layer_range(section: str, first: int, last: int | None, depth: int, highest:
     return range(first, last + 1)
 
 
+def layer_count(
+    section: str, wanted: int | None, encoders: Mapping[str, EncoderSpec], share: int
+) -> int:
+    """Returns how many layers to adapt: by default one in `share` of the shallowest encoder's."""
+    depth = min(spec.depth for spec in encoders.values())
+    if wanted and wanted > depth:
+        raise UserError(f"{section}.layers is {wanted}, but an encoder here has only {depth}.")
+    return wanted or max(depth // share, 1)
+
+
 class Prompts(Method):
     kind: Literal["input", "attention", "none"] = "input"
     length: Annotated[int, Range(1, 512), "Prompt length"] = 16

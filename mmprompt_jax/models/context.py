@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import tokenizers
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from data_pipelines import missing
@@ -28,7 +27,6 @@ class Problem:
     modalities: tuple[str, ...]
     encoders: Mapping[str, EncoderSpec] = dataclasses.field(hash=False)  # Those that can be tuned.
     features: tuple[FeatureSpec, ...] = ()
-    tokenizer: tokenizers.Tokenizer = dataclasses.field(default=None, compare=False, kw_only=True)
 
     @property
     def cases(self) -> int:

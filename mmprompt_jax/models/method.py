@@ -24,6 +24,8 @@ class Method(nn.Module):
 
     tree: ClassVar[str] = ""  # Its name among the parameters; by default that of its section.
     also_reads: ClassVar[tuple[str, ...]] = ()  # Other sections whose settings matter to it.
+    # Its `tune` gives only `deltas`, linear and alike for all rows, which an export can merge.
+    merges: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         # These run outside any forward pass, where Flax would refuse a module that they make.

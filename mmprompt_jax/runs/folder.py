@@ -31,9 +31,10 @@ CHECKPOINTS = "checkpoints"
 CALIBRATION = "calibration.json"
 BACKBONE = "backbone"  # Only in imported runs.
 TRAINING_ROWS = "training_rows.npz"
+MEMORIES = "memories.npz"  # Only where a method remembers its training rows.
 LOGITS = "logits"
 DERIVED = (RESULTS, CALIBRATION, LOGITS)  # From the best checkpoint.
-OWN_FILES = (MANIFEST, TOKENIZER, CHECKPOINTS, BACKBONE, HISTORY, TRAINING_ROWS, *DERIVED)
+OWN_FILES = (MANIFEST, TOKENIZER, CHECKPOINTS, BACKBONE, HISTORY, TRAINING_ROWS, MEMORIES, *DERIVED)
 RECORD = "progress/metadata"  # Within a checkpoint, where Orbax puts the JSON item "progress".
 
 PAGE, CSV = "report.html", "results.csv"

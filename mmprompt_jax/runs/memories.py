@@ -6,9 +6,8 @@ from data_pipelines.errors import UserError
 from mmprompt_jax.assembly.assemble import Model
 from mmprompt_jax.models.method import Method
 from mmprompt_jax.pretrained.parts import Params
-from mmprompt_jax.runs.folder import RESULTS, RunFolder
+from mmprompt_jax.runs.folder import MEMORIES, RESULTS, RunFolder
 
-MEMORIES = "memories.npz"
 _REMEDY = f"to make it again remove any {RESULTS} and repeat the run's train command"
 
 

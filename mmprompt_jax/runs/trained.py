@@ -17,6 +17,7 @@ from mmprompt_jax.assembly.engine import Engine, make_engine
 from mmprompt_jax.assembly.resources import Pretrained, Resources
 from mmprompt_jax.config import schema, sections
 from mmprompt_jax.pretrained.parts import Params
+from mmprompt_jax.runs import memories
 from mmprompt_jax.runs.calibration import Calibration
 from mmprompt_jax.runs.checkpoints import Checkpoints, checkpoint_id
 from mmprompt_jax.runs.folder import (
@@ -102,7 +103,8 @@ def open_run(
     shapes, _ = model.split(jax.eval_shape(model.initialise, jax.random.key(0)))
     with contextlib.closing(Checkpoints(folder, writable=False)) as checkpoints:
         step, trained = checkpoints.best(mesh.placed_shapes(shapes, engine.mesh))
-    params = assemble.merge(resources.frozen(engine, pretrained), trained)
+    remembered = mesh.place_state(memories.load(folder, model), engine.mesh)
+    params = assemble.merge(resources.frozen(engine, pretrained), trained, remembered)
     preprocessor = dataclasses.replace(
         pretrained.preprocessor(tokenizer), rules=manifest.data_rules
     )

@@ -178,7 +178,8 @@ class _Job(Setup):
         """Returns the progress, the step that it was resumed from, and the final parameters."""
         settings, engine, frozen = self.settings, self.engine, self.frozen
         params = self.trainable
-        stepper = Stepper.create(engine, settings.optimizer, self.steps, params, frozen)
+        rows = settings.train.batch_size
+        stepper = Stepper.create(engine, settings.optimizer, self.steps, params, frozen, rows)
         *restored, progress = checkpoints.resume(*stepper.state)
         stepper.state = State(*restored)
         resumed_from = progress.step

@@ -18,10 +18,10 @@ from data_pipelines.errors import UserError
 from data_pipelines.modalities import templates
 from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.store import prepare
-from mmprompt_jax.assembly import assemble
+from mmprompt_jax.assembly import assemble, consulting
 from mmprompt_jax.assembly.engine import Engine, make_engine
 from mmprompt_jax.assembly.resources import Pretrained, Resources
-from mmprompt_jax.config import Settings, to_settings
+from mmprompt_jax.config import Settings, sections, to_settings
 from mmprompt_jax.config.schema import AnyConfig
 from mmprompt_jax.evaluation.forward import Scorer
 from mmprompt_jax.models.context import Batch
@@ -29,7 +29,7 @@ from mmprompt_jax.models.method import MEMORY, Method
 from mmprompt_jax.models.network import Network, Output
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runs import masks, memories
-from mmprompt_jax.runs.folder import Manifest, RunFolder, with_absolute_paths
+from mmprompt_jax.runs.folder import MEMORIES, Manifest, RunFolder, with_absolute_paths
 from mmprompt_jax.runtime import mesh, processes
 from mmprompt_jax.tasks import scoring
 from mmprompt_jax.tasks.balance import class_weights
@@ -44,6 +44,7 @@ def validate(settings: Settings, resources: Resources) -> None:
     for split in ("train", "val", "test"):
         missing.cases_of_type(masks.rule_of(settings, split).type, modalities)
     assemble.check(settings, resources.pretrained(settings).backbone)
+    consulting.wanted_by(sections.methods(settings))
 
 
 class Setup:
@@ -74,14 +75,16 @@ class Setup:
         model, folder = self.engine.model, self.folder
         if not memories.are_kept(model):
             return {}
-        if folder and processes.from_leader(
-            lambda: folder.has_checkpoint() and folder.has(memories.MEMORIES)
-        ):
-            return mesh.place_state(memories.load(folder, model), self.devices)
-        made = {name: {MEMORY: method.remember(self)} for name, method in model.methods.items()}
-        if folder:
-            processes.on_leader(lambda: memories.save(folder, model, made))
-        return mesh.place_state(made, self.devices)
+        if folder is None:
+            return mesh.place_state(self._remembered(), self.devices)
+        if not processes.from_leader(lambda: folder.has_checkpoint() and folder.has(MEMORIES)):
+            processes.on_leader(functools.partial(memories.save, folder, model, self._remembered()))
+        # From the file in any case, so that all hosts have the first one's rounding.
+        stored = processes.on_every_host(lambda: memories.load(folder, model))
+        return mesh.place_state(stored, self.devices)
+
+    def _remembered(self) -> Params:
+        return {name: {MEMORY: x.remember(self)} for name, x in self.engine.model.methods.items()}
 
     def observe(self, observer: Method, positions: Int[np.ndarray, "n"] | None = None) -> PyTree:
         """Runs the pretrained backbone on training rows, without dropout or hidden modalities.
