@@ -1,0 +1,38 @@
+"""AOEPT on ViLT with its authors' settings, for MM-IMDb: --config.data.path=FOLDER.
+
+`sweep` runs the three missing types, and takes the authors' settings for any other data.name.
+"""
+
+from ml_collections import ConfigDict
+
+from mmprompt_jax import load_config
+from mmprompt_jax.experiments import Add, Layout
+from mmprompt_jax.experiments.paper_grids import MISSING_TYPES
+
+LAYOUT = Layout("AOEPT")
+BY_DATASET = {
+    name: {"aoept.length": 16, "data.max_text_length": 40} for name in ("food101", "hateful_memes")
+}
+
+
+def get_config() -> ConfigDict:
+    config = load_config("mmimdb")
+    config.backbone.dropout = 0.0
+    config.data.max_text_length = 77
+    config.data.plots = "longest"  # The authors take each film's first.
+
+    config.prompt.kind = "none"
+    config.aoept.enabled = True
+    config.aoept.length = 8
+    config.optimizer.beta2 = 0.999
+    config.optimizer.clip_norm = 5.0
+    config.optimizer.schedule = "cosine"
+    config.optimizer.decay_biases = True
+    config.train.batch_size = 128
+    config.train.validations_per_epoch = 1
+    return config
+
+
+def sweep(config: ConfigDict, add: Add) -> None:
+    for missing_type in MISSING_TYPES:
+        add({"missing.type": missing_type}, BY_DATASET.get(config.data.name, {}))

@@ -1,0 +1,30 @@
+"""DCP on CLIP with its authors' settings, for MM-IMDb: --config.data.path=FOLDER.
+
+`sweep` runs the three missing types, and takes the authors' settings for any other data.name.
+"""
+
+from ml_collections import ConfigDict
+
+from mmprompt_jax import load_config
+from mmprompt_jax.experiments import Add, Layout
+from mmprompt_jax.experiments.paper_grids import MISSING_TYPES
+
+LAYOUT = Layout("Deep Correlated Prompting")
+BY_DATASET = {"hateful_memes": {"train.validations_per_epoch": 9}}
+
+
+def get_config() -> ConfigDict:
+    config = load_config("mmimdb")
+    config.backbone.name = "openai/clip-vit-base-patch16"
+    config.backbone.dropout = 0.0
+    config.data.max_text_length = 77
+
+    config.prompt.kind = "none"
+    config.dcp.enabled = True
+    config.optimizer.backbone.learning_rate = 1e-2  # The final LayerNorms and image projection.
+    return config
+
+
+def sweep(config: ConfigDict, add: Add) -> None:
+    for missing_type in MISSING_TYPES:
+        add({"missing.type": missing_type}, BY_DATASET.get(config.data.name, {}))

@@ -1,0 +1,34 @@
+"""RAGPT on ViLT with its authors' settings, for MM-IMDb: --config.data.path=FOLDER.
+
+They use the same for the other datasets. `sweep` runs the three missing types.
+"""
+
+from ml_collections import ConfigDict
+
+from mmprompt_jax import load_config
+from mmprompt_jax.experiments import Add, Layout
+from mmprompt_jax.experiments.paper_grids import MISSING_TYPES
+
+LAYOUT = Layout("RAGPT")
+
+
+def get_config() -> ConfigDict:
+    config = load_config("mmimdb")
+    config.backbone.dropout = 0.0
+    config.data.max_text_length = 128
+    config.data.plots = "longest"  # The authors take each film's outline.
+
+    config.prompt.kind = "none"
+    config.ragpt.enabled = True
+    for group in (config.optimizer.prompts, config.optimizer.head):
+        group.learning_rate, group.weight_decay = 1e-3, 5e-5
+    config.optimizer.beta2 = 0.999
+    config.optimizer.decay_biases = True
+    config.train.batch_size = 64
+    config.train.validations_per_epoch = 1
+    return config
+
+
+def sweep(config: ConfigDict, add: Add) -> None:
+    for missing_type in MISSING_TYPES:
+        add({"missing.type": missing_type})
