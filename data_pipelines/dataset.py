@@ -33,6 +33,10 @@ class DataRules:
 
     version: int = 1  # Of the rules that read rows and draw splits.
     white_level: int = FULL_WHITE  # The value that is white in a 16-bit image.
+    fitted: tuple[tuple[str, str], ...] = ()  # By modality, what it learned from the training rows.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "fitted", tuple(map(tuple, self.fitted)))  # JSON has only lists.
 
 
 @dataclasses.dataclass(frozen=True)

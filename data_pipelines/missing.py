@@ -14,6 +14,7 @@ from jaxtyping import Bool, Int
 from data_pipelines import seeding
 from data_pipelines.dataset import Example, Index
 from data_pipelines.errors import UserError, suggest
+from data_pipelines.settings import FEW_MODALITIES
 
 COMPLETE = 0
 
@@ -31,10 +32,25 @@ def case_names(modalities: Sequence[str]) -> list[str]:
     return ["complete", *("_".join(["missing", *absent_in(c, modalities)]) for c in incomplete)]
 
 
-def possible_cases(index: Index, modalities: Sequence[str]) -> Bool[np.ndarray, "N K"]:
-    """Marks the cases that hiding can give each example: any if complete, else only its own."""
-    own = index.cases[:, None]
-    return (own == COMPLETE) | (own == np.arange(case_count(modalities)))
+def simulated(modalities: Sequence[str], singly: bool) -> list[int]:
+    """Returns the cases in which a complete example is scored: all, or with one modality hidden."""
+    return [COMPLETE, *cases_of_type("one" if singly else "both", modalities)]
+
+
+def members(
+    cases: Int[np.ndarray, "N"], modalities: Sequence[str]
+) -> dict[str, Bool[np.ndarray, "N"]]:
+    """Marks the examples of each case, by its name.
+
+    Of many modalities it lists only the cases that occur or are simulated, and adds as
+    "without_NAME" all examples that lack that modality.
+    """
+    names = case_names(modalities)
+    if len(modalities) <= FEW_MODALITIES:
+        return {name: cases == case for case, name in enumerate(names)}
+    listed = np.union1d(cases, simulated(modalities, singly=True))
+    absences = {f"without_{name}": cases >> bit & 1 > 0 for bit, name in enumerate(modalities)}
+    return {names[case]: cases == case for case in listed} | absences
 
 
 def hide(example: Example, case: int, modalities: Sequence[str]) -> Example:
@@ -45,10 +61,12 @@ def hide(example: Example, case: int, modalities: Sequence[str]) -> Example:
 def cases_of_type(missing_type: str, modalities: Sequence[str]) -> list[int]:
     """Returns the cases that share a missing rate: one modality's, or with "both" all of them.
 
-    There are none where the data has a single modality, which cannot be hidden.
+    With "one", each modality is hidden alone. A single modality cannot be hidden.
     """
     if missing_type == "both":
         return list(range(1, case_count(modalities)))
+    if missing_type == "one" and "one" not in modalities:
+        return [case for name in modalities for case in cases_of_type(name, modalities)]
     if missing_type not in modalities:
         hint = suggest(missing_type, [*modalities, "both"])
         raise UserError(f"{missing_type!r} is not a missing type for this data. {hint}")
@@ -82,8 +100,22 @@ def draw_cases(
 
 
 def resample(
-    cases: Int[np.ndarray, "N"], index: Index, modalities: Sequence[str], *, seed: int, epoch: int
+    cases: Int[np.ndarray, "N"],
+    index: Index,
+    modalities: Sequence[str],
+    *,
+    seed: int,
+    epoch: int,
+    singly: bool = False,
 ) -> Int[np.ndarray, "N"]:
-    """Gives each complete item one of all the cases, with equal chances (the paper's Figure 5c)."""
-    lots = seeding.draw(index.item_keys, "resample", seed, epoch) % case_count(modalities)
-    return np.where(cases == COMPLETE, lots.astype(cases.dtype), cases)
+    """Gives each complete item one of all the cases, with equal chances (the paper's Figure 5c).
+
+    Of many inputs, hardly any item would stay complete. `singly` hides each of M inputs with the
+    chance 1 / M, and so leaves about a third of the items complete.
+    """
+    count, keys = case_count(modalities), index.item_keys
+    lots = seeding.draw(keys, "resample", seed, epoch) % count
+    if singly:
+        draws = (seeding.draw(keys, "resample", seed, epoch, name) for name in modalities)
+        lots = sum((x % len(modalities) == 0) << bit for bit, x in enumerate(draws)) % count
+    return np.where(cases == COMPLETE, np.asarray(lots, cases.dtype), cases)

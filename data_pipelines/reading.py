@@ -2,15 +2,18 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from data_pipelines.dataset import Example, FeatureSpec
-from data_pipelines.errors import UserError
-from data_pipelines.formats import cells, files, image_folders
+from data_pipelines.errors import UserError, suggest
+from data_pipelines.formats import cells, files, image_folders, tables
 from data_pipelines.modalities import feature_files
 from data_pipelines.modalities.feature_files import FeatureFile
+from data_pipelines.modalities.kinds import KINDS
 from data_pipelines.modalities.preprocess import Preprocessor
-from data_pipelines.settings import DataSettings
+from data_pipelines.settings import DataSettings, feature_locations
 from data_pipelines.sources import demo, own, table, table_rows
 from data_pipelines.sources.benchmarks import food101, hateful_memes, mmimdb, mosei, video_qa
 from data_pipelines.sources.extras import Extras
@@ -51,6 +54,10 @@ def open_inputs(
     if within := table.tables_in(path):
         raise UserError(f"{path} is a folder. Give a table, such as {within[0]}.")
     if features is None:
+        if settings.inputs:  # Any others are in the table's own cells.
+            listed = {} if settings.features == "auto" else feature_locations(settings.features)
+            near = feature_files.present_in(path.parent, widths)
+            widths = {name: x for name, x in widths.items() if name in listed | near}
         paths = feature_files.beside(path, settings.features, widths)
     else:
         paths = feature_files.given_paths(features, widths)
@@ -85,6 +92,25 @@ def read_inputs(
     bad_rows.settle()
     if not has_rows:
         raise UserError(f"{path} has no {f'{split} ' if split else ''}rows.")
+
+
+def read_cells(given: Mapping[str, Any], settings: DataSettings) -> dict[str, Any]:
+    """Returns the inputs in one row's cells, which go by column or by the name of an input."""
+    row = {tables.column_key(key): cell for key, cell in given.items()}
+    markers, found, read = set(map(str.strip, settings.missing_markers.split(","))), {}, set()
+    for name, kind, columns in settings.modalities:
+        keys = list(map(tables.column_key, columns))
+        keys = keys if kind == "table" or row.keys() & keys else [tables.column_key(name)]
+        own = [None if str(x).strip() in markers else x for x in map(row.get, keys)]
+        try:
+            found |= {name: KINDS[kind].read(own, name, os.getcwd())} if row.keys() & keys else {}
+        except cells.BadCell as error:
+            raise UserError(f"The example cannot be used: {error}.") from None
+        read.update(keys)
+    known = [column for x in settings.modalities for column in x.columns]
+    for key in (key for key in given if tables.column_key(key) not in read):
+        raise UserError(f"This run reads no column {key!r}. {suggest(key, known)}")
+    return found
 
 
 def files_named(opened: table_rows.RowTable) -> Iterator[str]:

@@ -8,6 +8,7 @@ import string
 from typing import Any, Literal
 
 from data_pipelines.errors import UserError, suggest
+from data_pipelines.inputs import NAME, Input, parse
 
 WITH_IMAGES = ("demo", "mmimdb", "food101", "hateful_memes")
 WITH_FEATURES = ("music_avqa", "how2qa", "tvqa", "mosei")
@@ -16,6 +17,7 @@ NAMES = ("table", *PUBLISHED)
 
 MASK = "[MASK]"
 SLOTS = ("text", "question", "choice", "subtitles")
+FEW_MODALITIES = 3  # They have seven cases.
 MAX_FEATURE_MODALITIES = 10  # Each one doubles the number of cases.
 _RESERVED_NAMES = ("text", "both", "id", "label", "split")
 
@@ -41,6 +43,10 @@ class DataSettings:
     max_text_length: int = 128  # In tokens, special ones included; longer texts are cut.
     max_unknown_share: float = 0.2  # Of the tokens, that may be unknown to the tokenizer.
     image_size: int = 0  # In pixels; 0 is the backbone's own.
+    # As in "photo=image,words=text:title+body"; "" is a text and an image. See docs/inputs.md.
+    inputs: str = ""
+    decimal: Literal["", ".", ","] = ""  # Of a table input's numbers; "" goes by the cells.
+    categories: str = ""  # Between commas: a table input's columns that are codes, not amounts.
     columns: Columns = Columns()  # What a table calls its columns.
     encoding: str = ""  # Of a text table; "" detects it.
     # Between commas. A table's cell that is one of these is empty, unless it is an id.
@@ -58,14 +64,18 @@ class DataSettings:
     memes_test: str = ""  # Its test file; "" is test_seen, or else test.
     workers: int = 0  # Threads that decode images while preparing; 0 is one for each core.
     # What a masked language model reads, such as "{question} Answer: [MASK]."; see docs/qap.md.
-    # With a template, the data has features in place of images.
+    # Without `inputs`, the data then has features in place of images.
     template: str = ""
     features: str = "auto"  # As in "visual,audio=FILE"; auto takes those beside the tables.
-    frames: int = 10  # Of each modality; longer features are sampled evenly.
+    frames: int = (
+        10  # Of a video or of features, sampled evenly; and a language model's of a sound.
+    )
 
     def __post_init__(self) -> None:
         if self.name not in NAMES and ":" not in self.name:
             raise UserError(f"data.name cannot be {self.name!r}. {suggest(self.name, NAMES)}")
+        if self.inputs and self.name in PUBLISHED:
+            raise UserError(f"data.inputs is for your own data, not for data.name={self.name}.")
         self._check_template()
         limits = {"max_text_length": 3, "image_size": 0, "workers": 0, "frames": 1}
         for key, least in limits.items():
@@ -94,9 +104,17 @@ class DataSettings:
     def refuse_unused(self) -> None:
         """Apart from `__post_init__`, since a stored run with such a setting must still open."""
         is_table, is_memes = self.name == "table", self.name == "hateful_memes"
+        kinds = {x.kind for x in self.modalities}
+        has_features = "features" in kinds or self.finds_features
+        has_frames = self.template or kinds & {"video", "features"}
         needs = {
-            "features": (self.template or not self.features, "a config under qap/"),
-            "frames": (self.template, "a config under qap/"),
+            "features": (
+                has_features or not self.features,
+                "qap/table, or features in data.inputs",
+            ),
+            "frames": (has_frames, "qap/table, or a video or features in data.inputs"),
+            "decimal": ("table" in kinds, "a table in data.inputs"),
+            "categories": ("table" in kinds, "a table in data.inputs"),
             "path": (self.name in NAMES and self.name != "demo", "data.name=table, or a benchmark"),
             "columns": (is_table, "data.name=table"),
             "plots": (self.name == "mmimdb", "data.name=mmimdb"),
@@ -106,6 +124,25 @@ class DataSettings:
         for key, (is_used, needed) in needs.items():
             if not is_used and getattr(self, key) != getattr(DataSettings, key):
                 raise UserError(f"data.{key} is set, but would be ignored: it needs {needed}.")
+        if self.inputs and {self.columns.text, self.columns.image} - {"text", "image", ""}:
+            raise UserError("With data.inputs, name the columns there, and not in data.columns.")
+        listed = feature_locations(self.features) if self.inputs and self.features != "auto" else {}
+        for name in listed.keys() - {x.name for x in self.modalities if x.kind == "features"}:
+            raise UserError(f"data.features has {name}, so data.inputs needs {name}=features.")
+
+    @property
+    def modalities(self) -> tuple[Input, ...]:
+        """If it `finds_features`, the data adds those."""
+        return parse(self.inputs or "text=text" + ",image=image" * (not self.template))
+
+    @property
+    def finds_features(self) -> bool:
+        return bool(self.template) and not self.inputs
+
+    @property
+    def has_many_inputs(self) -> bool:
+        """Then examples are not scored in every case, but only without each single input."""
+        return len(self.modalities) > FEW_MODALITIES
 
     @property
     def slots(self) -> list[str]:
@@ -119,6 +156,7 @@ class DataSettings:
                 f"data.name={self.name} cannot be used {'with' if self.template else 'without'} "
                 "data.template, which is for the configs under qap/."
             )
+        texts = [x.name for x in self.modalities if x.kind == "text"]
         if not self.template:
             return
         try:
@@ -129,7 +167,14 @@ class DataSettings:
             if slot not in SLOTS or slots.count(slot) > 1:
                 known = ", ".join(f"{{{name}}}" for name in SLOTS)
                 raise UserError(f"data.template cannot have {{{slot}}}, only one each of {known}.")
-        if self.template.count(MASK) > 1 or not {"text", "question"}.intersection(slots):
+        has_text = bool({"text", "question"}.intersection(slots))
+        if self.inputs and (texts != ["text"] * has_text or ("subtitles" in slots and not texts)):
+            raise UserError(
+                "data.template reads one text: call it text in data.inputs, as in "
+                "text=text:title+body, and give the template a {text} or a {question}. "
+                "A fixed question needs neither."
+            )
+        if self.template.count(MASK) > 1 or not (has_text or self.inputs):
             raise UserError(
                 f"data.template needs {{text}} or {{question}}, and one {MASK} at most."
             )
@@ -157,7 +202,7 @@ def feature_locations(listed: str) -> dict[str, str]:
     found: dict[str, str] = {}
     for entry in filter(str.strip, listed.split(",")):
         name, _, path = (part.strip() for part in entry.partition("="))
-        if not re.fullmatch(r"[a-z][a-z0-9_-]*", name) or name in (*found, *_RESERVED_NAMES):
+        if not re.fullmatch(NAME, name) or name in (*found, *_RESERVED_NAMES):
             raise UserError(
                 f"{name!r} cannot name a modality's features. List them as NAME or NAME=PATH, "
                 f"between commas, each with its own lower-case name, and not "

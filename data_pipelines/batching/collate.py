@@ -33,12 +33,11 @@ class Layout:
         return max(x.limit for x in self.modalities if isinstance(x, Text))
 
     def sizes(self, index: Index, cases: Int[np.ndarray, "N"]) -> Sizes:
-        lengths = np.zeros(len(index), int)
+        lengths, none = np.zeros(len(index), int), np.zeros((1, 2), int)
         for bit, x in enumerate(self.modalities):
-            own, other = (index.sizes.get(key, np.zeros(2, int)) for key in (x.name, x.stand_in))
-            lengths = np.maximum(
-                lengths, x.lengths(np.where(cases[:, None] >> bit & 1, other, own))
-            )
+            own, other = (index.sizes.get(key, none) for key in (x.name, x.stand_in))
+            is_absent = (cases >> bit & 1) | (own[:, 0] == 0)
+            lengths = np.maximum(lengths, x.lengths(np.where(is_absent[:, None], other, own)))
         return Sizes(cases & self.skipped, lengths)
 
     def row_tokens(self, group: int, length: int) -> int:
@@ -62,11 +61,9 @@ class Layout:
         return [(bit, x) for bit, x in enumerate(self.modalities) if not group >> bit & 1]
 
 
-def possible_sizes(
-    layout: Layout, index: Index, modalities: Sequence[str], cases: Iterable[int]
-) -> Sizes:
-    """Returns the size of every example in each of these cases that it can take."""
-    possible = missing.possible_cases(index, modalities)
-    return Sizes.join(
-        layout.sizes(index, np.full(len(index), case)).take(possible[:, case]) for case in cases
-    )
+def possible_sizes(layout: Layout, index: Index, cases: Iterable[int]) -> Sizes:
+    """Returns the sizes of the incomplete examples, and of the complete ones in each case."""
+    complete = index.cases == missing.COMPLETE
+    own = layout.sizes(index, index.cases).take(~complete)
+    hidden = (layout.sizes(index, np.full(len(index), case)).take(complete) for case in cases)
+    return Sizes.join([own, *hidden])

@@ -26,6 +26,7 @@ class Sampler:
     resample: bool
     batch_size: int
     seed: int
+    singly: bool = False  # See `missing.resample`.
 
     @property
     def steps_per_epoch(self) -> int:
@@ -39,7 +40,9 @@ class Sampler:
         cases = self.masks(self.seed)
         if not self.resample:
             return cases
-        return missing.resample(cases, self.index, self.modalities, seed=self.seed, epoch=epoch)
+        return missing.resample(
+            cases, self.index, self.modalities, seed=self.seed, epoch=epoch, singly=self.singly
+        )
 
     def batches(self, epoch: int) -> list[Int[np.ndarray, "n"]]:
         order = np.argsort(seeding.draw(self.index.example_keys, "order", self.seed, epoch))
@@ -63,9 +66,10 @@ class Sampler:
         """Goes by the batches of seed 0, so that the seeds of a sweep share compiled steps."""
         sample = dataclasses.replace(self, seed=0).sample(layout)
         # Which cases occur does not depend on the seed.
-        every = np.arange(missing.case_count(self.modalities))
-        used = every if self.resample else np.unique(self.cases(0))
-        population = possible_sizes(layout, self.index, self.modalities, used)
+        used = set(self.cases(0).tolist())
+        if self.resample:  # Hiding more than what makes a group only makes an example shorter.
+            used = {*missing.simulated(self.modalities, self.singly), layout.skipped * self.singly}
+        population = possible_sizes(layout, self.index, used)
         return shaping.choose_shapes(sample, population, budget, limit)
 
     def micro_batches(

@@ -1,23 +1,29 @@
 """Finds and reads each modality's features: .npz, safetensors, a torch dict or .npy files."""
 
 import collections
+import contextlib
+import dataclasses
 import functools
 import io
+import json
 import logging
 import math
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
 
+from data_pipelines.dataset import DataRules, Row
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files, safetensors_file, torch_file
+from data_pipelines.formats.cells import BadCell
 from data_pipelines.modalities import features
-from data_pipelines.settings import feature_locations
+from data_pipelines.modalities.kind import Media
+from data_pipelines.settings import DataSettings, feature_locations
 
 SUFFIXES = (".npz", ".safetensors", ".pt", ".pth")
 FORMS = "a .npz, .safetensors, .pt or .pth file, or a folder of .npy files"
@@ -33,10 +39,12 @@ class Place(NamedTuple):
     end: float = math.nan
 
 
-def find(listed: str, folder: epath.Path) -> dict[str, epath.Path]:
+def find(settings: DataSettings, folder: epath.Path) -> dict[str, epath.Path]:
     """Returns the path of each modality that `data.features` lists."""
+    listed = settings.features
     if listed == "auto":
-        listed = ",".join(present_in(folder))
+        named = [x.name for x in settings.modalities if x.kind == "features"]
+        listed = ",".join(present_in(folder, None if settings.finds_features else named))
     found = {}
     for name, given in feature_locations(listed).items():
         if given:
@@ -120,15 +128,69 @@ def _arrays_in(folder: epath.Path) -> list[epath.Path]:
     return [path for path in files.visible(folder) if path.suffix == ".npy"]
 
 
-def read_array(path: epath.Path) -> np.ndarray:
+def read_array(source: epath.Path | bytes) -> np.ndarray:
+    path = "the array" if isinstance(source, bytes) else source
     with files.reading(path):
         try:
-            array = np.load(io.BytesIO(path.read_bytes()), allow_pickle=False)
+            content = source if isinstance(source, bytes) else source.read_bytes()
+            array = np.load(io.BytesIO(content), allow_pickle=False)
         except _NUMPY_ERRORS:
             array = None
     if not isinstance(array, np.ndarray):
         raise UserError(f"{path} is damaged, or is no .npy file of numbers.")
     return array
+
+
+@dataclasses.dataclass(frozen=True)
+class NamedFeatures(features.Features, Media):
+    """Those of `data.inputs`. Unless it is a key, a cell is a list of numbers or a .npy file."""
+
+    @classmethod
+    def read(cls, row: Sequence[Any], name: str, folder: str) -> Any:
+        (cell,) = row
+        try:
+            if isinstance(cell, str) and cell.lstrip().startswith("["):
+                # NumPy separates numbers by spaces alone.
+                cell = json.loads(cell) if "," in cell else cell.strip(" []").split()
+            return (
+                np.array(cell, float) if isinstance(cell, list) else super().read(row, name, folder)
+            )
+        except BadCell:
+            raise
+        except (ValueError, TypeError, RecursionError):
+            raise BadCell(f"its {name} is not a list of numbers, or of such lists") from None
+
+    def listed(self, values: Any) -> list[Any]:
+        return [values] if isinstance(values, str | bytes | os.PathLike) else super().listed(values)
+
+    def fit(self, values: Iterable[tuple[str, Any]]) -> str:
+        reads = (functools.partial(self._array, value) for _, value in values)
+        return str(_usual_width(reads) or "")
+
+    def encode(self, row: Row, rules: DataRules) -> tuple[features.Frames | None, bool]:
+        value, width = self.value(row), int(dict(rules.fitted).get(self.name, 0))
+        return None if value is None else self.decode(self._array(value), width), False
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self.frames} frames"
+
+    def _array(self, value: Any) -> Any:
+        if isinstance(value, str | os.PathLike):
+            return read_array(epath.Path(value))
+        return read_array(value) if isinstance(value, bytes) else value
+
+
+def _usual_width(reads: Iterable[Callable[[], Any]]) -> int | None:
+    """The commonest, so that an odd first array does not put the blame on all the others."""
+    widths: collections.Counter[int] = collections.Counter()
+    for read in reads:
+        with contextlib.suppress(UserError):  # Reported with the row that needs it.
+            if width := features.checked(read(), None).shape[1]:
+                widths[width] += 1
+        if widths.total() == _SAMPLED_FOR_WIDTH:
+            break
+    return max(widths, key=widths.__getitem__, default=None)
 
 
 class FeatureFile:
@@ -172,17 +234,7 @@ class FeatureFile:
 
     @functools.cached_property
     def _width(self) -> int | None:
-        """The commonest, so that an odd first array does not put the blame on all the others."""
-        widths: collections.Counter[int] = collections.Counter()
-        for read in self._readers.values():
-            if self._given_width or widths.total() == _SAMPLED_FOR_WIDTH:
-                break
-            try:
-                if width := features.checked(read(), None).shape[1]:
-                    widths[width] += 1
-            except UserError:
-                continue  # Reported with the row that needs it.
-        return self._given_width or max(widths, key=widths.__getitem__, default=None)
+        return self._given_width or _usual_width(self._readers.values())
 
     @functools.cached_property
     def _readers(self) -> dict[str, Callable[[], Any]]:

@@ -37,9 +37,9 @@ class Features(Modality):
                 return [values]
         return list(values) if isinstance(values, Iterable) else [values]
 
-    def decode(self, value: Any) -> Frames | None:
+    def decode(self, value: Any, width: int = 0) -> Frames | None:
         try:
-            frames = checked(value, self.spec.width if self.spec else None)
+            frames = checked(value, self.spec.width if self.spec else width or None)
         except UserError as error:
             raise UserError(f"the {self.name} features {error}") from None
         return sample(frames, self.frames) if len(frames) else None

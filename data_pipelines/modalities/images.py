@@ -40,11 +40,11 @@ class ImageRule:
     """How a backbone wants its images sized.
 
     vilt: keeps the aspect ratio, with a shorter side of `size`, in whole patches.
-    square: stretches to `size` by `size`.
+    square: stretches to `size` by `size`. The filter is bicubic, except in square_bilinear.
     crop: scales the shorter side to `size` and keeps the centre, as CLIP does.
     """
 
-    kind: Literal["vilt", "square", "crop"]
+    kind: Literal["vilt", "square", "square_bilinear", "crop"]
     size: int
     patch: int
 
@@ -75,7 +75,8 @@ class ImageRule:
         if self.kind == "crop":
             return np.asarray(_resize_and_crop(image, self.size))
         height, width = self.output_size(image.height, image.width)
-        return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC))
+        how = "BILINEAR" if self.kind == "square_bilinear" else "BICUBIC"
+        return np.asarray(image.resize((width, height), Image.Resampling[how]))
 
 
 @dataclasses.dataclass(frozen=True)

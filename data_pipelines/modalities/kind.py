@@ -52,6 +52,19 @@ class Modality:
         value = row.inputs.get(self.name)
         return None if tables.is_blank(value) else value
 
+    @property
+    def is_input(self) -> bool:
+        """False for what every example has, and no case hides."""
+        return True
+
+    def fit(self, values: Iterable[tuple[str, Any]]) -> str:
+        """Given each training row's place and value, returns its entry in `rules.fitted`."""
+        return ""
+
+    def notes(self, fitted: str) -> list[str]:
+        """Says what `fit` chose."""
+        return []
+
     def decode(self, value: Any) -> np.ndarray | None:
         """Returns None if the value turns out to hold nothing. A `UserError` makes a bad row."""
         raise NotImplementedError

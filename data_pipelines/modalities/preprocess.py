@@ -28,12 +28,13 @@ class Preprocessor:
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(modality.name for modality in self.modalities)
+        return tuple(modality.name for modality in self.modalities if modality.is_input)
 
     def with_features(self, specs: Mapping[str, FeatureSpec | None], frames: int) -> "Preprocessor":
-        """Adds the features that only the data tells of."""
-        added = {name: Features(name, frames, spec=spec) for name, spec in specs.items()}
-        joined = dict(zip(self.names, self.modalities, strict=True)) | added
+        """Gives the features their specs, and adds those that only the data tells of."""
+        joined = {modality.name: modality for modality in self.modalities}
+        for name, spec in specs.items():
+            joined[name] = dataclasses.replace(joined.get(name, Features(name, frames)), spec=spec)
         return dataclasses.replace(self, modalities=tuple(joined.values()))
 
     def encode(self, row: Row, keep_rest: bool = False, earlier: Encoded | None = None) -> Encoded:

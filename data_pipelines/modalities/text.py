@@ -26,6 +26,7 @@ class Text(Modality):
 
     tokenizer: tokenizers.Tokenizer = dataclasses.field(compare=False)
     limit: int  # Longer texts are cut.
+    is_filled: bool = dataclasses.field(default=False, kw_only=True)  # To the limit, as by SigLIP.
 
     stored_as: ClassVar[Form] = "tokens"
 
@@ -68,10 +69,10 @@ class Text(Modality):
         return text_key(self.text(row))
 
     def lengths(self, sizes: Int[np.ndarray, "N 2"]) -> Int[np.ndarray, "N"]:
-        return sizes[:, 0]
+        return sizes[:, 0] * (not self.is_filled)
 
     def tokens(self, length: int) -> int:
-        return max(1, min(length, self.limit))
+        return self.limit if self.is_filled else max(1, min(length, self.limit))
 
     def collate(self, arrays: Sequence[np.ndarray | None], length: int) -> Arrays:
         texts = [np.zeros(1) if text is None else text for text in arrays]
@@ -113,6 +114,10 @@ class WordedText(Text):
     @functools.cached_property
     def template(self) -> Template:
         return Template(self.pattern, self.tokenizer, self.limit)
+
+    @property
+    def is_input(self) -> bool:
+        return "{text}" in self.pattern or "{question}" in self.pattern
 
     def beside(self, row: Row) -> Example:
         return {BARE: self.template.encode(choices=row.choices)[0]}

@@ -73,12 +73,13 @@ class Extras:
 
     def open_rows(self, path: epath.Path, labelled: bool = True) -> RowTable:
         """Features go by a row's id or, if the table has one, by the column named after them."""
-        opened = table_rows.open_rows(path, self.settings, labelled)
-        if not self.settings.template:
+        opened = self.open_plain(path, labelled)
+        if not (self.settings.template or self.feature_files):
             return opened
         self.check(opened.table)
         keyed = self.key_columns(opened.table)
-        _refuse_images(opened.table, self.settings, keyed.values())
+        if not self.settings.inputs:
+            _refuse_images(opened.table, self.settings, keyed.values())
         by_id = [file.name for file in self.feature_files if file.name not in keyed]
         if by_id and "id" not in opened.columns:
             raise UserError(
@@ -99,8 +100,16 @@ class Extras:
         others = ["type", *choice_task(self.choices).classes, *["subtitles"] * self._has_subtitles]
         return dataclasses.replace(opened, extend=extend, also_read=[*keyed.values(), *others])
 
+    def open_plain(self, path: epath.Path, labelled: bool = True) -> RowTable:
+        by_key = [file.name for file in self.feature_files]
+        return table_rows.open_rows(path, self.settings, labelled, by_key)
+
     def key_columns(self, table: tables.Table) -> dict[str, str]:
-        keys = {file.name: tables.column_key(file.name) for file in self.feature_files}
+        named = {x.name: x.columns[0] for x in self.settings.modalities}
+        keys = {x.name: tables.column_key(named.get(x.name, x.name)) for x in self.feature_files}
+        for name, key in keys.items():
+            if key not in (tables.column_key(name), *table.columns):
+                raise UserError(f"{table.path} has no column {key!r} with the keys of {name}.")
         return {name: key for name, key in keys.items() if key in table.columns}
 
     def check(self, table: tables.Table) -> None:
@@ -178,6 +187,6 @@ def _refuse_images(table: tables.Table, settings: DataSettings, read: Collection
         if not all(tables.is_blank(record.cells.get(key)) for record in table.records()):
             raise UserError(
                 f"{table.path} has images in its column {key!r}, and a config with data.template "
-                "cannot use them. Choose a config for images, such as recipes/best, or leave them "
-                "out by setting data.columns.image to nothing."
+                "uses them only as one of data.inputs. Name them there, or leave them out by "
+                "setting data.columns.image to nothing."
             )

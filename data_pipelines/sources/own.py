@@ -23,8 +23,9 @@ def source(settings: DataSettings) -> Opened:
             f"data.name={name} must be a mmprompt_jax.Source that the config names with "
             "mmprompt_jax.use. For a stored run, give --trust-code."
         )
-    features = () if settings.features == "auto" else tuple(feature_locations(settings.features))
-    known = ["text", *(features if settings.template else ["image"])]
+    is_listed = settings.finds_features and settings.features != "auto"
+    features = tuple(feature_locations(settings.features)) if is_listed else ()
+    known = [*(x.name for x in settings.modalities), *features]
     first = next(iter(own.rows("train")), None) if "choice" in settings.slots else None
     choices = len(getattr(first, "choices", ()))
 

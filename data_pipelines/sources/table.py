@@ -16,7 +16,7 @@ from data_pipelines.formats.image_folders import files_under, is_image
 from data_pipelines.modalities import feature_files
 from data_pipelines.modalities.feature_files import FeatureFile
 from data_pipelines.settings import DataSettings
-from data_pipelines.sources import table_rows
+from data_pipelines.sources import suggestion, table_rows
 from data_pipelines.sources.extras import Extras, choice_task, count_choices
 from data_pipelines.sources.rows import SPLITS, Opened
 
@@ -36,10 +36,11 @@ def source(
     root = files.resolve(settings.path)
     found = found or find_tables(root)
     paths = [path for shards in found.values() for path in shards]
-    located = feature_files.find(settings.features, paths[0].parent) if settings.template else {}
-    if "choice" in settings.slots and not choices:
-        choices = count_choices(table_rows.open_rows(paths[0], settings).table)
+    located = feature_files.find(settings, paths[0].parent)
     extras = Extras(settings, paths[0].parent, [FeatureFile(*x) for x in located.items()], choices)
+    if "choice" in settings.slots and not choices:
+        choices = count_choices(extras.open_plain(paths[0]).table)
+        extras = dataclasses.replace(extras, choices=choices)
     if settings.name == "table" and located:
         _check_key_columns(paths, extras)
 
@@ -66,30 +67,34 @@ def source(
         for path in paths:
             for note in opened(path).notes():
                 named[note].append(path)
-        return [f"{_names(same)}: {note}." for note, same in named.items()]
+        lines, first = [f"{_names(same)}: {x}." for x, same in named.items()], opened(paths[0])
+        if settings.inputs or settings.template:
+            return lines
+        return [*lines, *filter(None, [suggestion.advice(first.table, first.columns)])]
 
     read = [x for path in paths for x in (files_under(path) if path.is_dir() else [path])]
     made = Opened(
         {split: _describe(shards or paths) for split, shards in by_split.items()},
         rows,
-        read + extras.files * bool(settings.template),
+        read + extras.files * bool(settings.template or located),
         choice_task(choices) if choices else None,
-        tuple(located),
+        tuple(located) * settings.finds_features,
         notes=notes,
     )
     unread = _passed_over(root, paths)
     # To name one table, and not its folder, is to say that it is all the data.
     if settings.name == "table" and "train" in found and root not in paths:
         _refuse_to_draw_beside(unread, made, settings)
-    if not settings.template and root not in paths:
-        unread += [x for x in files.visible(root) if x.suffix.lower() in feature_files.SUFFIXES]
+    if not settings.finds_features and root not in paths:
+        arrays = [x for x in files.visible(root) if x.suffix.lower() in feature_files.SUFFIXES]
+        unread += [path for path in arrays if path not in located.values()]
     names = ", ".join(str(path).removeprefix(f"{root}/") for path in unread)
     return dataclasses.replace(made, unread=(f"These are not read: {names}.",) * bool(unread))
 
 
 def _check_key_columns(paths: Sequence[epath.Path], extras: Extras) -> None:
     """A table that fell back on its ids could find the features of other recordings under them."""
-    keyed = {x: extras.key_columns(table_rows.open_rows(x, extras.settings).table) for x in paths}
+    keyed = {x: extras.key_columns(extras.open_plain(x).table) for x in paths}
     for first, second in itertools.permutations(paths, 2):
         for name in keyed[first].keys() - keyed[second]:
             raise UserError(

@@ -3,6 +3,7 @@
 import ast
 import collections
 import dataclasses
+import difflib
 import itertools
 import re
 import unicodedata
@@ -11,14 +12,15 @@ from typing import Any
 
 from etils import epath
 
-from data_pipelines.dataset import Row
+from data_pipelines.dataset import IMAGE_TEXT, Row
 from data_pipelines.errors import UserError
 from data_pipelines.formats import image_folders, tables
-from data_pipelines.formats.cells import BASE64, BadCell, name_in, text_in
-from data_pipelines.modalities.images import Picture
+from data_pipelines.formats.cells import BadCell, name_in, text_in
+from data_pipelines.inputs import Input
 from data_pipelines.modalities.kind import Modality
-from data_pipelines.modalities.text import Text
+from data_pipelines.modalities.kinds import KINDS
 from data_pipelines.settings import Columns, DataSettings
+from data_pipelines.sources import suggestion
 from data_pipelines.sources.labels import FLAGS, NOT_FLAGS
 
 SPLIT_NAMES = {
@@ -26,10 +28,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
-KINDS: dict[str, type[Modality]] = {"text": Text, "image": Picture}
 _OTHER_NAMES = {"image": ["img"], "label": ["labels"]}
-_PROSE = re.compile(r"[^\W\d][,.:;!?]? [^\W\d]|[^\x00-\x7f]{5}")  # Some scripts have no spaces.
-_SAMPLED_ROWS = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +46,16 @@ class RowTable:
     marked: dict[str, set[str]] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(set)
     )
+
+    @property
+    def read_columns(self) -> list[str]:
+        of_inputs = (key for _, keys in self.inputs.values() for key in keys)
+        return [*self.columns.values(), *of_inputs, *self.also_read]
+
+    @property
+    def absent_columns(self) -> list[str]:
+        of_inputs = (key for _, keys in self.inputs.values() for key in keys)
+        return [key for key in dict.fromkeys(of_inputs) if key not in self.table.columns]
 
     def rows(self, id_prefix: str = "", split: str | None = None) -> Iterator[Row]:
         """Rows without an id are numbered from 1. `split` selects by the split column."""
@@ -87,12 +96,13 @@ class RowTable:
 
     def notes(self) -> list[str]:
         """Says what was chosen or passed over in the rows that have been read."""
-        read = {*self.columns.values(), *self.also_read, ""}
+        read, absent = {*self.read_columns, ""}, ", ".join(map(repr, self.absent_columns))
         unread = ", ".join(repr(key) for key in self.table.columns if key not in read)
         marked = ", ".join(f"{len(rows):,} in {key!r}" for key, rows in self.marked.items())
         notes = [
             self.table.note,
             unread and f"unread columns: {unread} (data.columns)",
+            absent and f"there is no column {absent}, so every row lacks that (data.inputs)",
             marked and f"cells such as NA count as missing: {marked} (data.missing_markers)",
         ]
         return list(filter(None, notes))
@@ -115,17 +125,25 @@ class RowTable:
         return self.extend(row, cells) if self.extend else row
 
 
-def open_rows(path: epath.Path, settings: DataSettings, labelled: bool = True) -> RowTable:
-    """Matches a table's columns to the configured names or, failing that, the usual ones."""
+def open_rows(
+    path: epath.Path, settings: DataSettings, labelled: bool = True, by_key: Collection[str] = ()
+) -> RowTable:
+    """Matches a table's columns to the configured names or, failing that, the usual ones.
+
+    The inputs `by_key` are left to the caller, since they are in files of their own.
+    """
+    declared = [x for x in settings.modalities if settings.inputs and x.name not in by_key]
+    unused = IMAGE_TEXT if settings.inputs else ("image",) * bool(settings.template)
     names = {
         role: [tables.column_key(name) for name in (chosen, role, *_OTHER_NAMES.get(role, []))]
         for role, chosen in dataclasses.asdict(settings.columns).items()
-        if chosen and not (role == "image" and settings.template)
+        if chosen and role not in unused
     }
+    expected = set().union(*names.values(), *((x.name, *x.columns) for x in declared))
     if path.is_dir():
         table, markers = image_folders.open_table(path), set()
     else:
-        table = tables.open_table(path, set().union(*names.values()), settings.encoding)
+        table = tables.open_table(path, expected, settings.encoding)
         markers = set(filter(None, map(str.strip, settings.missing_markers.split(","))))
     columns: dict[str, str] = {}
     # The configured names first, so that a column called "label" can be set as the text.
@@ -135,18 +153,46 @@ def open_rows(path: epath.Path, settings: DataSettings, labelled: bool = True) -
             is_free = attempt == 0 or key not in columns.values()
             if key and key in table.columns and is_free:
                 columns.setdefault(role, key)
-    for key in columns.values():
+    inputs = {x.name: (KINDS[x.kind], _keys(x, table, columns, labelled)) for x in declared}
+    inputs |= {name: (KINDS[name], [columns[name]]) for name in IMAGE_TEXT if name in columns}
+    opened = RowTable(table, columns, inputs, settings.label_separator, markers, labelled)
+    for key in opened.read_columns:
         if table.columns.count(key) > 1:
             raise UserError(f"{path} has two columns called {key!r}. Rename or remove one.")
+    if settings.inputs:
+        _refuse_misnamed_inputs(opened, is_all=not by_key)
+        return opened
     _refuse_overlooked_columns(table, columns, names)
-    if not (settings.template or "image" in columns or "text" in columns):
-        raise UserError(f"{_lacks(table, 'text')} It needs a text or an image column.")
-    inputs = {name: (kind, [columns[name]]) for name, kind in KINDS.items() if name in columns}
-    return RowTable(table, columns, inputs, settings.label_separator, markers, labelled)
+    if not (settings.template or inputs):
+        advice = suggestion.advice(table, columns) * labelled
+        raise UserError(f"{_lacks(table, 'text')} It needs a text or an image column. {advice}")
+    return opened
+
+
+def _keys(own: Input, table: tables.Table, roles: Mapping[str, str], labelled: bool) -> list[str]:
+    """A table to predict may also call a column after its input."""
+    keys, name = list(map(tables.column_key, own.columns)), tables.column_key(own.name)
+    if roles.get("label") in keys:
+        raise UserError(f"data.inputs has the labels' column, {roles['label']!r}, in {own.name}.")
+    is_renamed = not (labelled or own.kind == "table" or {*keys} & {*table.columns})
+    return [name] if is_renamed and name in table.columns else keys
+
+
+def _refuse_misnamed_inputs(opened: RowTable, is_all: bool) -> None:
+    """A table to predict or to score may lack an input, but not all, nor by a slip of the pen."""
+    table, absent = opened.table, opened.absent_columns
+    unread = [key for key in table.columns if key and key not in opened.read_columns]
+    for key in absent:
+        if near := difflib.get_close_matches(key, unread, n=1, cutoff=0.75):
+            raise UserError(f"{_lacks(table, key)} Did you mean {near[0]!r}? See data.inputs.")
+    if is_all and all(key in absent for _, keys in opened.inputs.values() for key in keys):
+        raise UserError(f"{_lacks(table, absent[0])} It has none of the columns in data.inputs.")
 
 
 def require(opened: RowTable, settings: DataSettings, roles: Collection[str]) -> None:
-    """Insists on the given columns, and on those that the config has renamed."""
+    """Insists on the given columns, and on those that the config has named."""
+    for key in opened.absent_columns:
+        raise UserError(f"{_lacks(opened.table, key)} Name the right one in data.inputs.")
     for role, name in dataclasses.asdict(settings.columns).items():
         renamed = name not in ("", getattr(Columns(), role))
         found = opened.columns.get(role)
@@ -166,24 +212,21 @@ def _refuse_overlooked_columns(
     """A table may lack a modality, but not because its column goes by another name."""
     absent = [role for role in ("image", "text") if role in names and role not in columns]
     unused = [key for key in table.columns if key not in columns.values()]
-    for record in itertools.islice(table.records(), _SAMPLED_ROWS if absent and unused else 0):
+    for record in itertools.islice(
+        table.records(), suggestion.SAMPLED_ROWS if absent and unused else 0
+    ):
         for key in unused:
             if (role := _looks_like(key, record.cells.get(key))) in absent:
                 raise UserError(
                     f"{_lacks(table, names[role][0])} If {key!r} holds the {role}s, rename it or "
-                    f"set data.columns.{role}={key}. If there are none, add an empty column."
+                    f"set data.columns.{role}={key}. If there are none, add an empty column. "
+                    + suggestion.advice(table, columns)
                 )
 
 
 def _looks_like(column: str, cell: Any) -> str | None:
-    if isinstance(cell, bytes) or (isinstance(cell, dict) and "bytes" in cell):
-        return "image"
-    if isinstance(cell, str) and (
-        cell.strip().lower().endswith(image_folders.SUFFIXES) or BASE64.fullmatch(cell[:2000])
-    ):
-        return "image"
-    if isinstance(cell, str) and _PROSE.search(cell):
-        return "text"
+    if (kind := suggestion.kind_of(cell)) in IMAGE_TEXT:
+        return kind
     return next((role for role in ("image", "text") if role in column and cell), None)
 
 

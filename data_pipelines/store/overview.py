@@ -40,8 +40,9 @@ def summarize(dataset: Dataset) -> str:
     """Returns the examples for each split, case and class, and anything that deserves a look."""
     indexes = [split.index for split in dataset.splits.values()]
     rows: list[Sequence[object]] = [["", *dataset.splits], ["examples", *map(len, indexes)]]
-    for case, name in enumerate(missing.case_names(dataset.modalities)):
-        rows.append([f"  {name}", *(int((index.cases == case).sum()) for index in indexes)])
+    ends, cases = np.cumsum(list(map(len, indexes))), np.concatenate([x.cases for x in indexes])
+    for name, marks in missing.members(cases, dataset.modalities).items():
+        rows.append([f"  {name}", *(int(x.sum()) for x in np.split(marks, ends[:-1]))])
     if dataset.cut_texts:
         rows.append(["texts cut", *dataset.cut_texts.values()])
     if dataset.task.kind != "regression":

@@ -10,7 +10,7 @@ from typing import Any
 
 from etils import epath
 
-from data_pipelines.dataset import FULL_WHITE, IMAGE_TEXT, DataRules, Task
+from data_pipelines.dataset import FULL_WHITE, DataRules, Task
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files
 from data_pipelines.modalities import feature_files
@@ -30,8 +30,7 @@ logger = logging.getLogger(__name__)
 
 def check(settings: DataSettings) -> tuple[str, ...]:
     """Returns the modalities, or fails at once if the path does not hold the named kind of data."""
-    features = open_source(settings).features
-    return ("text", *features) if settings.template else IMAGE_TEXT
+    return *(x.name for x in settings.modalities), *open_source(settings).features
 
 
 def prepare(
@@ -76,7 +75,7 @@ def prepare(
             "This run keeps the splits that an earlier release drew for it, which may part rows "
             "that share a text or pixels. A run in a new workdir keeps such rows together."
         )
-    if settings.template and settings.features == "auto" and not dataset.features:
+    if settings.finds_features and settings.features == "auto" and not dataset.features:
         logger.warning(
             "There are no features beside the tables, so the model gets only the text. Each "
             "modality's are %s. If that is intended, set data.features to nothing.",
@@ -124,7 +123,8 @@ def _find_or_build(
     plan = survey.survey(source, settings, preprocessor, bad_rows, scored)
     # Kept out of the folder's name, so that equal rows and splits are stored once.
     found = {"rules": dataclasses.asdict(plan.rules), "notes": source.notes()}
-    encoder = dataclasses.replace(preprocessor, rules=DataRules(white_level=plan.rules.white_level))
+    # The version of the rules changes which rows there are, and not what becomes of one.
+    encoder = dataclasses.replace(preprocessor, rules=dataclasses.replace(plan.rules, version=1))
     tallies = {name: Tally(plan, name, encoder, bad_rows, settings.workers) for name in plan.splits}
     if bad_rows.fatal or (plan.scanner.unreadable and settings.bad_rows == "error"):
         logger.info("Some rows are bad. Checking the others, so as to list them all.")

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -90,7 +90,15 @@ def survey(
         notes += _drop_unknown_answers(splits, task)
 
     peaks = [entry.peak for entry in splits["train"].entries] if "train" in splits else []
-    rules = preprocessor.rules or DataRules(version, images.white_level(max(peaks, default=0)))
+    rules = preprocessor.rules or DataRules(
+        version,
+        images.white_level(max(peaks, default=0)),
+        tuple(_fit(preprocessor, scanner, splits.get("train"))),
+    )
+    for x in preprocessor.modalities:
+        notes += [
+            note for name, fitted in rules.fitted if name == x.name for note in x.notes(fitted)
+        ]
     if rules.white_level != FULL_WHITE:
         notes.append(f"White is {rules.white_level:,} in 16-bit images, as in the training images.")
     splits = {name: splits[name] for name in SPLITS if name in splits}
@@ -104,6 +112,17 @@ def _part_to_score(source: Opened, split: str, settings: DataSettings) -> str:
     if others := [name for name in SPLITS[1:] if source.has(name)]:
         raise UserError(f"{settings.path} has a {others[0]} split, but no {split} rows.")
     return "train"
+
+
+def _fit(
+    preprocessor: Preprocessor, scanner: Scanner, train: PlannedSplit | None
+) -> Iterator[tuple[str, str]]:
+    """The rows are read again only for a modality that asks for them."""
+    for x in preprocessor.modalities:
+        rows = scanner.again(train.part, train.entries) if train else ()
+        values = ((row.where, value) for row in rows if (value := x.value(row)) is not None)
+        if fitted := x.fit(values):
+            yield x.name, fitted
 
 
 def _task(train: PlannedSplit, settings: DataSettings, bad_rows: BadRows, version: int) -> Task:

@@ -14,16 +14,16 @@ from data_pipelines import missing
 from data_pipelines.batching.collate import Batch, Layout
 from data_pipelines.batching.shaping import Shape
 from data_pipelines.batching.vilt_layout import ViltLayout
-from data_pipelines.dataset import FeatureSpec, Task
+from data_pipelines.dataset import DataRules, FeatureSpec, Task
 from data_pipelines.errors import UserError
-from data_pipelines.modalities.images import Picture
-from data_pipelines.modalities.preprocess import Preprocessor
+from data_pipelines.modalities.features import needs_standardizing
 from data_pipelines.modalities.templates import ANSWER_TOKENS, Template
-from data_pipelines.modalities.text import Text, WordedText
-from mmprompt_jax.assembly import consulting
+from data_pipelines.modalities.text import WordedText
+from mmprompt_jax.assembly import consulting, inputs
 from mmprompt_jax.config import Settings, sections
 from mmprompt_jax.models.context import Problem
 from mmprompt_jax.models.heads import AnswerHead, Head
+from mmprompt_jax.models.language import LanguageModel
 from mmprompt_jax.models.method import MEMORY, Path
 from mmprompt_jax.models.network import Child, Network
 from mmprompt_jax.models.vilt import Vilt
@@ -39,6 +39,11 @@ class Model:
     dropout: float
     trains_backbone: bool
     class_weights: tuple[float, ...] = ()  # In the training loss; empty if all are 1.
+    singly: bool = False  # See `missing.simulated`.
+
+    @property
+    def simulated(self) -> list[int]:
+        return missing.simulated(self.modalities, self.singly)
 
     @property
     def task(self) -> Task:
@@ -97,16 +102,6 @@ def check(settings: Settings, backbone: Backbone) -> None:
         method.check(backbone.module.encoders, settings)
 
 
-def preprocessor(
-    backbone: Backbone, tokenizer: tokenizers.Tokenizer, texts: int = 1
-) -> Preprocessor:
-    """Returns the inputs that a backbone has encoders for. `texts` counts a row's candidates."""
-    limit, rule = backbone.text_spec.positions, backbone.image_rule
-    if rule is None:
-        return Preprocessor((WordedText("text", tokenizer, limit, backbone.template, texts),))
-    return Preprocessor((Text("text", tokenizer, limit), Picture("image", rule)))
-
-
 def assemble(
     settings: Settings,
     backbone: Backbone,
@@ -114,38 +109,45 @@ def assemble(
     task: Task,
     modalities: tuple[str, ...],
     features: tuple[FeatureSpec, ...] = (),
+    rules: DataRules = DataRules(),  # noqa: B008
 ) -> Model:
-    fusion, texts = backbone.module, task.choices or 1
-    specs = {spec.name: spec for spec in features}
-    inputs = preprocessor(backbone, tokenizer, texts).with_features(specs, 0).modalities
-    problem = Problem(task, modalities, fusion.encoders, features)
+    data, texts, specs = settings.data, task.choices or 1, {x.name: x for x in features}
+    kinds = inputs.preprocessor(backbone, tokenizer, texts).with_features(specs, 0).modalities
+    fusion = backbone.module.with_towers(tuple(inputs.new_towers(data.modalities, features, rules)))
+    if isinstance(fusion, LanguageModel) and fusion.towers:
+        features += tuple(inputs.frames_of(fusion.towers, data.frames))
+    problem = Problem(task, modalities, fusion.encoders, features, adds_absences=bool(data.inputs))
     methods = sections.methods(settings)
     added = {
         encoder: sum(method.added_tokens(encoder, problem) for _, method in methods)
         for encoder in problem.encoders
     }
     head: nn.Module = Head(len(task.classes), 2 * fusion.width, pooler=isinstance(fusion, Vilt))
-    layout = Layout(inputs, tuple(added.get(name, 0) for name in modalities))
-    if isinstance(inputs[0], WordedText):
-        head = _language_head(task, inputs[0].template)
-        layout = dataclasses.replace(layout, candidates=texts)
+    layout = Layout(
+        kinds,
+        tuple(added.get(x.name, 0) for x in kinds),
+        inputs.skipped(kinds),
+        candidates=texts,
+        standardized=tuple(x.name for x in features if needs_standardizing(x)),
+    )
+    if worded := next((x for x in kinds if isinstance(x, WordedText)), None):
+        head = _language_head(task, worded.template)
     elif isinstance(fusion, Vilt):
         assert backbone.image_rule
         layout = ViltLayout(
-            inputs,
+            kinds,
             (added["joint"],),
             image_rule=backbone.image_rule,
             empty_text=tuple(tokenizer.encode("").ids),
             absent_image=settings.backbone.absent_image,
         )
-    else:
-        layout = dataclasses.replace(layout, skipped=2 ** len(inputs) - 1)
     for _, method in methods:
         head, layout = method.head(head, problem, settings), method.layout(layout, problem)
     layout = consulting.wrap(layout, methods)
     children = tuple(Child(method.tree or section, method) for section, method in methods)
     module = Network(problem, fusion, head, children)
-    return Model(module, layout, settings.backbone.dropout, settings.backbone.trainable)
+    dropout, trains_backbone = settings.backbone.dropout, settings.backbone.trainable
+    return Model(module, layout, dropout, trains_backbone, singly=data.has_many_inputs)
 
 
 def start_values(model: Model, pretrained: Params, seed: int) -> Params:

@@ -167,7 +167,7 @@ def _attention_kernel(wanted: str, device: Any, half: bool, specs: list[EncoderS
 
 def _token_budget(device: Any, dtype: Any, specs: list[EncoderSpec]) -> int:
     """From the size of the memory and not its use, so that all hosts and launches agree."""
-    size = max(spec.depth * spec.width for spec in specs)
+    size = max((spec.depth * spec.width for spec in specs), default=1)
     if device.platform == "cpu":
         return min(CPU_TOKENS, CPU_TOKENS * 12 * 768 // size)
     bytes_per_token = STORED_WIDTHS * size * jnp.dtype(dtype).itemsize

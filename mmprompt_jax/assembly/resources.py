@@ -11,7 +11,7 @@ import tokenizers
 from data_pipelines.dataset import Dataset
 from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.settings import DataSettings
-from mmprompt_jax.assembly import assemble
+from mmprompt_jax.assembly import inputs
 from mmprompt_jax.assembly.engine import Engine
 from mmprompt_jax.config import Settings
 from mmprompt_jax.pretrained import backbones
@@ -46,7 +46,7 @@ class Pretrained:
         return Pretrained(dataclasses.replace(former, read_weights=lambda: self.weights))
 
     def preprocessor(self, tokenizer: tokenizers.Tokenizer) -> Preprocessor:
-        return assemble.preprocessor(self.backbone, tokenizer)
+        return inputs.preprocessor(self.backbone, tokenizer)
 
 
 class Resources:

@@ -1,7 +1,7 @@
 """Each command's arguments and what it calls. Imports are local, so that `--help` is quick."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mmprompt_jax.cli import cluster_commands
@@ -44,7 +44,7 @@ def add_all(commands: Any) -> None:
     parser = add(evaluate, "evaluate", f"{_LOCATIONS} Another table given there is scored whole.")
     add_workdir(parser)
     parser.add_argument("--split", choices=["train", "val", "test"], default="test")
-    parser.add_argument("--missing-type", help="a modality or both; by default the run's own")
+    parser.add_argument("--missing-type", help="a modality, both or one; by default the run's own")
     parser.add_argument("--missing-rate", help="from 0 to 1; by default the run's own")
     parser.add_argument("--mask-seed", type=int, help="by default the run's seed")
     parser.add_argument("--curve", action="store_true", help="also every type at rates 0 to 1")
@@ -52,9 +52,12 @@ def add_all(commands: Any) -> None:
 
     parser = add(predict, "predict", _LOCATIONS)
     add_workdir(parser)
-    parser.add_argument("--input", help="a table with the columns image and text, and maybe id")
+    parser.add_argument("--input", help="a table with the run's input columns, and maybe id")
     parser.add_argument("--image", help="or the image of one example")
     parser.add_argument("--text", help="and/or its text")
+    parser.add_argument(
+        "--cell", action="append", metavar="COLUMN=VALUE", help="and/or any other of its cells"
+    )
     parser.add_argument("--features", help="audio=PATH,visual=PATH; by default beside the table")
     parser.add_argument("--choice", action="append", help="one of an example's candidate answers")
     parser.add_argument("--output", help="the CSV file to write")
@@ -106,7 +109,7 @@ def _check_output(
     args: Args,
     overrides: dict[str, Any],
     table: str | None = None,
-    image: str | None = None,
+    given: Sequence[str | None] = (),
     features: str | None = None,
 ) -> None:
     from mmprompt_jax.cli import output
@@ -117,7 +120,7 @@ def _check_output(
     if args.output:
         folder = RunFolder(args.workdir)
         manifest = trained.read_manifest(folder, overrides, args.trust_code)
-        inputs = input_files(manifest, table, image, features)
+        inputs = input_files(manifest, table, given, features)
         output.check(args.output, folder, manifest.settings, inputs)
 
 
@@ -160,24 +163,26 @@ def evaluate(args: Args) -> None:
 
 def predict(args: Args) -> None:
     """Classify the rows of a table, or one example."""
-    has_example = args.image is not None or args.text is not None or args.choice
+    has_example = args.image is not None or args.text is not None or args.choice or args.cell
     if has_example if args.input else not (has_example or args.features):
         raise UserError(
-            "Give either --input=TABLE, or --image=FILE (or --features) and/or --text=TEXT."
+            "Give either --input=TABLE, or one example with --image=FILE, --text=TEXT, "
+            "--cell=COLUMN=VALUE or --features."
         )
+    cells = dict(cell.partition("=")[::2] for cell in args.cell or ())
     if args.input and not args.output:
         raise UserError("Say where the predictions go, with --output=CSV.")
     overrides = parse_overrides(args)
     from mmprompt_jax.prediction import prediction_table, predictor
 
-    _check_output(args, overrides, args.input, args.image, args.features)
+    _check_output(args, overrides, args.input, [args.image, *cells.values()], args.features)
     model = predictor.load(args.workdir, overrides, args.trust_code)
     if args.input:
         prediction_table.predict_table(model, args.input, args.output, args.split, args.features)
     else:
         print(
             prediction_table.predict_one(
-                model, args.image, args.text, args.output, args.features, args.choice
+                model, args.image, args.text, args.output, args.features, args.choice, cells
             )
         )
 

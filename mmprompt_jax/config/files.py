@@ -76,9 +76,12 @@ def override(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
     """Sets dotted keys. Naming another backbone also drops what belonged to the former one."""
     checked = schema.checked(overrides, config)
     former: dict[str, Any] = {}
-    if checked.get("backbone.name") and config.backbone.text:
+    has_pair = not checked.get("data.template", config.data.template)  # A language model has not.
+    if checked.get("backbone.name") and (
+        config.backbone.text or (config.backbone.image and has_pair)
+    ):
         former = {"backbone.text": "", "backbone.image": "", "data.image_size": 0}
-    elif checked.get("backbone.text") or checked.get("backbone.image"):
+    elif checked.get("backbone.text") or (checked.get("backbone.image") and has_pair):
         former = {"backbone.name": ""}
     config.update_from_flattened_dict({**former, **checked})
     return config

@@ -16,22 +16,15 @@ Share = Annotated[float, Range(0, 1)]
 @dataclasses.dataclass(frozen=True)
 class BackboneSettings:
     name: str = "dandelin/vilt-b32-mlm"  # A joint model: a hub id, a folder or a .ckpt file.
-    text: str = ""  # Or two towers, each a hub id or a folder.
-    image: str = ""
+    text: str = ""  # Or a tower for each kind of input in use, each a hub id or a folder.
+    image: str = ""  # Also for a video's frames, and beside a language model.
+    audio: str = ""
     tokenizer: str = ""  # Only if it is not the backbone's own.
     dropout: Annotated[float, Range(0, 0.9)] = 0.1  # Stays on while frozen, as in the paper.
     trainable: bool = False  # Full fine-tuning.
     # What ViLT sees for an absent image: a white square, a white image of the hidden one's size
     # (the authors' rule, which leaks the aspect ratio), or no image tokens at all.
     absent_image: Literal["white", "original_size", "omit"] = "white"
-
-    def __post_init__(self) -> None:
-        towers = [tower for tower in (self.text, self.image) if tower]
-        if len(towers) != (0 if self.name else 2):
-            raise UserError(
-                "Set either backbone.name, or both backbone.text and backbone.image, "
-                "and leave the other empty."
-            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,6 +128,15 @@ class Settings:
     optimizer: OptimizerSettings = OptimizerSettings()
     runtime: RuntimeSettings = RuntimeSettings()
     sections: tuple[Section, ...] = dataclasses.field(default=(), metadata={"setting": False})
+
+    def __post_init__(self) -> None:
+        names, data = self.backbone, self.data
+        towers = [tower for tower in (names.text, names.image * (not data.template)) if tower]
+        if towers if names.name else len(towers) < 2 and not (data.inputs or data.template):
+            raise UserError(
+                "Set either backbone.name, or both backbone.text and backbone.image, "
+                "and leave the other empty."
+            )
 
     def __getattr__(self, name: str) -> Section:
         for section in vars(self).get("sections", ()):

@@ -146,7 +146,8 @@ def case_logits(
     # With the shapes that validation has compiled.
     shared = [x for name, x in sorted(dataset.splits.items()) if name in ("val", "test", split)]
     logits = Scorer.for_splits(run.engine, shared).run_every_case(run.params, dataset.splits[split])
-    found = CaseLogits(_index(run.manifest, dataset, split), logits, origin, run.checkpoint)
+    index, singly = _index(run.manifest, dataset, split), run.engine.model.singly
+    found = CaseLogits(index, logits, origin, run.checkpoint, singly)
     # Scores on other data must not replace those that the run's report rests on.
     if run.manifest.data_fingerprint in (None, dataset.fingerprint):
         processes.on_leader(lambda: keep(found, run.folder, split))
@@ -168,9 +169,10 @@ def results(
             caveats = training.compare(manifest.task, index, keys, is_own and split == "val")
         for key, value in scoring.as_results(split, summary | caveats).items():
             found[key] = found.get(key, {}) | value
+    listed = {case for summary in summaries.values() for case in summary["scores"]}
     return found | {
         "cut_texts": dict(dataset.cut_texts),
-        "untrained_cases": manifest.untrained_cases,
+        "untrained_cases": [x for x in manifest.untrained_cases if x in listed],
         "best_step": run.step,
         "checkpoint": run.checkpoint,
         "sources": dict(dataset.sources),

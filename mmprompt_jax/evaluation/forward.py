@@ -16,6 +16,7 @@ from data_pipelines.dataset import Index, Split
 from mmprompt_jax.assembly import compiling
 from mmprompt_jax.assembly.engine import Engine
 from mmprompt_jax.pretrained.parts import Params
+from mmprompt_jax.runs.case_logits import columns_of
 from mmprompt_jax.runtime import mesh
 
 MAX_SHAPES = 4
@@ -36,9 +37,10 @@ class Scorer:
     @classmethod
     def for_splits(cls, engine: Engine, splits: Iterable[Split]) -> "Scorer":
         """Chooses one set of shapes for every case of these splits, going by an even sample."""
-        layout, modalities = engine.model.layout, engine.model.modalities
-        cases = range(missing.case_count(modalities))
-        sizes = Sizes.join(possible_sizes(layout, s.index, modalities, cases) for s in splits)
+        model = engine.model
+        # Resampling can also hide all that may be skipped at once.
+        cases = {*model.simulated, model.layout.skipped * model.singly}
+        sizes = Sizes.join(possible_sizes(model.layout, split.index, cases) for split in splits)
         order = np.lexsort((sizes.lengths, sizes.groups))
         sample = sizes.take(order[:: max(1, len(order) // SAMPLE)])
         return cls(engine, shaping.choose_shapes([sample], sizes, engine.budget, MAX_SHAPES))
@@ -88,18 +90,12 @@ class Scorer:
         collect(leave=0)
         return np.concatenate(done)[np.argsort(np.concatenate([own for _, own in planned]))]
 
-    def run_every_case(
-        self,
-        params: Params,
-        split: Split,
-        wanted: np.ndarray | None = None,
-        method: str = "__call__",
-    ) -> Float[np.ndarray, "N K C"]:
-        """Scores each example once in each `wanted` [N, K] case, by default all it can take."""
-        if wanted is None:
-            wanted = missing.possible_cases(split.index, self.engine.model.modalities)
-        positions, cases = np.nonzero(wanted)
-        outputs = self.run(params, split, cases, positions, method)
+    def run_every_case(self, params: Params, split: Split) -> Float[np.ndarray, "N K C"]:
+        """Scores each complete example in each simulated case, and any other in its own."""
+        model, own = self.engine.model, split.index.cases
+        cases = np.where(own[:, None] == missing.COMPLETE, model.simulated, own[:, None])
+        wanted = columns_of(cases, model.singly) == np.arange(cases.shape[1])
+        outputs = self.run(params, split, cases[wanted], np.nonzero(wanted)[0])
         table = np.full((*wanted.shape, *outputs.shape[1:]), np.nan, np.float32)
         table[wanted] = outputs
         return table

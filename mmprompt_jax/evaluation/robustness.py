@@ -19,7 +19,7 @@ Masks = Mapping[str, Int[np.ndarray, "rates seeds N"]]  # Each example's case, b
 Curves = Mapping[str, Float[np.ndarray, "rates seeds"]]
 
 
-def draw_masks(index: Index, modalities: Sequence[str], split: str) -> Masks:
+def draw_masks(index: Index, modalities: Sequence[str], split: str, singly: bool = False) -> Masks:
     """They are those of `evaluate --missing-type --missing-rate --mask-seed`."""
     small = np.min_scalar_type(missing.case_count(modalities))
 
@@ -30,7 +30,9 @@ def draw_masks(index: Index, modalities: Sequence[str], split: str) -> Masks:
 
     return {
         kind: np.array([[draw(kind, rate, seed) for seed in MASK_SEEDS] for rate in RATES])
-        for kind in ((*modalities, "both") if len(modalities) > 1 else ("both",))
+        for kind in (
+            (*modalities, "one" if singly else "both") if len(modalities) > 1 else ("both",)
+        )
     }
 
 
@@ -42,7 +44,9 @@ def curves(task: Task, stored: CaseLogits, masks: Masks) -> Curves:
     score = weighted.scoring(task, np.nan_to_num(stored.logits.reshape(-1, *outputs)), labels)
     one_hot = np.eye(cases, dtype=np.uint8)
     return {
-        kind: np.array([score(one_hot[drawn].reshape(len(drawn), -1)) for drawn in by_rate])
+        kind: np.array(
+            [score(one_hot[stored.columns(drawn)].reshape(len(drawn), -1)) for drawn in by_rate]
+        )
         for kind, by_rate in masks.items()
     }
 
@@ -61,7 +65,7 @@ def summarize(
         defined = (None if np.isnan(score) else float(score) for score in scores)
         return {"rate": rate, **dict(zip(("mean", "low", "high"), defined, strict=True))}
 
-    found = curves(task, stored, draw_masks(stored.index, modalities, split))
+    found = curves(task, stored, draw_masks(stored.index, modalities, split, stored.singly))
     return {kind: list(map(point, RATES, band(curve).T)) for kind, curve in found.items()}
 
 

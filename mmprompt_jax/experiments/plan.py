@@ -55,7 +55,7 @@ def training_values(settings: Settings) -> dict[str, Any]:
 
 def inputs_of(settings: Settings) -> Hashable:
     """Equal for runs whose data and backbone must be the same."""
-    names = settings.backbone.name, settings.backbone.text, settings.backbone.image
+    names = [getattr(settings.backbone, key) for key in ("name", "text", "image", "audio")]
     own = (x for x in sections.of_user(settings) if x.use in (*names, settings.data.name))
     return settings.data, *names, *own
 

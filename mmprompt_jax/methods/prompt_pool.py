@@ -45,7 +45,7 @@ class PromptPool(Prompts):
 
         # The mean of the embedded tokens, which costs no second pass through the backbone.
         content = unit(jax.lax.stop_gradient(tokens.mean()))
-        query = unit(jnp.concatenate([content, jax.nn.one_hot(context.case, cases)], axis=-1))
+        query = unit(jnp.concatenate([content, context.case_code], axis=-1))
         cosines, nearest = jax.lax.top_k(query @ unit(keys).T, picks)
         context.add_loss(KEY_PULL * (1 - cosines.mean(-1)))
         taken = mix(jax.nn.one_hot(nearest.ravel(), size), pool)

@@ -109,8 +109,14 @@ class MissingAwarePrompts(PromptTable):
     @nn.compact
     def tune(self, encoder: str, tokens: Tokens, context: Context) -> dict[int, Tuning]:
         spec, cases = context.problem.encoders[encoder], context.problem.cases
-        table = self.param(encoder, self.start_values, (cases, *self.shape(spec)))
-        return self.attach(mix(jax.nn.one_hot(context.case, cases), table), spec)
+
+        def start(key: Array, shape: tuple[int, ...]) -> Array:
+            # An absence that training never reaches then leaves the trained prompt as it is.
+            values = self.start_values(key, shape)
+            return values.at[1:].set(0) if context.problem.adds_absences else values
+
+        table = self.param(encoder, start, (cases, *self.shape(spec)))
+        return self.attach(mix(context.case_code, table), spec)
 
 
 def mix(weights: Float[Array, "B K"], table: Float[Array, "K layers L D"]) -> Array:

@@ -27,9 +27,14 @@ class Problem:
     modalities: tuple[str, ...]
     encoders: Mapping[str, EncoderSpec] = dataclasses.field(hash=False)  # Those that can be tuned.
     features: tuple[FeatureSpec, ...] = ()
+    # A case is then the complete one plus each absence, which all cases with it help to learn.
+    adds_absences: bool = dataclasses.field(default=False, kw_only=True)
 
     @property
     def cases(self) -> int:
+        """The length of `Context.case_code`."""
+        if self.adds_absences:
+            return 1 + len(self.modalities)
         return missing.case_count(self.modalities)
 
 
@@ -58,6 +63,13 @@ class Context:
     @property
     def present(self) -> Bool[Array, "B modalities"]:
         return self.case[:, None] >> jnp.arange(len(self.problem.modalities)) & 1 == 0
+
+    @property
+    def case_code(self) -> Float[Array, "B K"]:
+        """The weights of the rows of a table that has parameters for the cases."""
+        if self.problem.adds_absences:
+            return jnp.pad(1.0 - self.present, [(0, 0), (1, 0)], constant_values=1)
+        return jax.nn.one_hot(self.case, self.problem.cases)
 
     def has(self, modality: str) -> Bool[Array, "B"]:
         return self.present[:, self.problem.modalities.index(modality)]

@@ -1,5 +1,7 @@
 """A masked language model (BERT, RoBERTa or DeBERTa-v2) whose text may follow other rows."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
@@ -11,8 +13,9 @@ from mmprompt_jax.models.embeddings import TextSpec, normal
 from mmprompt_jax.models.encoder import Encoder, EncoderSpec, gelu, layer_norm
 from mmprompt_jax.models.method import Path
 from mmprompt_jax.models.mode import Mode
-from mmprompt_jax.models.network import Fusion
+from mmprompt_jax.models.network import Child, Fusion
 from mmprompt_jax.models.tokens import Tokens, take
+from mmprompt_jax.models.towers import Towers
 
 
 class LanguageModel(Fusion):
@@ -20,6 +23,7 @@ class LanguageModel(Fusion):
     text_spec: TextSpec
     deberta: DebertaSpec | None
     fills_mask: bool  # Ends with the pretrained transform from a state to a word's vector.
+    towers: Towers | None = None  # Of the inputs that are neither its text nor features.
 
     @property
     def encoders(self) -> dict[str, EncoderSpec]:
@@ -30,8 +34,14 @@ class LanguageModel(Fusion):
         return self.spec.width
 
     @nn.nowrap
+    def with_towers(self, towers: tuple[Child, ...]) -> "LanguageModel":
+        return self.clone(towers=self.towers and self.towers.with_towers(towers))
+
+    @nn.nowrap
     def unfreezes(self, path: Path) -> str | None:
         """Its LayerNorms train, as in FrozenBiLM."""
+        if self.towers and path[0] == "towers":
+            return self.towers.unfreezes(path[1:])
         return "adapters" if len(path) > 1 and path[-2].endswith("_norm") else None
 
     @nn.nowrap
@@ -61,8 +71,7 @@ class LanguageModel(Fusion):
         if not self.deberta:  # The text keeps its pretrained positions, and other rows have none.
             x += self.param("positions", normal, (self.text_spec.positions, spec.width))[:length]
         inputs = {"text": Tokens(x, jnp.arange(length) < text["length"][:, None])}
-        for name in (x.name for x in context.problem.features):
-            inputs[name] = Tokens(context.batch[name]["values"], context.batch[name]["mask"])
+        inputs |= self._frames(context)
         parts = context.fuse(inputs)
         tokens = Tokens.join(
             [*(parts[name] for name in parts if name not in inputs), parts["text"]]
@@ -85,3 +94,30 @@ class LanguageModel(Fusion):
             state = gelu(nn.Dense(spec.width, dtype=jnp.float32, name="transform")(state))
             state = layer_norm(spec.epsilon, jnp.float32, "transform_norm")(state)
         return state
+
+    @nn.nowrap
+    def _frames(self, context: Context) -> dict[str, Tokens]:
+        """Towers stand in for stored features, so they have neither dropout nor methods."""
+        encode, found, rows = self.towers.bound() if self.towers else {}, {}, len(context.case)
+        problem = dataclasses.replace(
+            context.problem, encoders=self.towers and self.towers.encoders
+        )
+        plain = Context(problem, context.batch, context.mode.replace(dropout_keys=None))
+        for spec in context.problem.features:
+            name, shape = spec.name, (rows, spec.frames, spec.width)
+            if name not in context.batch:  # No row of this micro-batch has it.
+                found[name] = Tokens(jnp.zeros(shape), jnp.zeros(shape[:2], bool))
+            elif name in encode:
+                frames = _in_spans(encode[name](plain), spec.frames)
+                found[name] = frames.replace(mask=frames.mask & context.has(name)[:, None])
+            else:
+                found[name] = Tokens(context.batch[name]["values"], context.batch[name]["mask"])
+        return found
+
+
+def _in_spans(tokens: Tokens, count: int) -> Tokens:
+    """Averages the real tokens over `count` equal spans. Fewer tokens stay as they are."""
+    spans = tokens.places * count // jnp.maximum(tokens.mask.sum(-1, keepdims=True), count)
+    within = (spans[:, None] == jnp.arange(count)[:, None]) & tokens.mask[:, None]
+    shares = within / jnp.maximum(within.sum(-1, keepdims=True), 1)
+    return Tokens(shares @ tokens.states, within.any(-1))

@@ -46,6 +46,11 @@ class Fusion(nn.Module):
         return None
 
     @nn.nowrap
+    def with_towers(self, towers: tuple[Child, ...]) -> "Fusion":
+        """Returns it with the towers whose size only the data tells."""
+        return self
+
+    @nn.nowrap
     def unfold(self, batch: Batch, mode: Mode) -> tuple[Batch, Mode]:
         """Returns a row for each candidate answer, where examples can have several."""
         return batch, mode

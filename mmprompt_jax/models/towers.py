@@ -1,6 +1,9 @@
-"""An encoder for each modality, side by side, whose pooled outputs are joined at the end."""
+"""An encoder for each kind of input, side by side, whose pooled outputs are joined at the end."""
 
 import dataclasses
+import functools
+import zlib
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -8,6 +11,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float
 
+from data_pipelines.inputs import TOWERS, Input
 from mmprompt_jax.models.attention import plain_attention
 from mmprompt_jax.models.context import Context
 from mmprompt_jax.models.embeddings import (
@@ -20,6 +24,7 @@ from mmprompt_jax.models.embeddings import (
 from mmprompt_jax.models.encoder import ACTIVATIONS, Encoder, EncoderSpec, layer_norm
 from mmprompt_jax.models.method import Path
 from mmprompt_jax.models.network import Child, Fusion
+from mmprompt_jax.models.parts import encode_sound, encode_video
 from mmprompt_jax.models.tokens import Tokens
 
 Pooling = Literal["mean", "weighted_mean", "max", "first", "last"]
@@ -139,16 +144,45 @@ class AttentionPool(nn.Module):
         return x + dense("mlp_out", ACTIVATIONS[spec.activation](hidden.astype(x.dtype)))
 
 
-class Towers(Fusion):
-    towers: tuple[Child, ...]  # Named by modality.
+class Identity(Tower):
+    """The tower of features, which were encoded elsewhere."""
 
-    @property
-    def encoders(self) -> dict[str, EncoderSpec]:
-        return {x.name: x.module.layers for x in self.towers if x.module.layers}
+    features: int
 
     @property
     def width(self) -> int:
-        return sum(x.module.width for x in self.towers)
+        return self.features
+
+    def __call__(self, modality: str, context: Context) -> Tokens:
+        return Tokens(context.batch[modality]["values"], context.batch[modality]["mask"])
+
+
+def tower_name(own: Input) -> str:
+    """Inputs share the pretrained tower of their kind. Any other has one of its own."""
+    return TOWERS.get(own.kind) or f"{own.name}_{own.kind}"
+
+
+class Towers(Fusion):
+    towers: tuple[Child, ...] = ()  # By `tower_name`.
+    inputs: tuple[Input, ...] = ()
+    window: int = 30 * 16_000  # The most samples that the audio tower hears at once.
+
+    @property
+    def by_input(self) -> dict[str, Any]:
+        towers = {x.name: x.module for x in self.towers}
+        return {x.name: towers[tower_name(x)] for x in self.inputs if tower_name(x) in towers}
+
+    @property
+    def encoders(self) -> dict[str, EncoderSpec]:
+        return {name: tower.layers for name, tower in self.by_input.items() if tower.layers}
+
+    @property
+    def width(self) -> int:
+        return sum(tower.width for tower in self.by_input.values())
+
+    @nn.nowrap
+    def with_towers(self, towers: tuple[Child, ...]) -> "Towers":
+        return self.clone(towers=(*self.towers, *towers))
 
     @nn.nowrap
     def unfreezes(self, path: Path) -> str | None:
@@ -156,14 +190,32 @@ class Towers(Fusion):
         return "adapters" if is_new else None
 
     @nn.compact
+    def bound(self) -> dict[str, Callable[[Context], Tokens]]:
+        """Returns the function that encodes each input."""
+        towers = {child.name: child.bind(self) for child in self.towers}
+
+        def encode(own: Input, context: Context) -> Tokens:
+            tower, mode = towers[tower_name(own)], context.mode
+            if own.name != tower_name(own) and mode.dropout_keys is not None:
+                # Otherwise the inputs of one tower would all drop the same channels.
+                keys = mode.dropout_keys ^ jnp.uint32(zlib.crc32(own.name.encode()))
+                context = dataclasses.replace(context, mode=mode.replace(dropout_keys=keys))
+            if own.kind == "audio":
+                return encode_sound(tower, own.name, context, self.window)
+            if own.kind == "video":
+                return encode_video(tower, own.name, context)
+            return tower(own.name, context)
+
+        return {own.name: functools.partial(encode, own) for own in self.inputs}
+
     def __call__(self, context: Context) -> Float[Array, "B D"]:
         """Joins the towers' outputs, each scaled to unit mean square, or zero where absent."""
-        for child in self.towers:
-            present = context.has(child.name)
-            pooled = jnp.zeros((len(present), child.module.width))
-            if child.name in context.batch:  # A micro-batch in which no row has it leaves it out.
+        for name, encode in self.bound().items():
+            present = context.has(name)
+            pooled = jnp.zeros((len(present), self.by_input[name].width))
+            if name in context.batch:  # A micro-batch in which no row has it may leave it out.
                 own = dataclasses.replace(context, counted=present)
-                pooled = context.unscaled[child.name] = child.bind(self)(child.name, own).mean()
+                pooled = context.unscaled[name] = encode(own).mean()
                 pooled *= jax.lax.rsqrt(jnp.square(pooled).mean(-1, keepdims=True) + 1e-12)
-            context.tokens[child.name] = Tokens(pooled[:, None], present[:, None])
+            context.tokens[name] = Tokens(pooled[:, None], present[:, None])
         return jnp.concatenate([x.mean() for x in context.fuse(dict(context.tokens)).values()], -1)

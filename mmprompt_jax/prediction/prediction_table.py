@@ -3,7 +3,7 @@
 import itertools
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import tqdm
 from etils import epath
@@ -11,7 +11,7 @@ from etils import epath
 from data_pipelines.dataset import Example
 from data_pipelines.formats.spreadsheet import write_csv
 from data_pipelines.modalities import feature_files
-from data_pipelines.reading import files_named, open_inputs, read_inputs
+from data_pipelines.reading import files_named, open_inputs, read_cells, read_inputs
 from data_pipelines.sources.table_rows import RowTable
 from mmprompt_jax.prediction.predictor import CHUNK, Predictions, Predictor
 from mmprompt_jax.runs.folder import Manifest
@@ -37,10 +37,10 @@ def predict_table(
 
 
 def input_files(
-    manifest: Manifest, table: str | None, image: str | None, features: str | None
+    manifest: Manifest, table: str | None, given: Sequence[str | None], features: str | None
 ) -> Iterator[str]:
     """Yields the files and folders that a prediction is given, or that its table names."""
-    yield from filter(None, [table, image])
+    yield from filter(None, [table, *given])
     yield from map(str, _given(manifest, features).values())
     if table:
         yield from files_named(_open(manifest, table, features))
@@ -62,11 +62,15 @@ def predict_one(
     output: str | None,
     features: str | None = None,
     choices: Sequence[str] | None = None,
+    cells: Mapping[str, str] | None = None,
 ) -> str:
     """Returns the prediction and the likeliest classes as text."""
     paths = _given(predictor.run.manifest, features)
     arrays = {name: [feature_files.read_array(path)] for name, path in paths.items()}
-    predictions = predictor.predict([image], [text], arrays, [choices] if choices else None)
+    inputs = read_cells(cells or {}, predictor.run.manifest.settings.data)
+    predictions = predictor.predict(
+        image, text, arrays, [choices] if choices else None, inputs={x: [inputs[x]] for x in inputs}
+    )
     ((case, label, *probabilities),) = _rows(predictor, predictions)
     if output:
         write_csv(output, _header(predictor), [["1", case, label, *probabilities]])

@@ -83,17 +83,18 @@ class Predictor:
     ) -> Predictions:
         """Takes one example or lists of them. None, NaN or blank text is a missing modality.
 
-        `inputs` go by modality, and `images` and `texts` are those called "image" and "text".
+        `inputs` go by modality; `images` and `texts` will do for a run's one input of that kind.
+        A sound or a video is a path or a file's bytes, and a table a dict by column.
         An image is a path, a file's bytes, a Pillow image or a uint8 array [height, width, 3].
         `features` are arrays [frames, width] by modality, and `choices` a question's candidates.
         """
-        known = {modality.name: modality for modality in self.preprocessor.modalities}
+        known = {x.name: x for x in self.preprocessor.modalities if x.is_input}
         if not all(isinstance(x, Mapping | None) for x in (features, inputs)):
             raise UserError(f"Give inputs and features as a dict by modality, of {list(known)}.")
         columns = {}
         named = (
-            ("image", images),
-            ("text", texts),
+            (self.only("image"), images),
+            (self.only("text"), texts),
             *(features or {}).items(),
             *(inputs or {}).items(),
         )
@@ -116,6 +117,11 @@ class Predictor:
             )
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         return self.predict_examples(itertools.starmap(self._encode, enumerate(rows)))
+
+    def only(self, kind: str) -> str:
+        """Returns the name of the run's one input of this kind, or else the kind."""
+        names = [x.name for x in self.run.manifest.settings.data.modalities if x.kind == kind]
+        return names[0] if len(names) == 1 else kind
 
     def predict_examples(self, examples: Iterator[Example]) -> Predictions:
         manifest = self.run.manifest

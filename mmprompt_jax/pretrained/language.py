@@ -60,7 +60,7 @@ def describe(source: Source, max_text_length: int, template: str) -> parts.Backb
             "backbone": weights | (_transform(tensors, module.spec.width) if fills_mask else {})
         }
 
-    return parts.Backbone(module, module.text_spec, None, source, read_weights, template=template)
+    return parts.Backbone(module, module.text_spec, None, source, read_weights)
 
 
 def _deberta(config: Config, max_text_length: int, fills_mask: bool) -> LanguageModel:

@@ -9,6 +9,7 @@ from jaxtyping import Float
 
 from data_pipelines.errors import UserError
 from data_pipelines.modalities.images import ImageRule
+from data_pipelines.settings import DataSettings
 from mmprompt_jax.models.embeddings import ImageSpec, TextSpec
 from mmprompt_jax.models.encoder import EncoderSpec
 from mmprompt_jax.models.network import Fusion
@@ -47,11 +48,11 @@ class Backbone:
     module: Fusion
     text_spec: TextSpec
     image_rule: ImageRule | None
-    tokenizer_source: Source
+    tokenizer_source: Source | None  # None if it reads no text.
     # Returns {"backbone": ...}, and any other part of the classifier that starts pretrained.
     read_weights: Callable[[], Params]
-    template: str = ""  # What a masked language model's text is put into.
     rules: str = ""  # How it pools and takes its pixels, as the model's own files say.
+    data: DataSettings = dataclasses.field(default_factory=DataSettings)  # For its inputs.
     # The same weights as runs of format version 1 could have used them, if that differs.
     former: "Backbone | None" = None
 

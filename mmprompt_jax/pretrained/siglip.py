@@ -89,7 +89,9 @@ def image_tower(source: Source, image_size: int) -> parts.Mapped:
             },
         }
 
-    return ImageTower(spec, pixels), weights, ImageRule("square", size, patch)
+    is_bilinear = source.image_processor().get("resample") == 2  # As Pillow numbers its filters.
+    rule = ImageRule("square_bilinear" if is_bilinear else "square", size, patch)
+    return ImageTower(spec, pixels), weights, rule
 
 
 def _spec(config: Config) -> EncoderSpec:

@@ -2,9 +2,10 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from data_pipelines.inputs import Input
 from mmprompt_jax.models.embeddings import ImageSpec, TextSpec
 from mmprompt_jax.models.network import Child
 from mmprompt_jax.models.towers import Tower, Towers
@@ -26,18 +27,20 @@ class Loaded(NamedTuple):
     takes: Any
 
 
-def join(text: Loaded, image: Loaded, max_text_length: int) -> parts.Backbone:
-    towers = {"text": text, "image": image}
-    module = Towers(tuple(Child(name, x.tower) for name, x in towers.items()))
-    text_spec = getattr(text.tower, "text_spec", TextSpec(sys.maxsize, max_text_length, None))
-    pixels = getattr(image.tower, "image_spec", ImageSpec(0, 0))
+def join(towers: Mapping[str, Loaded], inputs: Sequence[Input], limit: int) -> parts.Backbone:
+    """`towers` go by kind, and `limit` is that of a text tower which states none."""
+    text, image, audio = map(towers.get, ("text", "image", "audio"))
+    children = tuple(Child(name, x.tower) for name, x in towers.items())
+    module = Towers(children, tuple(inputs), (audio and audio.takes) or Towers.window)
+    words, sight = text and text.tower, image and image.tower
+    pixels, rule = getattr(sight, "image_spec", ImageSpec(0, 0)), image.takes if image else None
     return parts.Backbone(
         module,
-        text_spec,
-        image.takes,
-        text.takes,
+        getattr(words, "text_spec", TextSpec(sys.maxsize, limit, None)),
+        rule,
+        text.takes if text else None,
         lambda: {"backbone": {name: x.read_weights() for name, x in towers.items()}},
-        rules=f"{getattr(text.tower, 'pooling', '')} {image.takes.kind} {pixels.mean} {pixels.std}",
+        rules=f"{getattr(words, 'pooling', '')} {rule and rule.kind} {pixels.mean} {pixels.std}",
     )
 
 

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
+from data_pipelines import missing
 from mmprompt_jax.evaluation import robustness
 from mmprompt_jax.reporting import mistakes, results, sweep_figures, wording
 from mmprompt_jax.reporting.figures import Figure, Panel, Series
 from mmprompt_jax.reporting.text_table import Table
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import HISTORY, RESULTS, Manifest, RunFolder
+from mmprompt_jax.runs.masks import rule_of
 from mmprompt_jax.tasks import metrics, objectives, scoring
 
 _MOST_POINTS = 400  # Of the loss curve.
@@ -61,8 +63,9 @@ def classes(manifest: Manifest, stored: CaseLogits, cases: Int[np.ndarray, "N"])
     for name, total in ("Precision", predicted.sum(0)), ("Recall", truth.sum(0)):
         columns[name] = percent(hits / np.maximum(total, 1), total > 0)
     columns["F1"] = f1(np.ones(len(cases), bool))
-    for case, title in enumerate(wording.case_titles(manifest.modalities).values()):
-        columns[f"F1, {title.lower()}"] = f1(cases == case)
+    members = missing.members(cases, manifest.modalities)
+    for name, title in wording.headline_cases(members, manifest.modalities).items():
+        columns[f"F1, {title.lower()}"] = f1(members[name])
     rows = list(zip(*columns.values(), strict=True))
     return Table("classes", "Classes", "On the test split, in per cent.", list(columns), rows, 1)
 
@@ -82,7 +85,7 @@ def _cases(
     for case, count in summary["counts"].items():
         title = titles[case] + " (not trained)" * (case in manifest.untrained_cases)
         rows.append([title, f"{count:,}", *(unit.number(summary[x].get(case)) for x in kinds)])
-    rule = getattr(manifest.settings.missing, split)
+    rule = rule_of(manifest.settings, split)
     caption = f"The best checkpoint, at missing type {rule.type} and rate {100 * rule.rate:g}%."
     caption += f" {wording.CALIBRATED}" * ("calibrated" in kinds)
     caption += " “Simulated” puts every complete example in that case." * ("every_case" in kinds)
@@ -113,10 +116,8 @@ def _learning(manifest: Manifest, history: dict[str, Any]) -> Figure:
         held_out = np.array([x["metrics"]["all"]["loss"] for x in validations], float)
         loss.append(Series("Validation", steps, held_out))
         scores = []
-        for case, label in {
-            "all": "Validation",
-            **wording.case_titles(manifest.modalities),
-        }.items():
+        titles = wording.headline_cases(validations[0]["scores"], manifest.modalities)
+        for case, label in {"all": "Validation", **titles}.items():
             y = unit.scale * np.array([x["scores"][case] for x in validations], float)
             scores += [Series(label, steps, y)] * (not np.isnan(y).all())
         panels.append(Panel("Validation", "Step", f"Validation {unit.name}", scores))
@@ -126,7 +127,7 @@ def _learning(manifest: Manifest, history: dict[str, Any]) -> Figure:
 
 def _robustness(manifest: Manifest, stored: CaseLogits) -> Figure:
     unit, method = wording.Unit(manifest.task), wording.method_of(manifest.settings)
-    masks = robustness.draw_masks(stored.index, manifest.modalities, "test")
+    masks = robustness.draw_masks(stored.index, manifest.modalities, "test", stored.singly)
     panels = []
     for kind, curve in robustness.curves(manifest.task, stored, masks).items():
         band = unit.scale * robustness.band(curve)

@@ -63,7 +63,9 @@ def robustness_curves(groups: Sequence[Group]) -> list[Figure]:
     def curves_of(result: results.Result) -> robustness.Curves:
         manifest, stored = result.manifest, results.stored_logits(result.folder)
         if (data := (manifest.data_fingerprint, manifest.modalities)) not in masks:
-            masks[data] = robustness.draw_masks(stored.index, manifest.modalities, "test")
+            masks[data] = robustness.draw_masks(
+                stored.index, manifest.modalities, "test", stored.singly
+            )
         return robustness.curves(manifest.task, stored, masks[data])
 
     caption = (

@@ -11,6 +11,7 @@ from mmprompt_jax.reporting import bootstrap, paper, wording
 from mmprompt_jax.reporting.results import Group, Result, Unfinished
 from mmprompt_jax.reporting.text_table import Table
 from mmprompt_jax.reporting.wording import METHOD, METHOD_AXES, NOTHING
+from mmprompt_jax.runs.masks import rule_of
 
 
 def scores(groups: Sequence[Group], layout: grid.Layout) -> Table:
@@ -67,7 +68,8 @@ def against_baseline(groups: Sequence[Group]) -> Table:
 
 def cases(groups: Sequence[Group]) -> Table:
     axes, finished = list(groups[0].place), [group for group in groups if group.results]
-    known = [wording.case_titles(group.results[0].manifest.modalities) for group in finished]
+    firsts = [group.results[0] for group in finished]
+    known = [wording.headline_cases(x.summary["scores"], x.manifest.modalities) for x in firsts]
     names = {"all": "All"} | {name: title for own in known for name, title in own.items()}
     calibrated = any("calibrated" in x.summary for group in finished for x in group.results)
     rows = []
@@ -151,7 +153,7 @@ def _labels(row: Sequence[Group], down: Sequence[str], heading: str) -> dict[str
 
 def _kept(group: Group) -> str:
     """The paper's way to state a missing rule: how much of each modality remains."""
-    rule, modalities = group.settings.missing.test, group.results[0].manifest.modalities
+    rule, modalities = rule_of(group.settings, "test"), group.results[0].manifest.modalities
     absent = [
         missing.absent_in(x, modalities) for x in missing.cases_of_type(rule.type, modalities)
     ]

@@ -1,12 +1,14 @@
 """How settings, cases and scores are written in tables and figures."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from data_pipelines import missing
 from data_pipelines.dataset import Task
+from data_pipelines.inputs import TOWERS
 from mmprompt_jax.config import Settings, schema, sections
 from mmprompt_jax.tasks import metrics
 
@@ -101,10 +103,20 @@ def case_titles(modalities: tuple[str, ...]) -> dict[str, str]:
     return {
         name: f"Missing {' and '.join(missing.absent_in(case, modalities))}" if case else "Complete"
         for case, name in enumerate(missing.case_names(modalities))
+    } | {f"without_{name}": f"All without {name}" for name in modalities}
+
+
+def headline_cases(names: Collection[str], modalities: tuple[str, ...]) -> dict[str, str]:
+    """The titles of those that get a line or a column each: of many, each modality's absence."""
+    titles, are_many = case_titles(modalities), any(x.startswith("without_") for x in names)
+    return {
+        x: titles[x] for x in names if x in titles and not (are_many and x.startswith("missing_"))
     }
 
 
 def missing_type_title(kind: str, modalities: tuple[str, ...]) -> str:
+    if kind == "one":
+        return "Missing any one"
     if kind != "both":
         return f"Missing {kind}"
     return f"Missing {' or '.join(modalities)}" if len(modalities) == 2 else "Missing any"
@@ -119,8 +131,9 @@ def data_of(settings: Settings) -> str:
 
 
 def backbone_of(settings: Settings) -> str:
-    names = settings.backbone
-    return names.name or " and ".join(_title(x, settings) for x in (names.text, names.image))
+    keys = dict.fromkeys(["name", *(TOWERS.get(x.kind, "name") for x in settings.data.modalities)])
+    names = filter(None, (getattr(settings.backbone, key) for key in keys))
+    return " and ".join(_title(name, settings) for name in names) or "None"
 
 
 def _title(name: str, settings: Settings) -> str:

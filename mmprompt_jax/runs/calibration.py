@@ -75,14 +75,16 @@ def fit(
     class_weights: tuple[float, ...] = (),
 ) -> Calibration:
     """`cases` are validation's own. Whatever they hide stays hidden."""
-    labels, (_, case_count, classes) = val.index.labels, val.logits.shape
+    labels, (_, columns, classes) = val.index.labels, val.logits.shape
+    case_count = 2 ** (columns - 1) - 1 if val.singly else columns
     assert labels is not None
 
     def temperature(case: int, weights: tuple[float, ...] = ()) -> float:
-        rows = (cases == case) | (cases == missing.COMPLETE)
+        column = val.columns(np.array(case))  # The first has no complete example in other cases.
+        rows = (cases == case) | ((cases == missing.COMPLETE) & (column > 0))
         if not settings.temperatures or rows.sum() < MIN_EXAMPLES:
             return 1.0
-        logits = balance.unweighted(val.logits[rows, case], weights)
+        logits = balance.unweighted(val.logits[rows, column], weights)
         losses = [metrics.scores(task, logits / t, labels[rows])["loss"] for t in TEMPERATURES]
         return float(TEMPERATURES[np.array(losses, float).argmin()])
 

@@ -12,15 +12,27 @@ from mmprompt_jax.runs.folder import LOGITS, RunFolder
 from mmprompt_jax.tasks import metrics, scoring
 
 
+def columns_of(cases: Int[np.ndarray, "..."], singly: bool) -> Int[np.ndarray, "..."]:
+    """Returns where `CaseLogits` keeps these cases."""
+    fraction, place = np.frexp(cases.astype(float))  # A lone bit gives the fraction 0.5.
+    return np.where(fraction == 0.5, place, 0) if singly else cases
+
+
 @dataclasses.dataclass(frozen=True)
 class CaseLogits:
     index: Index
     logits: Float[np.ndarray, "N K C"]  # NaN where an example really lacks what the case needs.
     origin: str  # The step, the precision and the data that they came from.
     checkpoint: str = ""  # See `checkpoints.checkpoint_id`.
+    # Only the complete case and each single absence have a column. An example that really lacks
+    # more is in the first.
+    singly: bool = False
+
+    def columns(self, cases: Int[np.ndarray, "..."]) -> Int[np.ndarray, "..."]:
+        return columns_of(cases, self.singly)
 
     def select(self, cases: Int[np.ndarray, "N"]) -> Float[np.ndarray, "N C"]:
-        return self.logits[np.arange(len(cases)), cases]
+        return self.logits[np.arange(len(cases)), self.columns(cases)]
 
     def summarize(
         self, task: Task, modalities: tuple[str, ...], cases: Int[np.ndarray, "N"]
@@ -29,9 +41,10 @@ class CaseLogits:
         labels, complete = self.index.labels, self.index.cases == missing.COMPLETE
         assert labels is not None
         found = scoring.summarize(task, modalities, self.select(cases), labels, cases)
+        names, logits = missing.case_names(modalities), self.logits[complete]
         found["every_case"] = {
-            name: metrics.scores(task, self.logits[complete, case], labels[complete])[task.metric]
-            for case, name in enumerate(missing.case_names(modalities))
+            names[case]: metrics.scores(task, logits[:, column], labels[complete])[task.metric]
+            for column, case in enumerate(missing.simulated(modalities, self.singly))
             if complete.any()
         }
         if self.index.kinds is not None:
@@ -42,7 +55,7 @@ class CaseLogits:
 
     def save(self, folder: RunFolder, split: str) -> None:
         arrays = {"logits": self.logits, "origin": self.origin, "checkpoint": self.checkpoint}
-        arrays |= dataclasses.replace(self.index, sizes={}).arrays()
+        arrays |= dataclasses.replace(self.index, sizes={}).arrays() | {"singly": self.singly}
         folder.write_arrays(f"{LOGITS}/{split}.npz", arrays)
 
     @classmethod
@@ -53,5 +66,7 @@ class CaseLogits:
         stored = folder.read_arrays(name, "evaluate the run again")
         logits, origin = stored.pop("logits"), str(stored.pop("origin"))
         checkpoint = str(stored.pop("checkpoint", ""))
-        found = cls(Index.from_arrays(stored), logits, origin, checkpoint)
+        found = cls(
+            Index.from_arrays(stored), logits, origin, checkpoint, bool(stored.get("singly"))
+        )
         return found if folder.is_current(checkpoint) else None

@@ -46,6 +46,7 @@ PATH_KEYS = (
     "backbone.name",
     "backbone.text",
     "backbone.image",
+    "backbone.audio",
     "backbone.tokenizer",
     "missing.tables",
 )

@@ -10,7 +10,10 @@ from mmprompt_jax.config.settings import MissingRule
 
 
 def rule_of(settings: Settings, split: str) -> MissingRule:
-    return getattr(settings.missing, split)
+    """Of many inputs, "both" hides any one, so that scoring need not go through every case."""
+    rule = getattr(settings.missing, split)
+    is_one = rule.type == "both" and settings.data.has_many_inputs
+    return MissingRule("one", rule.rate) if is_one else rule
 
 
 def cases_of(

@@ -37,6 +37,9 @@ _MODEL_DATA_KEYS = (
     "data.image_size",
     "data.template",
     "data.frames",
+    "data.inputs",
+    "data.decimal",
+    "data.categories",
 )
 
 
@@ -96,7 +99,13 @@ def open_run(
     tokenizer = read_tokenizer(folder)
     task, modalities = manifest.task, manifest.modalities
     model = assemble.assemble(
-        settings, pretrained.backbone, tokenizer, task, modalities, manifest.features
+        settings,
+        pretrained.backbone,
+        tokenizer,
+        task,
+        modalities,
+        manifest.features,
+        manifest.data_rules,
     )
     engine = make_engine(model, settings.runtime, mesh.make_mesh(settings.runtime.fsdp, devices))
 
@@ -138,5 +147,5 @@ def check_backbone(manifest: Manifest, pretrained: Pretrained, folder: RunFolder
             f"The run in {folder.path} was trained on another backbone: its fingerprint is "
             f"{manifest.backbone_fingerprint[:12]}, and that of the one given is "
             f"{pretrained.fingerprint[:12]}. Say where the original is with "
-            "--config.backbone.name, or with .text and .image for towers."
+            "--config.backbone.name, or with .text, .image and .audio for towers."
         )

@@ -25,8 +25,7 @@ def summarize(
         raise UserError(
             "The model's outputs are not finite. Try a lower optimizer.*.learning_rate."
         )
-    members = {"all": np.ones(len(cases), bool)}
-    members |= {name: cases == case for case, name in enumerate(missing.case_names(modalities))}
+    members = {"all": np.ones(len(cases), bool), **missing.members(cases, modalities)}
     found = {
         name: metrics.scores(task, logits[rows], labels[rows]) if rows.any() else None
         for name, rows in members.items()
@@ -59,7 +58,9 @@ def table(results: dict[str, Any], split: str) -> str:
     lines = [text_table.plain(rows)]
     if "simulated" in columns:
         lines.append(f"simulated: the {metric} with every complete example put in that case.")
-    if results["untrained_cases"]:
+    if any(case.startswith("without_") for case in found):
+        lines.append("without_: all examples that lack this input, whatever else they lack.")
+    if found.keys() & results["untrained_cases"]:
         lines.append("* Training never saw this case.")
     lines += caveats(results, split)
     if kinds := results.get("by_type", {}).get(split):

@@ -1,7 +1,7 @@
 """Runs the backbone once for all epochs, where nothing below the head can change."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -34,7 +34,7 @@ class FeatureSplit:
     """Stands in for a split, with the backbone's output in place of each example."""
 
     original: Split
-    table: Float[np.ndarray, "N K D"]
+    table: Mapping[tuple[int, int], Float[np.ndarray, "D"]]  # By position and case.
 
     @property
     def index(self) -> Index:
@@ -50,7 +50,10 @@ class FeatureSplit:
 def compute(
     scorer: Scorer, frozen: Params, split: Split, wanted: Bool[np.ndarray, "N K"]
 ) -> FeatureSplit:
-    return FeatureSplit(split, scorer.run_every_case(frozen, split, wanted, method="features"))
+    positions, cases = np.nonzero(wanted)
+    outputs = scorer.run(frozen, split, cases, positions, method="features")
+    requests = zip(positions.tolist(), cases.tolist(), strict=True)
+    return FeatureSplit(split, dict(zip(requests, outputs, strict=True)))
 
 
 def head_engine(engine: Engine) -> Engine:

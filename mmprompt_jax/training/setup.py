@@ -200,7 +200,13 @@ class Setup:
         backbone, tokenizer = self.pretrained.backbone, self.pretrained.tokenizer
         task, modalities = self.dataset.task, self.dataset.modalities
         model = assemble.assemble(
-            self.settings, backbone, tokenizer, task, modalities, self.dataset.features
+            self.settings,
+            backbone,
+            tokenizer,
+            task,
+            modalities,
+            self.dataset.features,
+            self.dataset.rules,
         )
         model = dataclasses.replace(model, class_weights=self.manifest.class_weights)
         return make_engine(model, self.settings.runtime, self.devices)
@@ -214,6 +220,7 @@ class Setup:
             resample=self.settings.missing.resample,
             batch_size=self.settings.train.batch_size,
             seed=self.settings.seed,
+            singly=self.settings.data.has_many_inputs,
         )
 
     @property

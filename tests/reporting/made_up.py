@@ -34,7 +34,7 @@ def case_logits(task, rng, modalities=IMAGE_TEXT, skill=1.0, size=60):
     signs = 2.0 * (labels if labels.ndim > 1 else labels[:, None] == range(classes)) - 1
     clarity = skill * np.array([1.0] + [0.5] * (cases - 1))
     logits = signs[:, None] * clarity[:, None] + rng.normal(size=(size, cases, classes))
-    logits[~missing.possible_cases(index, modalities)] = np.nan
+    logits[(own[:, None] > 0) & (own[:, None] != np.arange(logits.shape[1]))] = np.nan
     return CaseLogits(index, logits.astype(np.float32), "made up")
 
 
