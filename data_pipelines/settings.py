@@ -106,13 +106,11 @@ class DataSettings:
         is_table, is_memes = self.name == "table", self.name == "hateful_memes"
         kinds = {x.kind for x in self.modalities}
         has_features = "features" in kinds or self.finds_features
-        has_frames = self.template or kinds & {"video", "features"}
         needs = {
             "features": (
                 has_features or not self.features,
                 "qap/table, or features in data.inputs",
             ),
-            "frames": (has_frames, "qap/table, or a video or features in data.inputs"),
             "decimal": ("table" in kinds, "a table in data.inputs"),
             "categories": ("table" in kinds, "a table in data.inputs"),
             "path": (self.name in NAMES and self.name != "demo", "data.name=table, or a benchmark"),

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from mmprompt_jax.cli import cluster_commands
+from mmprompt_jax.cli import cache_command, cluster_commands
 from mmprompt_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -82,6 +82,7 @@ def add_all(commands: Any) -> None:
 
     add_workdir(add(report, "report", _LOCATIONS))
 
+    cache_command.add_arguments(add(cache_command.cache, "cache"))
     cluster_commands.add_arguments(add(cluster, "cluster"))
 
 

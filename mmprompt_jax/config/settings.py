@@ -100,6 +100,8 @@ class RuntimeSettings:
     checkpoint_steps: Natural = 0  # 0 saves by time and on a new best score only.
     checkpoint_seconds: Amount = 600.0  # 0 never saves by time.
     compilation_cache: bool = True
+    cache_outputs: bool = True  # Keep on disk the output of what training cannot change.
+    layer_cache_gb: Amount = 10.0  # For that of the layers below the first adapted one; 0 for none.
 
 
 @dataclasses.dataclass(frozen=True)

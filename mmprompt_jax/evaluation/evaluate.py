@@ -15,8 +15,9 @@ from data_pipelines.errors import UserError
 from data_pipelines.formats import files
 from data_pipelines.store import prepare
 from mmprompt_jax.assembly.resources import Resources
+from mmprompt_jax.caching.outputs import FrozenOutputs
 from mmprompt_jax.evaluation import robustness
-from mmprompt_jax.evaluation.forward import Scorer
+from mmprompt_jax.evaluation.forward import Scorer, every_case
 from mmprompt_jax.runs import calibration, masks, trained
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RESULTS, CannotWrite, Manifest, RunFolder
@@ -145,7 +146,11 @@ def case_logits(
         return stored
     # With the shapes that validation has compiled.
     shared = [x for name, x in sorted(dataset.splits.items()) if name in ("val", "test", split)]
-    logits = Scorer.for_splits(run.engine, shared).run_every_case(run.params, dataset.splits[split])
+    settings, backbone = run.manifest.settings, run.manifest.backbone_fingerprint
+    outputs = FrozenOutputs(settings, backbone, dataset, run.engine, run.params)
+    cases, wanted = every_case(run.engine, dataset.splits[split].index)
+    engine, examples = outputs.feed(split, (np.nonzero(wanted)[0], cases[wanted]))
+    logits = Scorer.for_splits(engine, shared).run_every_case(run.params, examples)
     index, singly = _index(run.manifest, dataset, split), run.engine.model.singly
     found = CaseLogits(index, logits, origin, run.checkpoint, singly)
     # Scores on other data must not replace those that the run's report rests on.

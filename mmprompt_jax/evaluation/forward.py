@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from data_pipelines import missing
 from data_pipelines.batching import shaping
@@ -27,6 +27,15 @@ IN_FLIGHT = 4
 @compiling.jit(static=["method"])
 def forward(params: Params, batch: dict[str, Array], engine: Engine, method: str) -> Array:
     return mesh.replicate(engine.apply(params, batch, method=method)[0], engine.mesh)
+
+
+def every_case(
+    engine: Engine, index: Index
+) -> tuple[Int[np.ndarray, "N K"], Bool[np.ndarray, "N K"]]:
+    """Returns the case of each cell of a table of logits, and whether that cell is filled."""
+    model, own = engine.model, index.cases[:, None]
+    cases = np.where(own == missing.COMPLETE, model.simulated, own)
+    return cases, columns_of(cases, model.singly) == np.arange(cases.shape[1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,9 +101,7 @@ class Scorer:
 
     def run_every_case(self, params: Params, split: Split) -> Float[np.ndarray, "N K C"]:
         """Scores each complete example in each simulated case, and any other in its own."""
-        model, own = self.engine.model, split.index.cases
-        cases = np.where(own[:, None] == missing.COMPLETE, model.simulated, own[:, None])
-        wanted = columns_of(cases, model.singly) == np.arange(cases.shape[1])
+        cases, wanted = every_case(self.engine, split.index)
         outputs = self.run(params, split, cases[wanted], np.nonzero(wanted)[0])
         table = np.full((*wanted.shape, *outputs.shape[1:]), np.nan, np.float32)
         table[wanted] = outputs

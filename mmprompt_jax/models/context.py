@@ -1,11 +1,14 @@
 """What the parts of a model know during one forward pass."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from data_pipelines import missing
@@ -17,6 +20,7 @@ from mmprompt_jax.models.tokens import Tokens, Tuning, resized
 
 Arrays = Mapping[str, Array]  # Of one modality.
 Batch = Mapping[str, Any]  # `Arrays` by the name of a modality, and "case", "label" and "weight".
+Encoded = TypeVar("Encoded", Tokens, Array)  # An array has one vector for each row.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +58,9 @@ class Context:
     losses: list[Float[Array, "B"]] = dataclasses.field(default_factory=list)
     compared: list[PyTree] = dataclasses.field(default_factory=list)
     counted: Bool[Array, "B"] | bool = True  # False on rows whose tower would be skipped.
+    # By name, values from the cache of frozen outputs, as arrays [examples, parts, ...].
+    stored: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    marked: dict[str, list[Any]] | None = None  # Collects the values that the cache could hold.
 
     @property
     def case(self) -> Int[Array, "B"]:
@@ -117,10 +124,31 @@ class Context:
     def tune(self, encoder: str, tokens: Tokens) -> list[Tuning]:
         """Called by an encoder: returns what all methods together add to each of its layers."""
         tunings = [Tuning()] * self.problem.encoders[encoder].depth
+        for layer in range(len(tunings)):
+            if (name := f"{encoder}/{layer}") in self.stored or self.marked is not None:
+                tunings[layer] = Tuning(before=Partial(functools.partial(self._mark, name)))
         for method in self.methods:
             for layer, tuning in method.tune(encoder, tokens, self).items():
                 tunings[layer] = tunings[layer].then(tuning)
         return tunings
+
+    def encoded(self, encoder: str, compute: Callable[[], Encoded]) -> Encoded:
+        """Called by a fusion: returns an encoder's output, from the cache if that has it.
+
+        Its shape must be the same for inputs of any length.
+        """
+        # The compiler drops what is computed and not used, but tracing it takes time too.
+        if encoder in self.stored and not any(method.sees_encoders for method in self.methods):
+            return self._mark(encoder, None)
+        return self._mark(encoder, compute())
+
+    def _mark(self, name: str, value: Any) -> Any:
+        if name in self.stored:
+            return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), self.stored[name])
+        if self.marked is not None:
+            value = checkpoint_name(value, "marked")  # A value of its own in the trace.
+            self.marked.setdefault(name, []).append(value)
+        return value
 
     def fuse(self, tokens: dict[str, Tokens]) -> dict[str, Tokens]:
         """Called by a fusion: lets each method change or add to what is about to be joined."""

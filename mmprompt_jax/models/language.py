@@ -102,13 +102,18 @@ class LanguageModel(Fusion):
         problem = dataclasses.replace(
             context.problem, encoders=self.towers and self.towers.encoders
         )
-        plain = Context(problem, context.batch, context.mode.replace(dropout_keys=None))
+        mode = context.mode.replace(dropout_keys=None)
+        plain = Context(problem, context.batch, mode, stored=context.stored, marked=context.marked)
+
+        def encoded(name: str, count: int) -> Tokens:
+            return plain.encoded(name, lambda: _in_spans(encode[name](plain), count))
+
         for spec in context.problem.features:
             name, shape = spec.name, (rows, spec.frames, spec.width)
             if name not in context.batch:  # No row of this micro-batch has it.
                 found[name] = Tokens(jnp.zeros(shape), jnp.zeros(shape[:2], bool))
             elif name in encode:
-                frames = _in_spans(encode[name](plain), spec.frames)
+                frames = encoded(name, spec.frames)
                 found[name] = frames.replace(mask=frames.mask & context.has(name)[:, None])
             else:
                 found[name] = Tokens(context.batch[name]["values"], context.batch[name]["mask"])

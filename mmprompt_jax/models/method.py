@@ -52,6 +52,11 @@ class Method(nn.Module):
         """What `remember` returned; None while the first parameters are being made."""
         return self.get_variable("params", MEMORY)
 
+    @property
+    def sees_encoders(self) -> bool:
+        """Whether a hook of its own could need an encoder to be traced, though it is cached."""
+        return type(self).tune is not Method.tune or type(self).fuse is not Method.fuse
+
     def applies(self, settings: Settings) -> bool:
         """Whether it is on. It may raise a `UserError` for settings that contradict it."""
         return True

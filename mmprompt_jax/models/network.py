@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float
@@ -77,9 +78,7 @@ class Network(nn.Module):
         self, batch: Batch, mode: Mode
     ) -> tuple[Float[Array, "B candidates C"], Float[Array, "B"]]:
         rows, context = len(batch["case"]), self.context(batch, mode)
-        # Computed beforehand, where nothing below the head can change.
-        features = batch["pooled"] if "pooled" in batch else self.backbone(context)
-        logits = self.head(features, context)
+        logits = self.head(self.backbone(context), context)
         penalty = sum(context.losses, jnp.zeros(len(logits))).reshape(rows, -1).mean(1)
         return logits.reshape(rows, -1, logits.shape[-1]), penalty
 
@@ -90,4 +89,8 @@ class Network(nn.Module):
     @nn.compact
     def context(self, batch: Batch, mode: Mode) -> Context:
         methods = [child.bind(self) for child in self.methods]
-        return Context(self.problem, *self.backbone.unfold(batch, mode), methods)
+        batch = dict(batch)
+        cached = {key: batch.pop(key) for key in ("stored", "marked") if key in batch}
+        # Inputs that lead only to stored values come as their shapes, with a last axis of 0.
+        batch |= jax.tree.map(lambda x: jnp.zeros(x.shape[:-1], x.dtype), batch.pop("unread", {}))
+        return Context(self.problem, *self.backbone.unfold(batch, mode), methods, **cached)

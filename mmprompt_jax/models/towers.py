@@ -215,7 +215,8 @@ class Towers(Fusion):
             pooled = jnp.zeros((len(present), self.by_input[name].width))
             if name in context.batch:  # A micro-batch in which no row has it may leave it out.
                 own = dataclasses.replace(context, counted=present)
-                pooled = context.unscaled[name] = encode(own).mean()
+                pooled = context.encoded(name, lambda: encode(own).mean())  # noqa: B023
+                context.unscaled[name] = pooled
                 pooled *= jax.lax.rsqrt(jnp.square(pooled).mean(-1, keepdims=True) + 1e-12)
             context.tokens[name] = Tokens(pooled[:, None], present[:, None])
         return jnp.concatenate([x.mean() for x in context.fuse(dict(context.tokens)).values()], -1)

@@ -54,4 +54,6 @@ class Vilt(Fusion):
             tokens = tokens.packed(context.batch["slots"].shape[1] + added)
         first = jnp.zeros((len(tokens.mask), 1), jnp.int32)
         encode = Encoder(self.spec, name="encoder")
-        return encode(tokens, context.tune("joint", tokens), mode, first)[:, 0]
+        return context.encoded(
+            "joint", lambda: encode(tokens, context.tune("joint", tokens), mode, first)[:, 0]
+        )

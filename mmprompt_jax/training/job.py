@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from data_pipelines import missing
 from data_pipelines.errors import UserError
 from data_pipelines.store import prepare
 from mmprompt_jax.assembly import assemble
@@ -40,7 +39,6 @@ from mmprompt_jax.runs.folder import (
 from mmprompt_jax.runs.trained import TrainedRun, check_backbone, read_tokenizer
 from mmprompt_jax.runs.training_rows import TrainingRows
 from mmprompt_jax.runtime import processes
-from mmprompt_jax.training import frozen_outputs
 from mmprompt_jax.training.loop import Loop
 from mmprompt_jax.training.monitor import Monitor, OnMetrics, tagged
 from mmprompt_jax.training.setup import Setup
@@ -194,22 +192,17 @@ class _Job(Setup):
             return progress, resumed_from, stepper.state.params
 
         processes.on_leader(self.folder.remove_derived)
-        train, val = self.dataset.splits["train"], self.dataset.splits["val"]
-        val_cases = self.cases("val", settings.seed)
-        scorer = Scorer.for_splits(engine, [val, self.dataset.splits["test"]])
-        if frozen_outputs.are_constant(engine, params):
-            logger.info("Nothing below the head changes, so the backbone runs only once.")
-            once = Scorer.for_splits(engine, self.dataset.splits.values())
-            started = time.monotonic()
-            train = frozen_outputs.compute(once, frozen, train, self.sampler.seen(self.steps))
-            progress.seconds += time.monotonic() - started
-            val_wanted = np.eye(missing.case_count(self.dataset.modalities), dtype=bool)[val_cases]
-            val = frozen_outputs.compute(once, frozen, val, val_wanted)
-            stepper.engine = frozen_outputs.head_engine(engine)
-            scorer = Scorer.for_splits(stepper.engine, [val])
+        val_cases, started = self.cases("val", settings.seed), time.monotonic()
+        merged = assemble.merge(frozen, stepper.state.params)
+        outputs = self.outputs(merged)
+        seen = np.nonzero(self.sampler.seen(self.steps))
+        stepper.engine, train = outputs.feed("train", seen, training=True)
+        progress.seconds += time.monotonic() - started
+        scoring, val = outputs.feed("val", (np.arange(len(val_cases)), val_cases))
+        scorer = Scorer.for_splits(scoring, [val, self.dataset.splits["test"]])
 
         # Now, since the first validation comes while the training loader's threads run.
-        scorer.warm_up(assemble.merge(frozen, stepper.state.params), val, val_cases)
+        scorer.warm_up(merged, val, val_cases)
 
         def validate(params: Params, between: Callable[[], None]) -> dict[str, Any]:
             logits = scorer.run(assemble.merge(frozen, params), val, val_cases, between=between)

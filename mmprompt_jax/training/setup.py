@@ -21,6 +21,7 @@ from data_pipelines.store import prepare
 from mmprompt_jax.assembly import assemble, consulting
 from mmprompt_jax.assembly.engine import Engine, make_engine
 from mmprompt_jax.assembly.resources import Pretrained, Resources
+from mmprompt_jax.caching.outputs import FrozenOutputs
 from mmprompt_jax.config import Settings, sections, to_settings
 from mmprompt_jax.config.schema import AnyConfig
 from mmprompt_jax.evaluation.forward import Scorer
@@ -145,10 +146,16 @@ class Setup:
 
     def score(self, trainable: Params, split: str = "val") -> dict[str, float | None]:
         """Returns the main metric on all of a split, and on each case, under its missing rule."""
-        examples, cases = self.dataset.splits[split], self.cases(split, self.settings.seed)
+        cases = self.cases(split, self.settings.seed)
         params = assemble.merge(self.frozen, mesh.place_state(trainable, self.devices))
-        logits = Scorer.for_splits(self.engine, [examples]).run(params, examples, cases)
+        engine, examples = self.outputs(params).feed(split, (np.arange(len(cases)), cases))
+        logits = Scorer.for_splits(engine, [examples]).run(params, examples, cases)
         return self.summarize(split, logits)["scores"]
+
+    def outputs(self, params: Params) -> FrozenOutputs:
+        """Returns the cache of frozen outputs, given all parameters on the devices."""
+        fingerprint = self.pretrained.fingerprint
+        return FrozenOutputs(self.settings, fingerprint, self.dataset, self.engine, params)
 
     def summarize(self, split: str, logits: Float[np.ndarray, "N C"]) -> dict[str, Any]:
         labels, cases = (

@@ -9,7 +9,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import mmprompt_jax
 from mmprompt_jax import UserError
 from mmprompt_jax.cli import main
-from mmprompt_jax.training import frozen_outputs
 from tests import tiny
 
 
@@ -106,20 +105,6 @@ def test_a_case_that_training_never_saw_is_marked(table, tmp_path, capsys):
     assert read(tmp_path, "results.json")["untrained_cases"] == ["missing_image"]
     printed = capsys.readouterr().out
     assert "missing_image*" in printed and "missing_text*" not in printed
-
-
-def test_features_computed_once_train_the_same_model(table, tmp_path, monkeypatch):
-    config = tiny.config(table, prompt__kind="none", backbone__dropout=0.0, train__test=False)
-    computed, compute = [], frozen_outputs.compute
-    monkeypatch.setattr(frozen_outputs, "compute", lambda *x: computed.append(x) or compute(*x))
-    mmprompt_jax.train(config, tmp_path / "once")
-    monkeypatch.setattr(frozen_outputs, "are_constant", lambda *_: False)
-    mmprompt_jax.train(config, tmp_path / "plain")
-
-    assert len(computed) == 2  # Training and validation, in the first run only.
-    once, plain = (read(tmp_path / name, "history.json") for name in ("once", "plain"))
-    np.testing.assert_allclose(once["losses"], plain["losses"], rtol=1e-4)
-    assert [v["scores"] for v in once["validations"]] == [v["scores"] for v in plain["validations"]]
 
 
 def test_a_run_keeps_its_tokenizer_and_its_masks(finished_run, table, tmp_path):

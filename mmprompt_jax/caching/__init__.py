@@ -1,0 +1,1 @@
+"""Computes once what training cannot change, and keeps it on disk."""

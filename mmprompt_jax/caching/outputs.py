@@ -1,0 +1,268 @@
+"""Feeds a model the outputs of its frozen parts, computing those that the cache lacks."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import logging
+import os
+import time
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+from jax.experimental import multihost_utils
+from jaxtyping import Int
+
+from data_pipelines import parallel
+from data_pipelines.batching import shaping
+from data_pipelines.batching.batches import MicroBatch
+from data_pipelines.batching.collate import Batch
+from data_pipelines.dataset import Dataset, Split
+from data_pipelines.formats import files
+from mmprompt_jax.assembly import compiling
+from mmprompt_jax.assembly.engine import Engine
+from mmprompt_jax.caching import cuts, feeding, inventory
+from mmprompt_jax.caching.cuts import Cut
+from mmprompt_jax.caching.filling import Entries, NoRoom, fill
+from mmprompt_jax.caching.shelf import Content, Shelf, key_of
+from mmprompt_jax.config import Settings, sections
+from mmprompt_jax.models.tokens import Tokens
+from mmprompt_jax.pretrained.parts import Params
+from mmprompt_jax.runtime import mesh, processes
+
+logger = logging.getLogger(__name__)
+
+MAX_SHAPES = 4
+SHAPE_COST = 16  # A further shape is compiled for each so many full micro-batches of padding.
+SAMPLE = 256
+PROGRESS_SECONDS = 30
+_DIGESTS = "digests of examples and weights"
+
+Wanted = tuple[Int[np.ndarray, "n"], ...]  # The positions and the cases that will be read.
+
+
+@compiling.jit(static=["name"])
+def _compute(params: Params, batch: Batch, engine: Engine, name: str) -> Any:
+    """The compiler drops all that does not lead to this value."""
+    return mesh.replicate(cuts.marked(engine, params, batch)[1][name], engine.mesh)
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenOutputs:
+    settings: Settings
+    backbone_fingerprint: str
+    dataset: Dataset
+    engine: Engine
+    params: Params  # All of them, on the devices.
+
+    def feed(self, split: str, wanted: Wanted, training: bool = False) -> tuple[Engine, Split]:
+        """Returns what to run in place of the engine and the split; these, if nothing is gained."""
+        runtime, model = self.settings.runtime, self.engine.model
+        # A layout or a kind from a method may make anything of an example, or of its neighbours.
+        parts = model.layout, *model.layout.modalities
+        is_ours = all(type(x).__module__.startswith("data_pipelines.") for x in parts)
+        if runtime.cache_outputs and is_ours and not model.trains_backbone:
+            trace = cuts.Trace(self.engine, self.params, training)
+            is_local = all(processes.gather(files.is_local(self._root)))
+            try:
+                layers = bool(runtime.layer_cache_gb and not model.dropout and is_local)
+                return self._feed(split, wanted, trace, trace.cuts(layers))
+            except NoRoom as error:
+                logger.info("The frozen layers run every time for the %s split: %s", split, error)
+                return self._feed(split, wanted, trace, trace.cuts(layers=False))
+        return self.engine, self.dataset.splits[split]
+
+    def _feed(
+        self, name: str, wanted: Wanted, trace: cuts.Trace, chosen: Sequence[Cut]
+    ) -> tuple[Engine, Split]:
+        engine, split = self.engine, self.dataset.splits[name]
+        if not chosen:
+            return engine, split
+        digests = self._digests(name, np.unique(wanted[0]).tolist())
+        shelves = {cut: self._shelf(cut) for cut in chosen}
+        contents = {
+            cut: self._contents(cut, shelves, name, wanted, digests)
+            for cut in sorted(chosen, key=lambda cut: cut.layer is None)
+        }
+        measure = cuts.measurer(engine, self.params)
+        layout = feeding.FedLayout(
+            engine.model.layout, tuple(chosen), trace.unread(chosen), measure
+        )
+        return _with_layout(engine, layout), feeding.FedSplit(split, layout, contents)
+
+    @functools.cached_property
+    def _root(self) -> Any:
+        return inventory.outputs_folder(self.settings.data.cache_dir)
+
+    def _digests(self, name: str, positions: Sequence[int]) -> dict[int, list[bytes]]:
+        """Returns a digest of each modality's array. A dataset is decoded for that only once."""
+        split, dataset = self.dataset.splits[name], self.dataset
+        prepared = getattr(getattr(dataset, "folder", None), "name", "")
+        shelf = Shelf(self._root, "contents", key_of(dataset.fingerprint, prepared, name), _DIGESTS)
+        keys = [x.to_bytes(16, "little") for x in positions]
+
+        def read(lacking: Sequence[int]) -> Entries:
+            host, hosts = jax.process_index(), jax.process_count()
+            for some in parallel.batched(lacking, 1024 * hosts):
+                own = [positions[x] for x in some[host::hosts]]
+                examples = split.read((x, int(split.index.cases[x])) for x in own)
+                with processes.unshared_errors():
+                    found = [
+                        "".join(_digest([x[m]] if m in x else []).hex() for m in dataset.modalities)
+                        for x in examples
+                    ]
+                shares = processes.gather(found)
+                for number, x in enumerate(some):
+                    yield keys[x], bytes.fromhex(shares[number % hosts][number // hosts])
+
+        fill(shelf, keys, read)
+        return {
+            x: [bytes(shelf.found[key][n : n + 16]) for n in range(0, len(shelf.found[key]), 16)]
+            for x, key in zip(positions, keys, strict=True)
+        }
+
+    def _shelf(self, cut: Cut) -> Shelf:
+        """Its name covers all that decides an entry but the example itself."""
+        layout, settings = self.engine.model.layout, self.settings
+        if cut.bit is None:  # What stands in for an absent modality.
+            usual = "modalities", "added_tokens"
+            rules: Any = [(key, x) for key, x in vars(layout).items() if key not in usual]
+        else:
+            rules = type(layout.modalities[cut.bit]).__name__
+        towers = [
+            x for x in sections.of_user(settings) if x.use in vars(settings.backbone).values()
+        ]
+        code = [[pair for pair in x.values if pair[0] != "folder"] for x in towers]
+        key = key_of(cut.program, self._weights(cut), self.engine.attention, rules, code)
+        names = (getattr(settings.backbone, x, "") for x in ("name", "text", "image", "audio"))
+        about = f"{cut.name} with {', '.join(os.path.basename(x) for x in names if x)}"
+        return Shelf(self._root, "output" if cut.layer is None else "layers", key, about)
+
+    def _weights(self, cut: Cut) -> bytes:
+        """Returns a digest of the weights behind a cut, which is remembered for the backbone."""
+        flat = traverse_util.flatten_dict(self.params)
+        paths = sorted(path for path in flat if path[0] == "backbone")
+        shelf = Shelf(self._root, "weights", key_of(self.backbone_fingerprint), _DIGESTS)
+        key = key_of(paths, cut.weights, [str(flat[path].dtype) for path in cut.weights])
+
+        def whole(x: jax.Array) -> Any:
+            return x if x.is_fully_replicated else multihost_utils.process_allgather(x, tiled=True)
+
+        def read(_: Sequence[int]) -> Entries:
+            yield key, _digest(whole(flat[path]) for path in cut.weights)
+
+        fill(shelf, [key], read)
+        return bytes(shelf.found[key])
+
+    def _contents(
+        self,
+        cut: Cut,
+        shelves: Mapping[Cut, Shelf],
+        name: str,
+        wanted: Wanted,
+        digests: Mapping[int, Sequence[bytes]],
+    ) -> dict[tuple[int, int], Content]:
+        split, shelf = self.dataset.splits[name], shelves[cut]
+        if cut.bit is None:
+            places = requests = list(zip(*(x.tolist() for x in wanted), strict=True))
+            keys = [key_of(digests[x], case) for x, case in requests]
+        else:
+            # Also where this seed hides it, since the next one may not.
+            own = np.unique(wanted[0])
+            own = own[split.index.cases[own] >> cut.bit & 1 == 0]
+            alone = 2 ** len(self.dataset.modalities) - 1 - (1 << cut.bit)
+            requests = [(x, alone) for x in own.tolist()]
+            places, keys = [(x, 0) for x, _ in requests], [digests[x][cut.bit] for x, _ in requests]
+
+        def compute(lacking: Sequence[int]) -> Entries:
+            positions, cases = np.array([requests[x] for x in lacking]).T
+            if cut.layer is not None:
+                self._make_room(cut, shelves, split, positions, cases)
+            part = "The encoder" if cut.layer is None else f"The first {cut.layer} layers"
+            logger.info(
+                "%s of %s: computing %s new outputs for the %s split.",
+                *(part, repr(cut.encoder), f"{len(lacking):,}", name),
+            )
+            for number, content in self._run(cut, split, positions, cases):
+                yield keys[lacking[number]], content
+
+        fill(shelf, keys, compute, must_write=cut.layer is not None)
+        return {place: shelf.found[key] for place, key in zip(places, keys, strict=True)}
+
+    def _make_room(
+        self,
+        cut: Cut,
+        shelves: Mapping[Cut, Shelf],
+        split: Split,
+        positions: Int[np.ndarray, "n"],
+        cases: Int[np.ndarray, "n"],
+    ) -> None:
+        layout, budget = self._alone(cut).model.layout, self.settings.runtime.layer_cache_gb
+        groups, lengths = layout.sizes(split.index.take(positions), cases)
+        tokens = sum(map(layout.row_tokens, groups.tolist(), lengths.tolist()))
+        size = tokens * (cut.shape[-1] * cut.dtype.itemsize + 1) + 40 * len(positions)
+        in_use = [shelf.folder for shelf in shelves.values()]
+        if not all(processes.gather(inventory.make_room(self._root, size, budget * 1e9, in_use))):
+            raise NoRoom(
+                f"their output needs {inventory.in_words(size)} more, which is over "
+                f"runtime.layer_cache_gb={budget:g} or half of the free space in {self._root}."
+            )
+
+    def _alone(self, cut: Cut) -> Engine:
+        """Returns an engine that leaves out the other modalities, unless a method may need them."""
+        model, layout = self.engine.model, self.engine.model.layout
+        if cut.bit is None or any(method.sees_encoders for method in model.methods.values()):
+            return self.engine
+        others = sum(1 << bit for bit, x in enumerate(layout.modalities) if not x.stand_in)
+        return _with_layout(self.engine, dataclasses.replace(layout, skipped=others))
+
+    def _run(
+        self, cut: Cut, split: Split, positions: Int[np.ndarray, "n"], cases: Int[np.ndarray, "n"]
+    ) -> Generator[tuple[int, bytes], None, None]:
+        """Yields the number of each request with its entry, in the order of computing."""
+        engine, index = self._alone(cut), split.index
+        sizes = engine.model.layout.sizes(index.take(positions), cases)
+        shapes = _shapes(sizes, engine.budget)
+        planned = shaping.plan(sizes, shapes, engine.budget)
+        micros = [MicroBatch(shape, positions[own], cases[own]) for shape, own in planned]
+        blanks = (engine.blank(x, index, training=False) for x in sorted({x for x, _ in planned}))
+        compiling.warm_up(engine, [(_compute, (self.params, x, engine, cut.name)) for x in blanks])
+        done, told = 0, time.monotonic()
+        with contextlib.closing(engine.load(split, lambda: micros)) as loaded:
+            for (shape, own), (_, batch) in zip(planned, loaded, strict=True):
+                value = jax.device_get(_compute(self.params, batch, engine, cut.name))
+                if cut.is_pooled:
+                    value = Tokens(value[:, None], np.ones((len(value), 1), bool))
+                states = value.states.reshape(shape.rows, -1, *value.states.shape[1:])
+                mask = value.mask.reshape(states.shape[:-1])
+                yield from zip(own.tolist(), map(feeding.pack, states, mask), strict=False)
+                done += len(own)
+                if time.monotonic() - told > PROGRESS_SECONDS:
+                    logger.info("  %s of %s", f"{done:,}", f"{len(positions):,}")
+                    told = time.monotonic()
+
+
+def _with_layout(engine: Engine, layout: Any) -> Engine:
+    return dataclasses.replace(engine, model=dataclasses.replace(engine.model, layout=layout))
+
+
+def _shapes(sizes: shaping.Sizes, budget: shaping.Budget) -> Sequence[shaping.Shape]:
+    """Lengths are rounded up to three binary digits, so that splits share compiled programs."""
+    step = 2 ** np.maximum(np.frexp(sizes.lengths)[1] - 3, 0)
+    sizes = shaping.Sizes(sizes.groups, sizes.lengths + -sizes.lengths % step)
+    order = np.lexsort((sizes.lengths, sizes.groups))
+    sample = sizes.take(order[np.linspace(0, len(order) - 1, SAMPLE).astype(int)])
+    padding = (sizes.lengths.max() - sizes.lengths).sum()
+    limit = min(MAX_SHAPES, 1 + padding // (SHAPE_COST * budget.tokens * budget.devices))
+    return shaping.choose_shapes([sample], sizes, budget, limit)
+
+
+def _digest(arrays: Iterable[Any]) -> bytes:
+    digest = hashlib.sha256()
+    for array in map(np.ascontiguousarray, arrays):
+        digest.update(f"{array.dtype} {array.shape}".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.digest()[:16]

@@ -1,0 +1,220 @@
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import mmprompt_jax
+from data_pipelines.batching.batches import MicroBatch
+from data_pipelines.batching.memory import MemorySplit
+from data_pipelines.batching.shaping import Shape
+from data_pipelines.dataset import IMAGE_TEXT, Dataset
+from data_pipelines.store.stored import StoredSplit
+from mmprompt_jax.assembly import assemble
+from mmprompt_jax.caching import cuts, outputs
+from mmprompt_jax.config import to_settings
+from mmprompt_jax.models.method import Method
+from mmprompt_jax.models.network import Child
+from mmprompt_jax.models.tokens import Tuning
+from mmprompt_jax.runtime import mesh
+from mmprompt_jax.training.step import weighted_loss
+from tests import harness, tiny
+from tests.models.test_towers import PAIR
+
+HEAD = {"prompt.kind": "none", "backbone.dropout": 0.0}
+LATE = {"backbone.dropout": 0.0, "prompt.first_layer": 1, "prompt.last_layer": 1}
+VILT = {"backbone.name": str(tiny.BACKBONE), "data.image_size": 64}
+gradient = jax.jit(jax.value_and_grad(weighted_loss), static_argnums=3)
+
+
+class ShiftsText(Method):
+    def tune(self, encoder, tokens, context):
+        shift = self.get_variable("params", "shift")
+        moved = Tuning(before=lambda x: x.replace(states=x.states + shift))
+        return {0: moved} if encoder == "text" else {}
+
+
+class ReadsPixels(Method):
+    def fuse(self, tokens, context):
+        if "image" not in context.batch:
+            return tokens
+        level = 1 + context.batch["image"]["patches"].mean((1, 2))[:, None, None] / 100
+        return tokens | {"text": tokens["text"].replace(states=tokens["text"].states * level)}
+
+
+def build(folder, values, method=None):
+    values = {**values, "data.cache_dir": str(folder)}
+    engine, pretrained = harness.build(values)
+    params = assemble.merge(*harness.random_parameters(engine, pretrained))
+    if method:
+        module = engine.model.module.clone(methods=(Child("own", method),))
+        engine = dataclasses.replace(engine, model=dataclasses.replace(engine.model, module=module))
+        params["own"] = {"shift": np.linspace(-1, 1, module.backbone.encoders["text"].width)}
+    splits = {"train": harness.random_split(pretrained)}
+    data = Dataset(engine.model.task, IMAGE_TEXT, splits, "rows", {})
+    params = mesh.place_state(params, engine.mesh)
+    return outputs.FrozenOutputs(to_settings(values), pretrained.fingerprint, data, engine, params)
+
+
+def every_case(split):
+    own = split.index.cases[:, None]
+    return np.nonzero((own == 0) | (own == np.arange(3)))
+
+
+def feed(cache):
+    return cache.feed("train", every_case(cache.dataset.splits["train"]), training=True)
+
+
+def step(cache, engine, split):
+    """The loss and gradients of every example in every case, with a filler row."""
+    positions, cases = every_case(split)
+    length = int(engine.model.layout.sizes(split.index.take(positions), cases).lengths.max())
+    micro = MicroBatch(Shape(0, len(cases) + 1, length + 2), positions, cases, 0.1, (0, 0))
+    ((_, batch),) = engine.load(split, lambda: [micro])
+    return jax.device_get(gradient(*engine.model.split(cache.params), batch, engine))
+
+
+def assert_agrees(cache, fed):
+    plain = step(cache, cache.engine, cache.dataset.splits["train"])
+    harness.assert_close(step(cache, *fed), plain)
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The name of the cut for each entry that is computed."""
+    names, run = [], outputs.FrozenOutputs._run
+
+    def counting(self, cut, *arguments):
+        for entry in run(self, cut, *arguments):
+            names.append(cut.name)
+            yield entry
+
+    monkeypatch.setattr(outputs.FrozenOutputs, "_run", counting)
+    return names
+
+
+@pytest.fixture(scope="module")
+def towers(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("unused"), PAIR | HEAD)
+
+
+def moved(cache, folder):
+    data = dataclasses.replace(cache.settings.data, cache_dir=str(folder))
+    return dataclasses.replace(cache, settings=dataclasses.replace(cache.settings, data=data))
+
+
+@pytest.mark.parametrize(
+    ("values", "method", "names", "unread"),
+    [
+        (VILT | LATE, None, ["joint/1"], 3),
+        (VILT | HEAD, None, ["joint"], 3),
+        (PAIR | LATE, None, ["image/1", "text/1"], 2),
+        (PAIR | HEAD, ShiftsText(), ["image"], 2),
+        (PAIR | HEAD, ReadsPixels(), ["image", "text"], 1),
+    ],
+)
+def test_stored_values_give_the_plain_loss_and_gradients(tmp_path, values, method, names, unread):
+    cache = build(tmp_path, values, method)
+    fed = feed(cache)
+    layout = fed[0].model.layout
+    assert ([cut.name for cut in layout.cuts], layout.unread) == (names, unread)
+    assert_agrees(cache, fed)
+
+
+def test_dropout_is_never_cached_but_scoring_still_is(tmp_path):
+    cache = build(tmp_path, PAIR | {"prompt.kind": "none"})
+    assert feed(cache)[0] is cache.engine
+    assert len(cuts.Trace(cache.engine, cache.params, training=False).cuts(layers=False)) == 2
+
+
+def test_an_encoder_is_known_by_its_weights_rules_and_precision_alone(towers):
+    def folders(cache, **changes):
+        engine = dataclasses.replace(cache.engine, **changes)
+        found = cuts.Trace(engine, cache.params, training=False).cuts(layers=False)
+        return [cache._shelf(cut).folder.name for cut in found]
+
+    image, text = folders(towers)
+    other_text = {"backbone.text": PAIR["backbone.text"].replace("/bert", "/roberta")}
+    other = folders(build(towers.settings.data.cache_dir, PAIR | HEAD | other_text))
+    assert other[0] == image and other[1] != text
+    assert not {image, text} & set(folders(towers, dtype=jax.numpy.bfloat16))
+
+    params = jax.tree.map(lambda x: x, towers.params)
+    params["backbone"]["image"]["embeddings"]["class_token"] += 1e-6
+    changed = folders(dataclasses.replace(towers, params=params, backbone_fingerprint="other"))
+    assert changed[0] != image and changed[1] == text
+
+    module = towers.engine.model.module
+    first, second = module.backbone.towers
+    maximum = Child("text", first.module.clone(pooling="max")), second
+    module = module.clone(backbone=module.backbone.clone(towers=maximum))
+    pooled = folders(towers, model=dataclasses.replace(towers.engine.model, module=module))
+    assert pooled[0] == image and pooled[1] != text
+
+
+def test_another_dataset_computes_only_its_new_content(towers, tmp_path, computed):
+    feed(cache := moved(towers, tmp_path))
+    assert computed == ["image"] * 4 + ["text"] * 4
+    old = cache.dataset.splits["train"].examples
+    rows = [old[0] | {"image": old[3]["image"]}, old[1], {"image": 255 - old[1]["image"]}, old[2]]
+    splits = {"train": MemorySplit.of(rows, IMAGE_TEXT, np.array([0, 1, 2, 0]))}
+    data = dataclasses.replace(cache.dataset, splits=splits, fingerprint="others")
+    other = dataclasses.replace(cache, dataset=data)
+    assert_agrees(other, feed(other))
+    assert computed[8:] == ["image"]
+
+
+def test_an_interrupted_pass_resumes_and_damage_is_mended(towers, tmp_path, computed, monkeypatch):
+    cache, run = moved(towers, tmp_path), outputs.FrozenOutputs._run
+
+    def interrupted(*arguments):
+        yield from (entry for _, entry in zip(range(3), run(*arguments), strict=False))
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(outputs.FrozenOutputs, "_run", interrupted)
+        feed(cache)
+    feed(cache)
+    assert computed == ["image"] * 4 + ["text"] * 4
+    for path in tmp_path.glob("outputs/output-*/*.entries"):
+        data = bytearray(path.read_bytes())
+        data[-3] ^= 64  # In the last entry's last value.
+        path.write_bytes(data)
+    assert_agrees(cache, feed(cache))
+    assert computed[8:] == ["image", "image", "text"]
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(towers, tmp_path):
+    (tmp_path / "outputs").write_text("A file is in the folder's way.")
+    assert_agrees(towers, feed(moved(towers, tmp_path)))
+    layers = build(tmp_path, PAIR | LATE)
+    assert feed(layers)[0] is layers.engine
+
+
+def test_layers_over_the_budget_run_every_time(tmp_path, computed):
+    cache = build(tmp_path, PAIR | LATE | {"runtime.layer_cache_gb": 1e-7})
+    assert feed(cache)[0] is cache.engine and not computed
+
+
+def test_a_run_is_the_plain_one_and_the_next_seed_reads_no_example(
+    table, tmp_path, monkeypatch, computed
+):
+    def train(name, **changes):
+        changes |= PAIR | HEAD | {"data.image_size": 12}
+        config = tiny.config(table, data__cache_dir=str(tmp_path / "cache"), **changes)
+        results = mmprompt_jax.train(config, tmp_path / name)
+        return results["test"], json.loads((tmp_path / name / "history.json").read_text())
+
+    plain_scores, plain = train("plain", runtime__cache_outputs=False)
+    assert not computed
+    scores, cached = train("cached")
+    np.testing.assert_allclose(cached["losses"], plain["losses"], rtol=1e-4)
+    assert (scores, cached["validations"][-1]["scores"]) == (
+        plain_scores,
+        plain["validations"][-1]["scores"],
+    )
+    count = len(computed)
+    monkeypatch.delattr(StoredSplit, "read")
+    train("next", seed=1)
+    assert len(computed) == count > 0
