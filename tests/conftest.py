@@ -16,6 +16,7 @@ os.environ.update(
     EPATH_USE_TF="false",
     # The models are tiny, so compiling takes far longer than running.
     JAX_DISABLE_MOST_OPTIMIZATIONS="1",
+    XLA_FLAGS="--xla_cpu_use_fusion_emitters=false",  # The older emitters take half the time.
 )
 # Workers and launched commands inherit this, and so share prepared data and compiled steps.
 if "MMPROMPT_TEST_CACHE" not in os.environ:

@@ -19,7 +19,7 @@ def test_two_hosts_train_one_model_in_a_workdir_with_spaces_and_quotes(world, ta
 
     world.cluster("create", "pod", "--tpu=v6e-16", "--project=p", "--zone=z", "--yes")
     options = [f"--python={sys.executable}", f"--coordinator=127.0.0.1:{port}"]
-    options += ["--env=MMPROMPT_CACHE", "--env=JAX_DISABLE_MOST_OPTIMIZATIONS"]
+    options += ["--env=MMPROMPT_CACHE", "--env=JAX_DISABLE_MOST_OPTIMIZATIONS", "--env=XLA_FLAGS"]
     options += ["--env=JAX_NUM_CPU_DEVICES=2", f"--env=PYTHONPATH={tiny.ROOT}/tests/on_hosts"]
     world.cluster("start", "pod", *options, "--", "train", f"--workdir={workdir}", *flags)
     output = world.cluster("wait", "pod", "--interval=1.5")
