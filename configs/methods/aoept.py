@@ -1,6 +1,6 @@
 """AOEPT on ViLT with its authors' settings, for MM-IMDb: --config.data.path=FOLDER.
 
-`sweep` runs the three missing types, and takes the authors' settings for any other data.name.
+`sweep` runs the three missing types, and takes the authors' settings for each data.name.
 """
 
 from ml_collections import ConfigDict
@@ -10,8 +10,10 @@ from mmprompt_jax.experiments import Add, Layout
 from mmprompt_jax.experiments.paper_grids import MISSING_TYPES
 
 LAYOUT = Layout("AOEPT")
-BY_DATASET = {
-    name: {"aoept.length": 16, "data.max_text_length": 40} for name in ("food101", "hateful_memes")
+BY_DATASET: dict[str, dict] = {
+    "mmimdb": {"data.plots": "longest"},  # The authors take each film's first.
+    "food101": {"aoept.length": 16, "data.max_text_length": 40},
+    "hateful_memes": {"aoept.length": 16, "data.max_text_length": 40},
 }
 
 
@@ -19,7 +21,6 @@ def get_config() -> ConfigDict:
     config = load_config("mmimdb")
     config.backbone.dropout = 0.0
     config.data.max_text_length = 77
-    config.data.plots = "longest"  # The authors take each film's first.
 
     config.prompt.kind = "none"
     config.aoept.enabled = True

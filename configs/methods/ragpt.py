@@ -10,13 +10,13 @@ from mmprompt_jax.experiments import Add, Layout
 from mmprompt_jax.experiments.paper_grids import MISSING_TYPES
 
 LAYOUT = Layout("RAGPT")
+BY_DATASET = {"mmimdb": {"data.plots": "longest"}}  # The authors take each film's outline.
 
 
 def get_config() -> ConfigDict:
     config = load_config("mmimdb")
     config.backbone.dropout = 0.0
     config.data.max_text_length = 128
-    config.data.plots = "longest"  # The authors take each film's outline.
 
     config.prompt.kind = "none"
     config.ragpt.enabled = True
@@ -31,4 +31,4 @@ def get_config() -> ConfigDict:
 
 def sweep(config: ConfigDict, add: Add) -> None:
     for missing_type in MISSING_TYPES:
-        add({"missing.type": missing_type})
+        add({"missing.type": missing_type}, BY_DATASET.get(config.data.name, {}))

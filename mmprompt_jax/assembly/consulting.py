@@ -92,7 +92,8 @@ def run_tower(tower: Tower, kind: str, weights: Params, arrays: Arrays) -> Float
     task: Any = None
     encoders: Any = {kind: tower.layers}
     context = Context(Problem(task, (kind,), encoders), {kind: arrays})
-    return tower.apply({"params": weights}, kind, context).mean()
+    tokens: Any = tower.apply({"params": weights}, kind, context)
+    return tokens.mean()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +119,9 @@ class Consulting:
         for x in self.within.modalities:
             values = [row.get(x.name) for row in rows]
             if isinstance(x, Text):  # Prepared data has only the backbone's tokens.
-                texts = [None if ids is None else x.tokenizer.decode(ids) for ids in values]
+                texts = [
+                    None if ids is None else x.tokenizer.decode(ids.tolist()) for ids in values
+                ]
                 outputs[x.name] = self.second.encode("text", texts)
             elif isinstance(x, Picture):
                 outputs[x.name] = self.second.encode("image", values)

@@ -48,7 +48,7 @@ class Method(nn.Module):
         return ""
 
     @property
-    def memory(self) -> PyTree | None:
+    def memory(self) -> PyTree:
         """What `remember` returned; None while the first parameters are being made."""
         return self.get_variable("params", MEMORY)
 

@@ -267,6 +267,14 @@ def test_the_cosine_schedule():
     assert rates == pytest.approx([0, 0.5, 1, (1 + 0.5**0.5) / 2, 0.5, 0], abs=1e-6)
 
 
+@pytest.mark.parametrize("name", ["dcp", "mora", "aoept", "ragpt"])
+def test_a_methods_config_suits_any_dataset(name):
+    for dataset in "mmimdb", "food101", "hateful_memes", "table":
+        for cell in grid.expand(f"methods/{name}", {"data.name": dataset}).cells:
+            cell.settings.data.refuse_unused()
+            assert [x.lower() for x in sections.titles(cell.settings)] == [name]
+
+
 def test_the_comparison_has_every_method_that_suits_a_backbone_under_one_protocol():
     def titles(overrides):
         cells = [cell.settings for cell in grid.expand("methods/compare", overrides).cells]

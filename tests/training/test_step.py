@@ -16,16 +16,17 @@ def test_the_schedule_rises_for_a_tenth_and_falls_to_zero():
     assert schedule(1.0, 0.1, 5)(0) == 1  # Too few steps for any warm-up.
 
 
-def test_updates_match_adamw_written_out(table):
+@pytest.mark.parametrize("decay_biases", [False, True])
+def test_updates_match_adamw_written_out(decay_biases, table):
     engine, _ = harness.build(tiny.overrides(table))
-    settings = OptimizerSettings(head=GroupSettings(1e-3, 0.5), warmup=0)
+    settings = OptimizerSettings(head=GroupSettings(1e-3, 0.5), warmup=0, decay_biases=decay_biases)
     optimizer = make_optimizer(engine.model, settings, steps=4)
     # By path: the rate and the decay.
     expected_of = {
         ("backbone", "encoder", "kernel"): (0, 0),
         ("prompts", "joint"): (1e-2, 0.02),
         ("head", "norm", "scale"): (1e-3, 0.5),
-        ("head", "norm", "bias"): (1e-3, 0),
+        ("head", "norm", "bias"): (1e-3, 0.5 * decay_biases),
     }
     one = np.ones((), np.float32)
     params = {
