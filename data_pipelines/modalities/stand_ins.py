@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 from jaxtyping import Int
@@ -12,6 +13,8 @@ from data_pipelines.modalities.text import Text
 
 
 class TextOrEmpty(Text):
+    stand_in: ClassVar[str] = "empty text"  # No example has it: `collate` makes it.
+
     @property
     def empty(self) -> Int[np.ndarray, "T"]:
         return np.array(self.tokenizer.encode("").ids or [0])
@@ -25,6 +28,8 @@ class TextOrEmpty(Text):
 
 
 class PictureOrWhite(Picture):
+    stand_in: ClassVar[str] = "white image"
+
     def collate(self, arrays: Sequence[np.ndarray | None], length: int) -> Arrays:
         white = np.full((self.rule.size, self.rule.size, 3), 255, np.uint8)
         return super().collate([white if x is None else x for x in arrays], length)

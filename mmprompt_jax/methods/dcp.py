@@ -67,7 +67,7 @@ class Dcp(Method):
         narrowest = min(spec.width for spec in problem.encoders.values())
         # Both towers' inputs can be absent only beside a third modality.
         first_has, second_has = map(context.has, problem.encoders)
-        case, cases = ~first_has + 2 * ~second_has, min(problem.cases, 4)
+        case, cases = ~first_has + 2 * ~second_has, 3 + (len(problem.modalities) > 2)
         common = self.param("common", normal, (cases, self.length, narrowest))
         common = _Mlp(self.reduction, width, name=f"{encoder}_common")(common)
         probes = self.param(f"{encoder}_probes", normal, common.shape)

@@ -13,11 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
+from flax import traverse_util
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
 from data_pipelines.batching.collate import Layout
 from data_pipelines.errors import UserError
+from data_pipelines.inputs import Input
 from data_pipelines.modalities.stand_ins import with_stand_in
 from mmprompt_jax.config.settings import Amount, Count, Range, Settings
 from mmprompt_jax.methods.prompts import layer_count
@@ -26,6 +28,7 @@ from mmprompt_jax.models.encoder import EncoderSpec
 from mmprompt_jax.models.method import Method, Path
 from mmprompt_jax.models.mode import Mode
 from mmprompt_jax.models.tokens import Tokens, Tuning
+from mmprompt_jax.models.towers import tower_name
 
 Kernel = Float[Array, "inputs outputs"]
 MAGNITUDES = ("shared_magnitude", "own_magnitude")
@@ -65,9 +68,21 @@ class Mora(Method):
 
     def prepare(self, params: dict[str, Any], setup: Any) -> dict[str, Any]:
         """Both magnitudes start as the norms of the pretrained matrix."""
-        norms = setup.observe(_Norms(self.projections, self.layers), np.zeros(1, int))
-        start = {tower: np.array(x)[:, :, 0] for tower, x in norms.items()}
-        return params | {f"{tower}_{x}": start[tower] for tower in start for x in MAGNITUDES}
+        towers, weights = setup.module.backbone, setup.pretrained.weights
+        flat = traverse_util.flatten_dict(weights) | traverse_util.flatten_dict(setup.unprepared)
+
+        def norms(own: Input, layer: int, name: str) -> Float[np.ndarray, "inputs"]:
+            ends = "backbone", tower_name(own), f"layer_{layer}", name, "kernel"
+            kernels = [x for path, x in flat.items() if (*path[:2], *path[-3:]) == ends]
+            if len(kernels) != 1:
+                raise UserError(f"MoRA needs the tower of {own.name} to have one `Encoder`.")
+            return np.linalg.norm(kernels[0], axis=1)
+
+        for own in (x for x in towers.inputs if x.name in towers.encoders):
+            layers = _last_layers(self.layers, own.name, towers.encoders)
+            start = [[norms(own, n, x) for x in self.projections.split("+")] for n in layers]
+            params = params | {f"{own.name}_{x}": np.array(start) for x in MAGNITUDES}
+        return params
 
     @nn.compact
     def tune(self, encoder: str, tokens: Tokens, context: Context) -> dict[int, Tuning]:
@@ -101,29 +116,6 @@ class Mora(Method):
         """The towers' outputs keep their own scale, and a stand-in's counts like any other."""
         towers = context.problem.encoders
         return tokens | {name: Tokens.of(context.unscaled[name][:, None]) for name in towers}
-
-
-class _Norms(Method):
-    """Notes the norm of each input's weights in the matrices that MoRA adapts."""
-
-    projections: str
-    layers: int | None
-
-    def tune(self, encoder: str, tokens: Tokens, context: Context) -> dict[int, Tuning]:
-        layers = _last_layers(self.layers, encoder, context.problem.encoders)
-        names = self.projections.split("+")
-        seen: list[list[Any]] = [[None] * len(names) for _ in layers]
-        context.shared.setdefault("seen", {})[encoder] = seen
-
-        def note(n: int, j: int, x: Array, kernel: Kernel, places: Array) -> tuple[Array, Kernel]:
-            norms = jnp.linalg.norm(kernel.astype(jnp.float32), axis=1)
-            seen[n][j] = jnp.broadcast_to(norms, (len(x), len(norms)))
-            return x, kernel
-
-        return {
-            layer: Tuning(operands={x: functools.partial(note, n, j) for j, x in enumerate(names)})
-            for n, layer in enumerate(layers)
-        }
 
 
 def _last_layers(wanted: int | None, encoder: str, specs: Mapping[str, EncoderSpec]) -> range:

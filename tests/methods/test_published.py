@@ -16,6 +16,7 @@ from data_pipelines.dataset import IMAGE_TEXT, Row, Task
 from mmprompt_jax import UserError
 from mmprompt_jax.assembly import assemble, consulting
 from mmprompt_jax.config import sections
+from mmprompt_jax.evaluation.forward import Scorer
 from mmprompt_jax.experiments import grid
 from mmprompt_jax.methods.aoept import Aoept, k_means
 from mmprompt_jax.methods.ragpt import Ragpt
@@ -90,14 +91,29 @@ def test_they_train_resume_and_predict_without_the_data(methods, changes, table,
 
 
 def test_mora_starts_from_the_norms_and_dcp_from_equal_links(table):
-    setup = mmprompt_jax.Setup(config_of(table, "dcp", "mora", **PAIR, **{"dcp.layers": 2}))
+    changes = {"data.inputs": "words=text:text,photo=image:image", "dcp.layers": 2}
+    setup = mmprompt_jax.Setup(config_of(table, "dcp", "mora", **PAIR, **changes))
+    shapes = jax.eval_shape(setup.engine.model.initialise, jax.random.key(0))
+    setup.unprepared = jax.tree.map(
+        lambda x: rng.random(x.shape), setup.engine.model.split(shapes)[0]
+    )
     mora, dcp = setup.trainable["mora"], setup.trainable["dcp"]
-    for tower in IMAGE_TEXT:
+    for own, tower in ("words", "text"), ("photo", "image"):
         last = setup.pretrained.weights["backbone"][tower]["encoder"]["layer_1"]
         norms = [[np.linalg.norm(last[name]["kernel"], axis=1) for name in ("query", "key")]]
         for name in "shared_magnitude", "own_magnitude":
-            np.testing.assert_allclose(mora[f"{tower}_{name}"], norms, rtol=1e-5)
-        harness.assert_close(dcp[f"{tower}_chain_1"], dcp[f"{tower}_chain_0"], tolerance=0)
+            np.testing.assert_allclose(mora[f"{own}_{name}"], norms, rtol=1e-5)
+        harness.assert_close(dcp[f"{own}_chain_1"], dcp[f"{own}_chain_0"], tolerance=0)
+
+
+def test_the_cache_of_frozen_outputs_leaves_mora_its_stand_ins(table):
+    setup = mmprompt_jax.Setup(config_of(table, "mora", **PAIR, **{"backbone.dropout": 0.0}))
+    params = assemble.merge(*harness.random_parameters(setup.engine, setup.pretrained))
+    cases, plain = setup.cases("val", 0), (setup.engine, setup.dataset.splits["val"])
+    params = setup.engine.place_frozen(params)
+    fed = setup.outputs(params).feed("val", (np.arange(len(cases)), cases))
+    logits = [Scorer.for_splits(x, [split]).run(params, split, cases) for x, split in (fed, plain)]
+    harness.assert_close(*logits)
 
 
 def logits_of(engine, params, split, length, positions=range(6), **changes):
