@@ -1,4 +1,4 @@
-"""UPMC Food-101 as in the paper: --config.data.path=FOLDER. See docs/datasets.md."""
+"""UPMC Food-101 as in the paper: --config.data.path=FOLDER. See docs/reproduce.md."""
 
 from ml_collections import ConfigDict
 

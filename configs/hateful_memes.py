@@ -1,4 +1,4 @@
-"""Hateful Memes as in the paper: --config.data.path=FOLDER. See docs/datasets.md."""
+"""Hateful Memes as in the paper: --config.data.path=FOLDER. See docs/reproduce.md."""
 
 from ml_collections import ConfigDict
 

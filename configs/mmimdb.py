@@ -1,4 +1,4 @@
-"""MM-IMDb as in the paper: --config.data.path=FOLDER. See docs/datasets.md."""
+"""MM-IMDb as in the paper: --config.data.path=FOLDER. See docs/reproduce.md."""
 
 from ml_collections import ConfigDict
 
