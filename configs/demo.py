@@ -18,11 +18,11 @@ def get_config() -> ConfigDict:
     config.backbone.dropout = 0.0
 
     config.prompt.kind = "attention"
-    # These two gave a lower validation loss than the paper's start values at a rate of 1e-3.
+    # The start values and the head's rate are chosen by validation loss.
     config.prompt.start = "normal"
     config.optimizer.head.learning_rate = 4e-4
     config.train.epochs = 3
     config.train.batch_size = 32
     config.train.validations_per_epoch = 1
-    config.runtime.max_shapes = 3  # So short a run would not earn back the compiling of more.
+    config.runtime.max_shapes = 3  # More would cost a short run more time than they save.
     return config

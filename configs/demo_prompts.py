@@ -1,4 +1,4 @@
-"""The demo with each kind of prompt. With --seeds=0,1,2 it gives the figure in the README."""
+"""The demo with each kind of prompt. With --seeds=0,1,2 it draws docs/results.md's figure."""
 
 from ml_collections import ConfigDict
 

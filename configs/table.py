@@ -1,6 +1,6 @@
 """Your own images and texts: --config.data.path=FOLDER. See docs/own-data.md.
 
-These are the paper's prompts on ViLT. For several labels to an example, see recipes/best.py.
+These are the paper's prompts on ViLT. The configs in recipes/ use towers that suit a laptop.
 """
 
 from ml_collections import ConfigDict
@@ -12,8 +12,8 @@ def get_config() -> ConfigDict:
     config = default_config()
     config.data.name = "table"
 
-    # Nothing is hidden for good. Complete training examples draw a new case in every epoch,
-    # so that the prompts of all three cases are trained.
+    # No input is hidden throughout. Instead, complete training examples draw a new case in
+    # every epoch, so that every case is trained.
     for split in ("train", "val", "test"):
         config.missing[split].rate = 0.0
     config.missing.resample = True
