@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from mmprompt_jax.models.method import Method
     from mmprompt_jax.models.tokens import Tokens, Tuning
     from mmprompt_jax.models.towers import Tower
-    from mmprompt_jax.prediction.predictor import load
+    from mmprompt_jax.prediction.opening import load
     from mmprompt_jax.reporting.report import report
     from mmprompt_jax.training.job import train
     from mmprompt_jax.training.setup import Setup
@@ -63,7 +63,7 @@ _HOMES = {
     "Tower": ".models.towers",
     "Tuning": ".models.tokens",
     "evaluate": ".evaluation.evaluate",
-    "load": ".prediction.predictor",
+    "load": ".prediction.opening",
     "report": ".reporting.report",
     "sweep": ".experiments.runner",
     "train": ".training.job",

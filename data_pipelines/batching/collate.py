@@ -40,6 +40,10 @@ class Layout:
             lengths = np.maximum(lengths, x.lengths(np.where(is_absent[:, None], other, own)))
         return Sizes(cases & self.skipped, lengths)
 
+    def longest(self, group: int) -> int:
+        """Returns the greatest length that an example of this group can have."""
+        return max(x.longest for _, x in self._used(group))
+
     def row_tokens(self, group: int, length: int) -> int:
         """Returns the tokens that one row computes, averaged over the layers."""
         each = (x.tokens(length) + self.added_tokens[bit] for bit, x in self._used(group))

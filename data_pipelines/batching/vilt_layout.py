@@ -26,6 +26,9 @@ class ViltLayout(Layout):
         patches = self._grids(index.sizes["image"], (cases & MISSING_IMAGE) > 0).prod(-1)
         return Sizes(np.zeros_like(cases), text + patches + (patches > 0))
 
+    def longest(self, group: int) -> int:
+        return self.max_text_length + 1 + self.image_rule.max_patches
+
     def row_tokens(self, group: int, length: int) -> int:
         return length + sum(self.added_tokens)
 

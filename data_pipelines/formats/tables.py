@@ -13,16 +13,17 @@ import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import python_calamine
 from etils import epath
 
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _DELIMITED = (".csv", ".tsv", ".tab", ".txt")
 _JSON = (".jsonl", ".ndjson", ".json")
@@ -270,7 +271,12 @@ def _json_record(where: str, content: Any) -> Record:
 @contextlib.contextmanager
 def _open_columnar(
     path: epath.Path, columns: Collection[str] = ()
-) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
+) -> Iterator[tuple["pa.Schema", Iterator["pa.RecordBatch"]]]:
+    try:  # It is large, so an export's list of packages leaves it out.
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+    except ImportError:
+        raise UserError(f"Reading {path} needs: pip install pyarrow") from None
     is_parquet = path.suffix.lower() == ".parquet"
     # An Arrow file may be one batch of gigabytes, which only a memory map can read piecemeal.
     mapped = files.is_local(path) and not is_parquet
@@ -316,7 +322,7 @@ def columnar_records(path: epath.Path, columns: Collection[str] = ()) -> Iterato
                     yield Record(where, cells)
 
 
-def _hugging_face_classes(schema: pa.Schema) -> dict[str, dict[Any, str]]:
+def _hugging_face_classes(schema: "pa.Schema") -> dict[str, dict[Any, str]]:
     """Hugging Face datasets store a label as a number (-1 for none) and its names in the schema."""
     metadata = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     classes = {}

@@ -31,6 +31,10 @@ class Audio(Media):
     def lengths(self, sizes: Int[np.ndarray, "N 2"]) -> Int[np.ndarray, "N"]:
         return -(-sizes[:, 0] // _SAMPLES_PER_TOKEN)
 
+    @property
+    def longest(self) -> int:
+        return (MAX_SECONDS + 1) * RATE // _SAMPLES_PER_TOKEN
+
     def tokens(self, length: int) -> int:
         return length + -length % _WINDOW_TOKENS if length > _WINDOW_TOKENS else max(length, 1)
 

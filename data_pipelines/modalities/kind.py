@@ -105,6 +105,11 @@ class Modality:
         """Given `Index.sizes`, returns the tokens of each example, or zeros if that is fixed."""
         return np.zeros(len(sizes), np.int32)
 
+    @property
+    def longest(self) -> int:
+        """The most that `lengths` can give."""
+        return 0
+
     def tokens(self, length: int) -> int:
         """Returns how many its encoder computes for a row of a micro-batch of this length."""
         return 0

@@ -71,6 +71,10 @@ class Text(Modality):
     def lengths(self, sizes: Int[np.ndarray, "N 2"]) -> Int[np.ndarray, "N"]:
         return sizes[:, 0] * (not self.is_filled)
 
+    @property
+    def longest(self) -> int:
+        return self.limit * (not self.is_filled)
+
     def tokens(self, length: int) -> int:
         return self.limit if self.is_filled else max(1, min(length, self.limit))
 

@@ -1,10 +1,10 @@
 """Each command's arguments and what it calls. Imports are local, so that `--help` is quick."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from mmprompt_jax.cli import cache_command, cluster_commands
+from mmprompt_jax.cli import cache_command, cluster_commands, serving_commands
 from mmprompt_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -63,6 +63,11 @@ def add_all(commands: Any) -> None:
     parser.add_argument("--output", help="the CSV file to write")
     parser.add_argument("--split", help="only the rows whose split column says this")
 
+    exporting, serving = add(export, "export", _LOCATIONS), add(serve, "serve", _LOCATIONS)
+    add_workdir(exporting)
+    add_workdir(serving)
+    serving_commands.add_arguments(exporting, serving)
+
     add_config(add(prepare, "prepare", _OVERRIDES))
 
     parser = add(import_, "import")
@@ -106,25 +111,6 @@ def _print_scores(results: dict[str, Any], split: str) -> None:
         print(scoring.table(results, split))
 
 
-def _check_output(
-    args: Args,
-    overrides: dict[str, Any],
-    table: str | None = None,
-    given: Sequence[str | None] = (),
-    features: str | None = None,
-) -> None:
-    from mmprompt_jax.cli import output
-    from mmprompt_jax.prediction.prediction_table import input_files
-    from mmprompt_jax.runs import trained
-    from mmprompt_jax.runs.folder import RunFolder
-
-    if args.output:
-        folder = RunFolder(args.workdir)
-        manifest = trained.read_manifest(folder, overrides, args.trust_code)
-        inputs = input_files(manifest, table, given, features)
-        output.check(args.output, folder, manifest.settings, inputs)
-
-
 def train(args: Args) -> None:
     """Train a model and test its best checkpoint. Run again, it resumes."""
     settings = _settings(args)
@@ -140,12 +126,17 @@ def evaluate(args: Args) -> None:
         if text is not None:
             args.overrides["config"][f"missing.{args.split}.{key}"] = text
     overrides = parse_overrides(args)
+    from mmprompt_jax.cli import output
     from mmprompt_jax.evaluation import evaluate as evaluation
     from mmprompt_jax.evaluation import robustness
+    from mmprompt_jax.runs import trained
     from mmprompt_jax.runs.folder import RunFolder
     from mmprompt_jax.runtime import processes
 
-    _check_output(args, overrides)
+    if args.output:
+        folder = RunFolder(args.workdir)
+        manifest = trained.read_manifest(folder, overrides, args.trust_code)
+        output.check(args.output, folder, manifest.settings, ())
     results = evaluation.evaluate(
         args.workdir,
         args.split,
@@ -158,8 +149,8 @@ def evaluate(args: Args) -> None:
     if args.curve and processes.is_leader():
         print(f"\n{robustness.table(results['curves'][args.split], results['metric'])}")
     if args.output and processes.is_leader():
-        output = RunFolder(args.output).path
-        RunFolder(output.parent).write_json(output.name, results)
+        target = RunFolder(args.output).path
+        RunFolder(target.parent).write_json(target.name, results)
 
 
 def predict(args: Args) -> None:
@@ -174,10 +165,17 @@ def predict(args: Args) -> None:
     if args.input and not args.output:
         raise UserError("Say where the predictions go, with --output=CSV.")
     overrides = parse_overrides(args)
-    from mmprompt_jax.prediction import prediction_table, predictor
+    from mmprompt_jax.cli import output
+    from mmprompt_jax.prediction import opening, prediction_table
+    from mmprompt_jax.runs.folder import RunFolder
 
-    _check_output(args, overrides, args.input, [args.image, *cells.values()], args.features)
-    model = predictor.load(args.workdir, overrides, args.trust_code)
+    if args.output:
+        output.check_place(args.output)  # Before the wait for the model.
+    model = opening.load(args.workdir, overrides, args.trust_code)
+    if args.output:
+        given = [args.image, *cells.values()]
+        inputs = prediction_table.input_files(model.description, args.input, given, args.features)
+        output.check(args.output, RunFolder(args.workdir), model.settings, inputs)
     if args.input:
         prediction_table.predict_table(model, args.input, args.output, args.split, args.features)
     else:
@@ -186,6 +184,16 @@ def predict(args: Args) -> None:
                 model, args.image, args.text, args.output, args.features, args.choice, cells
             )
         )
+
+
+def export(args: Args) -> None:
+    """Write a folder that predicts by itself, and that predict and serve take for a run."""
+    serving_commands.export(args, parse_overrides(args))
+
+
+def serve(args: Args) -> None:
+    """Answer predictions over HTTP, with a page to try the model on."""
+    serving_commands.serve(args, parse_overrides(args))
 
 
 def prepare(args: Args) -> None:

@@ -13,6 +13,7 @@ from data_pipelines.store import prepare
 from mmprompt_jax.config import Settings, schema
 from mmprompt_jax.experiments.plan import FAILURE
 from mmprompt_jax.experiments.sweep_file import SWEEP
+from mmprompt_jax.prediction import export_format
 from mmprompt_jax.runs import folder as run_files
 from mmprompt_jax.runs.folder import RunFolder
 from mmprompt_jax.runs.lock import LOCK
@@ -21,29 +22,40 @@ _OF_A_RUN = (*run_files.OWN_FILES, *run_files.REPORT_FILES, FAILURE, SWEEP, LOCK
 _OUR_OUTPUTS = b"id,case,prediction", b'{\n  "format_version"'
 
 
-def check(
-    output: str, folder: RunFolder, settings: Settings, inputs: Iterable[files.Location]
-) -> None:
-    """`inputs` are the files and folders that the command reads, besides the run and its data."""
+def check_place(output: str) -> list[epath.Path]:
+    """Refuses a place within a run's or an export's files. Returns it, and the folders above."""
     target = files.resolve(output)
     places = [x for path in (target, _real(target)) for x in (path, *path.parents)]
     for place in places:
         if place.name in _OF_A_RUN and _holds_runs(place.parent):
             raise UserError(f"--output would overwrite {place}, which belongs to a run.")
+        if place.name in export_format.names_in(place.parent):
+            raise UserError(f"--output would overwrite {place}, which belongs to an export.")
+    return places
+
+
+def check(
+    output: str, folder: RunFolder, settings: Settings | None, inputs: Iterable[files.Location]
+) -> None:
+    """`inputs` are the files and folders that the command reads, besides the run and its data."""
+    target, places = files.resolve(output), check_place(output)
     if not target.exists():
         return
     spreadsheet.check_replaceable(target)
-    values, taken = schema.values_of(settings), set(map(_identity, places))
-    own = [folder.path / name for name in _OF_A_RUN]  # Any of them may be a link.
-    own += [values[key] for key in run_files.PATH_KEYS if values[key] and key != "data.path"]
+    taken = set(map(_identity, places))
+    # Any of them may be a link.
+    own = [folder.path / name for name in (*_OF_A_RUN, *export_format.names_in(folder.path))]
     with files.reading(target), target.open("rb") as file:
         is_ours = file.read(100).startswith(_OUR_OUTPUTS)
-    for path in itertools.chain(own, inputs, _data_files(settings, of_rows=not is_ours)):
+    named = _named_files(settings, of_rows=not is_ours) if settings else ()
+    for path in itertools.chain(own, inputs, named):
         if (identity := _identity(path)) and identity in taken:
             raise UserError(f"--output would overwrite an input, {path}. Choose another name.")
 
 
-def _data_files(settings: Settings, of_rows: bool) -> Iterator[files.Location]:
+def _named_files(settings: Settings, of_rows: bool) -> Iterator[files.Location]:
+    values = schema.values_of(settings)
+    yield from (values[key] for key in run_files.PATH_KEYS if values[key] and key != "data.path")
     with contextlib.suppress(UserError):  # Predicting needs no training data.
         source = prepare.open_source(settings.data)
         yield from source.files

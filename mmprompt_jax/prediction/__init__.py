@@ -1,1 +1,1 @@
-"""Predictions from a trained run."""
+"""Predictions from a trained run or from its export."""

@@ -13,8 +13,8 @@ from data_pipelines.formats.spreadsheet import write_csv
 from data_pipelines.modalities import feature_files
 from data_pipelines.reading import files_named, open_inputs, read_cells, read_inputs
 from data_pipelines.sources.table_rows import RowTable
+from mmprompt_jax.prediction.description import Description
 from mmprompt_jax.prediction.predictor import CHUNK, Predictions, Predictor
-from mmprompt_jax.runs.folder import Manifest
 
 logger = logging.getLogger(__name__)
 
@@ -30,29 +30,28 @@ def predict_table(
     features: str | None = None,
 ) -> None:
     """Writes one row for each row of the table, in order."""
-    manifest = predictor.run.manifest
-    opened = _open(manifest, table, features)
-    inputs = read_inputs(opened, manifest.settings.data, predictor.preprocessor, split)
+    opened = _open(predictor.description, table, features)
+    inputs = read_inputs(opened, predictor.description.data, predictor.preprocessor, split)
     write_csv(output, _header(predictor), _stream(predictor, inputs))
 
 
 def input_files(
-    manifest: Manifest, table: str | None, given: Sequence[str | None], features: str | None
+    model: Description, table: str | None, given: Sequence[str | None], features: str | None
 ) -> Iterator[str]:
     """Yields the files and folders that a prediction is given, or that its table names."""
     yield from filter(None, [table, *given])
-    yield from map(str, _given(manifest, features).values())
+    yield from map(str, _given(model, features).values())
     if table:
-        yield from files_named(_open(manifest, table, features))
+        yield from files_named(_open(model, table, features))
 
 
-def _open(manifest: Manifest, table: str, features: str | None) -> RowTable:
-    data, choices = manifest.settings.data, manifest.task.choices
-    return open_inputs(table, data, manifest.features, choices, features)
+def _open(model: Description, table: str, features: str | None) -> RowTable:
+    data, choices = model.data, model.task.choices
+    return open_inputs(table, data, model.features, choices, features)
 
 
-def _given(manifest: Manifest, features: str | None) -> dict[str, epath.Path]:
-    return feature_files.given_paths(features or "", [spec.name for spec in manifest.features])
+def _given(model: Description, features: str | None) -> dict[str, epath.Path]:
+    return feature_files.given_paths(features or "", [spec.name for spec in model.features])
 
 
 def predict_one(
@@ -65,9 +64,9 @@ def predict_one(
     cells: Mapping[str, str] | None = None,
 ) -> str:
     """Returns the prediction and the likeliest classes as text."""
-    paths = _given(predictor.run.manifest, features)
+    paths = _given(predictor.description, features)
     arrays = {name: [feature_files.read_array(path)] for name, path in paths.items()}
-    inputs = read_cells(cells or {}, predictor.run.manifest.settings.data)
+    inputs = read_cells(cells or {}, predictor.description.data)
     predictions = predictor.predict(
         image, text, arrays, [choices] if choices else None, inputs={x: [inputs[x]] for x in inputs}
     )
@@ -85,7 +84,7 @@ def _header(predictor: Predictor) -> list[str]:
 
 
 def _rows(predictor: Predictor, predictions: Predictions) -> Iterator[list]:
-    separator = predictor.run.manifest.settings.data.label_separator
+    separator = predictor.description.data.label_separator
     columns = predictions.cases, predictions.labels, predictions.probabilities.tolist()
     for case, label, probabilities in zip(*columns, strict=True):
         shown = separator.join(label) if isinstance(label, list) else label

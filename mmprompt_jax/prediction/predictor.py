@@ -1,18 +1,18 @@
-"""Predictions from a trained run, without TensorFlow or the training data."""
+"""From inputs to predictions, the same for a run and for an export. Needs no Flax."""
 
 import dataclasses
 import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
-import jax
 import numpy as np
-from etils import epath
-from jaxtyping import Float
+from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
-from data_pipelines import missing
+from data_pipelines import missing, parallel
+from data_pipelines.batching import shaping
+from data_pipelines.batching.collate import Batch
 from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.shaping import Budget, Shape, Sizes
 from data_pipelines.dataset import Example, Row
@@ -21,18 +21,16 @@ from data_pipelines.formats import tables
 from data_pipelines.formats.cells import text_in
 from data_pipelines.modalities.images import ImageSource
 from data_pipelines.modalities.kind import Modality
-from mmprompt_jax.assembly.resources import Resources
-from mmprompt_jax.evaluation.forward import Scorer
-from mmprompt_jax.runs import trained
-from mmprompt_jax.runs.folder import RunFolder
-from mmprompt_jax.runtime import processes
+from mmprompt_jax.config import Settings
+from mmprompt_jax.prediction import samples
+from mmprompt_jax.prediction.description import Description
 from mmprompt_jax.tasks import balance, objectives
 
 logger = logging.getLogger(__name__)
 
 CHUNK = 512  # Examples in memory at once.
-# Inputs are padded to one of these lengths, so that a server soon stops compiling.
-LENGTHS = np.array([0, 32, 64, *(base << n for n in range(16) for base in (128, 192))])
+
+Output = Literal["logits", "features"]  # Features are what the head reads.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,33 +41,17 @@ class Predictions:
     probabilities: Float[np.ndarray, "N C"]
 
 
-def load(
-    workdir: epath.PathLike, overrides: Mapping[str, Any] | None = None, trust_code: bool = False
-) -> "Predictor":
-    """Opens a run. `overrides` are dotted config keys, such as a moved "backbone.name".
-
-    A run that names the user's own code needs `trust_code`, since importing that runs it.
-    """
-    folder = RunFolder(workdir)
-    manifest = trained.read_manifest(folder, overrides or {}, trust_code)
-    processes.use_compilation_cache(manifest.settings.runtime)
-    return Predictor(trained.open_run(folder, manifest, Resources(), jax.local_devices()[:1]))
-
-
 class Predictor:
-    def __init__(self, run: trained.TrainedRun):
-        self.run = run
-        self.classes = objectives.class_names(run.manifest.task)
-        specs = {spec.name: spec for spec in run.manifest.features}
-        self.preprocessor = run.preprocessor.with_features(specs, run.manifest.settings.data.frames)
-        self._unwarned = set(run.manifest.untrained_cases)
-        fitted, settings = run.calibration, run.manifest.settings
-        is_misfit = settings.calibration.temperatures and fitted and not fitted.checkpoint
-        if settings.loss.balance and (is_misfit or not run.manifest.class_weights):
-            logger.warning(
-                "This run did not record its class weights, so its probabilities are skewed. "
-                "Repeat its train command, which mends that and trains nothing."
-            )
+    """Pads its inputs to a fixed set of `shapes`, so that there is an end to compiling."""
+
+    settings: Settings | None = None  # A run's. An export has none.
+
+    def __init__(self, description: Description, budget: Budget, accelerated: bool):
+        self.description, self.preprocessor = description, description.preprocessor
+        self.classes = objectives.class_names(description.task)
+        self.shapes = description.shapes(budget, accelerated)
+        self._budget, self._threads = budget, 1 if accelerated else parallel.cores()
+        self._unwarned = set(description.untrained_cases)
 
     def predict(
         self,
@@ -116,65 +98,81 @@ class Predictor:
                 f"Give any of {', '.join(known)}, as many of each; got {counts or 'none'}."
             )
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        return self.predict_examples(itertools.starmap(self._encode, enumerate(rows)))
+        return self.predict_examples(itertools.starmap(self._numbered, enumerate(rows)))
 
     def only(self, kind: str) -> str:
         """Returns the name of the run's one input of this kind, or else the kind."""
-        names = [x.name for x in self.run.manifest.settings.data.modalities if x.kind == kind]
+        names = [x.name for x in self.description.data.modalities if x.kind == kind]
         return names[0] if len(names) == 1 else kind
 
     def predict_examples(self, examples: Iterator[Example]) -> Predictions:
-        manifest = self.run.manifest
-        logits, cases = [np.zeros((0, len(manifest.task.classes)))], []
-        names = missing.case_names(manifest.modalities)
-        while chunk := list(itertools.islice(examples, CHUNK)):
-            split = MemorySplit.of(chunk, manifest.modalities)
-            logits.append(self._logits(split))
-            cases += [names[case] for case in split.index.cases]
+        task, modalities = self.description.task, self.preprocessor.names
+        logits, numbers = [np.zeros((0, len(task.classes)))], []
+        for chunk in parallel.batched(examples, CHUNK):
+            split = MemorySplit.of(chunk, modalities)
+            logits.append(self._outputs(split, "logits"))
+            numbers += split.index.cases.tolist()
+        cases = [self.description.case_names[number] for number in numbers]
         for case in sorted(self._unwarned.intersection(cases)):
             logger.warning(
                 "Training never saw the case %s, so expect poor predictions there.", case
             )
         self._unwarned.difference_update(cases)
         margins = np.concatenate(logits)
-        true = balance.unweighted(margins, manifest.class_weights)
-        if fitted := self.run.calibration:
-            numbers = np.array([names.index(case) for case in cases], int)
-            true, margins = fitted.temper(true, numbers), fitted.margins(margins, numbers)
-        labels = objectives.name_decisions(manifest.task, objectives.decide(manifest.task, margins))
-        return Predictions(
-            self.classes, cases, labels, objectives.probabilities(manifest.task, true)
-        )
+        true = balance.unweighted(margins, self.description.class_weights)
+        if fitted := self.description.calibration:
+            own = np.array(numbers, int)
+            true, margins = fitted.temper(true, own), fitted.margins(margins, own)
+        labels = objectives.name_decisions(task, objectives.decide(task, margins))
+        return Predictions(self.classes, cases, labels, objectives.probabilities(task, true))
 
-    def _encode(self, number: int, inputs: dict[str, Any]) -> Example:
-        manifest = self.run.manifest
+    def encode(self, inputs: Mapping[str, Any]) -> Example:
+        """Takes one example's values by modality, and any "choices" and "subtitles"."""
         subtitles, given = (inputs.get(key) for key in ("subtitles", "choices"))
         choices = [] if tables.is_blank(given) else Modality("choices").listed(given)
-        slots, count = manifest.settings.data.slots, manifest.task.choices
+        slots, count = self.description.data.slots, self.description.task.choices
         if not (
             tables.is_blank(subtitles) or (isinstance(subtitles, str) and "subtitles" in slots)
         ):
-            problem = "this model takes no such subtitles"
-        elif len(choices) != count or not all(isinstance(x, str) and x.strip() for x in choices):
-            problem = f"this model takes {count} choices, each a text, not {choices!r:.200}"
-        else:
-            subtitles, *choices = (text_in(x, "text") for x in (subtitles, *choices))
-            row = Row("", inputs, choices=tuple(choices), subtitles=subtitles)
-            _, example, _, problem = self.preprocessor.encode(row)
-            if example:
-                return example
-        raise UserError(f"Example {number}: {problem}.")
+            raise UserError("this model takes no such subtitles")
+        if len(choices) != count or not all(isinstance(x, str) and x.strip() for x in choices):
+            raise UserError(f"this model takes {count} choices, each a text, not {choices!r:.200}")
+        subtitles, *choices = (text_in(x, "text") for x in (subtitles, *choices))
+        row = Row("", inputs, choices=tuple(choices), subtitles=subtitles)
+        _, example, _, problem = self.preprocessor.encode(row)
+        if not example:
+            raise UserError(problem)
+        return example
 
-    def _logits(self, split: MemorySplit) -> Float[np.ndarray, "N C"]:
-        engine, cases = self.run.engine, split.index.cases
-        shapes = _standard_shapes(engine.model.layout.sizes(split.index, cases), engine.budget)
-        return Scorer(engine, shapes).run(self.run.params, split, cases)
+    def warm_up(self) -> None:
+        """Compiles and runs every shape, so that no later prediction waits for the compiler."""
 
+        def run(shape: Shape) -> None:
+            self._forward(shape, self.description.blank(shape), "logits").block_until_ready()
 
-def _standard_shapes(sizes: Sizes, budget: Budget) -> list[Shape]:
-    lengths = LENGTHS[np.searchsorted(LENGTHS, sizes.lengths)]
-    return [
-        Shape(group, rows, length)
-        for group, length in set(zip(sizes.groups.tolist(), lengths.tolist(), strict=True))
-        for rows in (1, max(1, budget.tokens // budget.row_tokens(group, length)))
-    ]
+        list(parallel.ordered_map(run, self.shapes, self._threads))
+        example = self.encode(samples.made_up(self.description, size=2))
+        self._outputs(MemorySplit.of([example], self.preprocessor.names), "logits")
+
+    def _numbered(self, number: int, inputs: Mapping[str, Any]) -> Example:
+        try:
+            return self.encode(inputs)
+        except UserError as error:
+            raise UserError(f"Example {number}: {error}.") from None
+
+    def _outputs(self, split: MemorySplit, output: Output) -> Float[np.ndarray, "N D"]:
+        groups, lengths = self.description.layout.sizes(split.index, split.index.cases)
+        # The complete case's shapes can hold any row, and mask what it lacks.
+        groups = np.where(np.isin(groups, [x.group for x in self.shapes]), groups, missing.COMPLETE)
+        planned = shaping.plan(Sizes(groups, lengths), self.shapes, self._budget)
+        # Each runs while the next is being collated.
+        collate = self.description.collate
+        running = [self._forward(x, collate(x, split, own), output) for x, own in planned]
+        done = [
+            np.asarray(values).reshape(shape.rows, -1)[: len(own)]
+            for values, (shape, own) in zip(running, planned, strict=True)
+        ]
+        return np.concatenate(done)[np.argsort(np.concatenate([own for _, own in planned]))]
+
+    def _forward(self, shape: Shape, batch: Batch, output: Output) -> Float[Array, "B D"]:
+        raise NotImplementedError

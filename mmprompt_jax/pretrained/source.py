@@ -105,7 +105,7 @@ class Source:
         return config
 
     def json(self, filename: str, needed: bool = False) -> Config | None:
-        path = self._file(filename, needed)
+        path = self.file(filename, needed)
         if path is None:
             return None
         try:
@@ -137,34 +137,34 @@ class Source:
 
     def _weight_files(self) -> list[epath.Path]:
         for name in ("model.safetensors", "pytorch_model.bin"):
-            if whole := self._file(name):
+            if whole := self.file(name):
                 return [whole]
             if index := self.json(f"{name}.index.json"):
                 names = sorted(set(map(str, index["weight_map"].values())))
-                shards = {x: self._file(x, needed=True) for x in names if x == epath.Path(x).name}
+                shards = {x: self.file(x, needed=True) for x in names if x == epath.Path(x).name}
                 for absent in (x for x in names if not shards.get(x)):
                     raise UserError(f"{index.origin} lists {absent}, which is not beside it.")
                 return list(filter(None, shards.values()))
-        self._file("model.safetensors", needed=True)  # Says so if the cause is the hub.
+        self.file("model.safetensors", needed=True)  # Says so if the cause is the hub.
         raise UserError(f"{self.name} has neither model.safetensors nor pytorch_model.bin.")
 
     def has_tokenizer(self) -> bool:
-        return any(map(self._file, ("tokenizer.json", *_VOCABULARIES)))
+        return any(map(self.file, ("tokenizer.json", *_VOCABULARIES)))
 
     def tokenizer(self) -> tokenizers.Tokenizer:
         if not self.has_tokenizer():
-            self._file("config.json", needed=True)  # Says so if the cause is the hub.
+            self.file("config.json", needed=True)  # Says so if the cause is the hub.
             raise UserError(f"{self.name} has no tokenizer files; name one in backbone.tokenizer.")
         try:
             # transformers takes seconds to import, so it only converts the older formats.
-            if ready := self._file("tokenizer.json"):
+            if ready := self.file("tokenizer.json"):
                 return tokenizers.Tokenizer.from_buffer(ready.read_bytes())
-            files = map(self._file, _VOCABULARIES + _TOKENIZER_SETTINGS)
+            files = map(self.file, _VOCABULARIES + _TOKENIZER_SETTINGS)
             return _convert_tokenizer([path for path in files if path])
         except Exception as error:  # The tokenizers library raises plain Exceptions.
             raise UserError(f"The tokenizer of {self.name} cannot be read: {error}") from error
 
-    def _file(self, filename: str, needed: bool = False) -> epath.Path | None:
+    def file(self, filename: str, needed: bool = False) -> epath.Path | None:
         """Returns None if there is no such file, or the hub is away and it is not `needed`."""
         folder = epath.Path(self.name).expanduser()
         if folder.is_dir():

@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float, Shaped
 
 from data_pipelines.dataset import Task
@@ -19,7 +18,7 @@ def loss(
 ) -> Float[Array, "B"]:
     """A class's weight multiplies the loss of the examples that have it."""
     if task.kind == "multi_label":
-        losses = optax.sigmoid_binary_cross_entropy(logits, labels.astype(logits.dtype))
+        losses = _binary_cross_entropy(logits, labels.astype(logits.dtype))
         if class_weights:
             losses *= jnp.where(labels, jnp.array(class_weights), 1)
         return losses.mean(-1)
@@ -29,9 +28,14 @@ def loss(
         # Each candidate is a question of Yes or No, and the right one weighs as much as the rest.
         is_right = jax.nn.one_hot(labels, logits.shape[-1])
         weights = (is_right + (1 - is_right) / (logits.shape[-1] - 1)) / 2
-        return (weights * optax.sigmoid_binary_cross_entropy(logits, is_right)).sum(-1)
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        return (weights * _binary_cross_entropy(logits, is_right)).sum(-1)
+    losses = jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels[:, None], -1)[:, 0]
     return losses * jnp.array(class_weights)[labels] if class_weights else losses
+
+
+def _binary_cross_entropy(logits: Float[Array, "B C"], truth: Float[Array, "B C"]) -> Array:
+    """Not Optax's, so that an export can use this module without that package."""
+    return -truth * jax.nn.log_sigmoid(logits) - (1 - truth) * jax.nn.log_sigmoid(-logits)
 
 
 def log_probabilities(task: Task, logits: Float[np.ndarray, "N C"]) -> Float[np.ndarray, "N C"]:

@@ -16,7 +16,8 @@ from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.dataset import IMAGE_TEXT, Task
 from mmprompt_jax import UserError
 from mmprompt_jax.config.settings import CalibrationSettings
-from mmprompt_jax.prediction.predictor import CHUNK, Predictor
+from mmprompt_jax.prediction.from_run import RunPredictor
+from mmprompt_jax.prediction.predictor import CHUNK
 from mmprompt_jax.runs import calibration
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RunFolder
@@ -120,9 +121,9 @@ def test_probabilities_are_true_and_decisions_stay_those_of_the_weighted_model(
     def predict(weights):
         manifest = dataclasses.replace(run.manifest, task=task, class_weights=weights)
         fitted = calibration.fit(switches, task, val, cases, weights) if calibrated else None
-        model = Predictor(dataclasses.replace(run, manifest=manifest, calibration=fitted))
+        model = RunPredictor(dataclasses.replace(run, manifest=manifest, calibration=fitted))
         chunks = iter(np.split(logits, range(CHUNK, count, CHUNK)))
-        model._logits = lambda split: next(chunks)
+        model._outputs = lambda split, output: next(chunks)
         return model.predict_examples(iter(examples))
 
     found, raw = predict(weights), predict(())

@@ -1,0 +1,1 @@
+"""Writes a folder that predicts by itself."""
