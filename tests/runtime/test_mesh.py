@@ -46,10 +46,9 @@ def test_the_full_size_step_lowers_for_a_tpu_pod(full_size, devices, fsdp, atten
     engine = dataclasses.replace(engine, mesh=pod, dtype=jnp.bfloat16, attention=attention)
     params, frozen = (mesh.placed_shapes(tree, pod) for tree in trees)
     rows = NamedSharding(pod, mesh.ROWS)
-    batch = {
-        name: jax.ShapeDtypeStruct((devices, *x.shape[1:]), x.dtype, sharding=rows)
-        for name, x in row.items()
-    }
+    batch = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((devices, *x.shape[1:]), x.dtype, sharding=rows), row
+    )
     settings = OptimizerSettings()
     state, total = mesh.placed_shapes(step.begin.eval_shape(params, engine, settings), pod)
 
