@@ -35,7 +35,8 @@ def _link(keys: ContentKeys, together: Groups) -> tuple[Groups, ContentKeys]:
     # A tenth of the rows is a large part of them. In a small table, so is a quarter.
     most = max(len(together) // 10, min(len(together) // 4, 5), 2)
     telling = {}
-    for name in sorted(keys, key=lambda name: name == "text"):
+    # What may be a set of templates comes last, so that it gives way to the other modalities.
+    for name in sorted(keys, key=lambda name: (name == "text", -len(np.unique(keys[name])))):
         _, inverse, counts = np.unique(keys[name], return_inverse=True, return_counts=True)
         limit, before = most, _largest(together)
         allowed = max(len(together) // 2, before)

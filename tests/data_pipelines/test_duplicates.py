@@ -38,7 +38,7 @@ def chains(folder):
 
 def groups(**columns):
     keys = {name: np.array(column, np.uint64) for name, column in columns.items()}
-    return duplicates.groups(keys, [()] * len(keys["text"]))
+    return duplicates.groups(keys, [()] * len(keys["image"]))
 
 
 def test_rows_that_share_pixels_or_a_text_stay_together(tmp_path, prepared):
@@ -87,10 +87,11 @@ def test_groups_are_the_closure_of_sharing_unless_that_is_most_of_the_rows(rows)
         np.testing.assert_array_equal(found[:, None] == found, closure)
 
 
-def test_questions_asked_of_every_picture_do_not_chain_them_but_a_rare_text_does():
+@pytest.mark.parametrize("name", ["text", "question"])
+def test_questions_asked_of_every_picture_do_not_chain_them_but_a_rare_text_does(name):
     pictures, questions = np.arange(600) // 3, np.arange(600) % 20
     questions[[0, 3]] = 99
-    found = groups(text=1 + questions, image=1 + pictures)
+    found = groups(**{name: 1 + questions}, image=1 + pictures)
     expected = np.maximum(pictures, 1)
     np.testing.assert_array_equal(found[:, None] == found, expected[:, None] == expected)
 
