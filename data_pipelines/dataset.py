@@ -70,7 +70,8 @@ class FeatureSpec:
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "FeatureSpec":
-        return cls(**{key: tuple(x) if isinstance(x, list) else x for key, x in content.items()})
+        mean, std = tuple(content["mean"]), tuple(content["std"])
+        return cls(content["name"], content["frames"], mean, std)
 
 
 @dataclasses.dataclass(frozen=True)

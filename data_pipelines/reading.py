@@ -97,7 +97,8 @@ def read_inputs(
 def read_cells(given: Mapping[str, Any], settings: DataSettings) -> dict[str, Any]:
     """Returns the inputs in one row's cells, which go by column or by the name of an input."""
     row = {tables.column_key(key): cell for key, cell in given.items()}
-    markers, found, read = set(map(str.strip, settings.missing_markers.split(","))), {}, set()
+    markers, read = set(map(str.strip, settings.missing_markers.split(","))), set()
+    found: dict[str, Any] = {}
     for name, kind, columns in settings.modalities:
         keys = list(map(tables.column_key, columns))
         keys = keys if kind == "table" or row.keys() & keys else [tables.column_key(name)]

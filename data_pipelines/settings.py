@@ -43,7 +43,7 @@ class DataSettings:
     max_text_length: int = 128  # In tokens, special ones included; longer texts are cut.
     max_unknown_share: float = 0.2  # Of the tokens, that may be unknown to the tokenizer.
     image_size: int = 0  # In pixels; 0 is the backbone's own.
-    # As in "photo=image,words=text:title+body"; "" is a text and an image. See docs/inputs.md.
+    # As in "photo=image,words=text:title+body"; "" is a text and an image.
     inputs: str = ""
     decimal: Literal["", ".", ","] = ""  # Of a table input's numbers; "" goes by the cells.
     categories: str = ""  # Between commas: a table input's columns that are codes, not amounts.
@@ -105,7 +105,7 @@ class DataSettings:
         """Apart from `__post_init__`, since a stored run with such a setting must still open."""
         is_table, is_memes = self.name == "table", self.name == "hateful_memes"
         kinds = {x.kind for x in self.modalities}
-        has_features = "features" in kinds or self.finds_features
+        has_features = self.name in NAMES and ("features" in kinds or self.finds_features)
         needs = {
             "features": (
                 has_features or not self.features,
@@ -135,7 +135,7 @@ class DataSettings:
 
     @property
     def finds_features(self) -> bool:
-        return bool(self.template) and not self.inputs
+        return bool(self.template) and not self.inputs and self.name in NAMES
 
     @property
     def has_many_inputs(self) -> bool:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import mmprompt_jax
 from data_pipelines import missing
 from mmprompt_jax import UserError
+from mmprompt_jax.assembly import inputs as fitting
 from mmprompt_jax.cli import main
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RunFolder
@@ -75,11 +77,17 @@ def config(listings, **changes):
     return mmprompt_jax.load_config("table", overrides(listings, **changes))
 
 
+def train(settings, workdir):
+    """Masks every absent tower, which compiles one shape. Predicting then skips them."""
+    with mock.patch.object(fitting, "skipped", return_value=0):
+        return mmprompt_jax.train(settings, workdir)
+
+
 @pytest.fixture(scope="module")
 def run(listings, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("six") / "run"
     changes = {"lora.rank": 1, "calibration.temperatures": True, "missing.test.rate": 0.6}
-    return workdir, mmprompt_jax.train(config(listings, **changes), workdir)
+    return workdir, train(config(listings, **changes), workdir)
 
 
 def test_six_inputs_learn_and_are_scored_in_seven_passes(run):
@@ -106,7 +114,7 @@ def test_inputs_of_a_kind_share_a_tower_and_have_their_own_prompts_and_lora(run)
     assert set(params["prompts"]) == {"photo", "words", "sight", "sound"}
     assert {len(table) for table in params["prompts"].values()} == {1 + len(NAMES)}
     assert np.abs(params["lora"]["photo_up"] - params["lora"]["sight_up"]).max() > 1e-3
-    # The photo's tower never runs without a photo, so that absence's prompt was never reached.
+    # Without a photo its tower counts for nothing, so that absence's prompt was never reached.
     reached = np.asarray(params["prompts"]["photo"]).any((1, 2, 3))
     assert reached.tolist() == [True, False, *[True] * 5]
 
@@ -164,7 +172,7 @@ def test_a_language_model_answers_a_fixed_question_about_raw_clips(listings, tmp
         "train.epochs": 8,
     }
     settings = mmprompt_jax.load_config("qap/table", overrides(listings, **changes))
-    results = mmprompt_jax.train(settings, tmp_path / "run")
+    results = train(settings, tmp_path / "run")
     assert results["test"]["all"] == 1
     assert list(results["counts"]["test"]) == ["all", *missing.case_names(("sight", "sound"))]
     predictor = mmprompt_jax.load(tmp_path / "run")

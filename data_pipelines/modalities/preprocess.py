@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from data_pipelines import parallel
 from data_pipelines.dataset import DataRules, Example, FeatureSpec, Row
 from data_pipelines.errors import UserError
@@ -41,7 +43,8 @@ class Preprocessor:
         """`keep_rest` counts a bad input as absent. `earlier` may have decoded the same files."""
         if row.problem or row.is_empty:
             return Encoded(row, None, problem=row.problem)
-        example, cut, problems = {}, 0, [row.flaw] * bool(row.flaw)
+        example: dict[str, np.ndarray] = {}
+        cut, problems = 0, [row.flaw] * bool(row.flaw)
         before, known = (earlier.row.inputs, earlier.example or {}) if earlier else ({}, {})
         for modality in self.modalities:
             name, value = modality.name, modality.value(row)

@@ -7,10 +7,8 @@ import numpy as np
 
 from data_pipelines.dataset import Row
 from data_pipelines.errors import UserError, suggest
-from data_pipelines.formats import tables
 from data_pipelines.formats.cells import BadCell, name_in
-from data_pipelines.modalities import features as arrays
-from data_pipelines.settings import DataSettings, OwnData, feature_locations
+from data_pipelines.settings import DataSettings, OwnData
 from data_pipelines.sources import extras, table_rows
 from data_pipelines.sources.rows import SPLITS, Opened, Source
 
@@ -23,30 +21,16 @@ def source(settings: DataSettings) -> Opened:
             f"data.name={name} must be a mmprompt_jax.Source that the config names with "
             "mmprompt_jax.use. For a stored run, give --trust-code."
         )
-    is_listed = settings.finds_features and settings.features != "auto"
-    features = tuple(feature_locations(settings.features)) if is_listed else ()
-    known = [*(x.name for x in settings.modalities), *features]
+    known = [x.name for x in settings.modalities]
     first = next(iter(own.rows("train")), None) if "choice" in settings.slots else None
     choices = len(getattr(first, "choices", ()))
-
-    widths: dict[str, int] = {}
 
     def checked(row: Any, where: str) -> Row:
         if not isinstance(row, Row):
             raise UserError(f"{where} is a {type(row).__name__}, not a mmprompt_jax.Row.")
         for key in row.inputs.keys() - known:
             raise UserError(f"{where} has the unknown input {key!r}. {suggest(key, known)}")
-        inputs, flaws = dict(row.inputs), []
-        for key in (key for key in features if not tables.is_blank(inputs.get(key))):
-            try:
-                frames = arrays.checked(inputs.pop(key), widths.get(key))
-                if len(frames):
-                    widths[key] = frames.shape[1]
-                    inputs[key] = arrays.sample(frames, settings.frames)
-            except UserError as error:
-                flaws.append(f"the {key} features {error}")
-        where, flaw = row.where or where, "; ".join(flaws)
-        row = row.replace(inputs=inputs, where=where, item=str(row.item), flaw=flaw)
+        row = row.replace(where=row.where or where, item=str(row.item))
         given = list(row.labels) if isinstance(row.labels, tuple | set | np.ndarray) else row.labels
         try:
             if len(row.choices) != choices:
@@ -63,4 +47,4 @@ def source(settings: DataSettings) -> Opened:
 
     task = extras.choice_task(choices) if choices else None
     splits = {split: f"{split} of {name}" for split in SPLITS}
-    return Opened(splits, rows, (), task, features, key=settings.source_key)
+    return Opened(splits, rows, (), task, key=settings.source_key)

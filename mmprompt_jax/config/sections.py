@@ -107,8 +107,8 @@ def add_to(settings: Settings, values: Mapping[str, Any]) -> Settings:
     settings = joined()
     for section in of_user(settings):
         if section.use == settings.data.name and _classes(section):
-            key = repr([x for x in section.values if x[0] != "folder"])
-            data = OwnData(**vars(settings.data), source=_parts(section)[0], source_key=key)
+            code_key = repr([x for x in section.values if x[0] != "folder"])
+            data = OwnData(**vars(settings.data), source=_parts(section)[0], source_key=code_key)
             settings = dataclasses.replace(settings, data=data)
     return settings
 

@@ -100,7 +100,7 @@ class LanguageModel(Fusion):
         """Towers stand in for stored features, so they have neither dropout nor methods."""
         encode, found, rows = self.towers.bound() if self.towers else {}, {}, len(context.case)
         problem = dataclasses.replace(
-            context.problem, encoders=self.towers and self.towers.encoders
+            context.problem, encoders=self.towers.encoders if self.towers else {}
         )
         mode = context.mode.replace(dropout_keys=None)
         plain = Context(problem, context.batch, mode, stored=context.stored, marked=context.marked)
