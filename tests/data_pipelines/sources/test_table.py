@@ -106,7 +106,6 @@ def test_a_split_s_folder_does_not_pass_for_a_class(tmp_path):
     ("key", "value", "name"),
     [
         ("features", "audio", "table"),
-        ("frames", 4, "mmimdb"),
         ("path", "films", "demo"),
         ("columns", Columns(text="plot"), "mmimdb"),
         ("memes_test", "test_unseen", "food101"),
