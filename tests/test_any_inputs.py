@@ -4,6 +4,7 @@ import csv
 import json
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 
@@ -147,6 +148,15 @@ def test_predict_gives_evaluates_probabilities_from_raw_files(run, listings, tmp
     assert f"a (missing_taste)\n  {one.probabilities[0, 0]:.4f}  a" in capsys.readouterr().out
     assert main.run([*command, "--cell=prize=3"]) == 1
     assert "Did you mean 'price'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("sharing", "rows"), [("case", 7), ("modality", 6), ("pool", 12)])
+def test_every_way_to_share_prompts_traces_without_a_row_for_each_case(listings, sharing, rows):
+    changes = {"prompt.kind": "attention", "prompt.length": 8, "prompt.sharing": sharing}
+    model = mmprompt_jax.Setup(config(listings, **changes)).engine.model
+    prompts = jax.eval_shape(model.initialise, jax.random.key(0))["prompts"]
+    for name in ("photo", "words", "sight", "sound"):
+        assert prompts[name].shape[0] == rows
 
 
 def test_shapes_do_not_multiply_over_the_cases(listings):
