@@ -196,10 +196,14 @@ def k_means(
         return (squares[:, None] - points @ (2 * centres.T) + np.square(centres).sum(1)).clip(0)
 
     def attempt() -> tuple[float, np.ndarray]:
-        picks, gaps = [rng.choice(rows)], np.full(len(points), np.inf)
-        while len(picks) < count:
-            gaps = np.minimum(gaps, distances(points[picks[-1:]])[:, 0].astype(float) + 1e-30)
-            picks.append(rng.choice(rows, p=gaps / gaps.sum()))
+        picks = [rng.choice(rows)]
+        gaps = distances(points[picks])[:, 0]
+        while len(picks) < count:  # Each is the best of a few draws, as in scikit-learn.
+            chances = gaps.astype(float) + 1e-30
+            drawn = rng.choice(rows, 2 + int(np.log(count)), p=chances / chances.sum())
+            options = np.minimum(gaps[:, None], distances(points[drawn]))
+            best = options.sum(0).argmin()
+            picks, gaps = [*picks, drawn[best]], options[:, best]
         centres, nearest = points[picks], np.full(len(points), -1)
         for _ in range(ITERATIONS):
             table = distances(centres)

@@ -36,7 +36,11 @@ PAIR = {
     "data.image_size": 12,
     "data.max_unknown_share": 1.0,
 }
-rng = np.random.default_rng(0)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
 
 
 def config_of(table, *methods, **changes):
@@ -90,7 +94,7 @@ def test_they_train_resume_and_predict_without_the_data(methods, changes, table,
             mmprompt_jax.load(run)
 
 
-def test_mora_starts_from_the_norms_and_dcp_from_equal_links(table):
+def test_mora_starts_from_the_norms_and_dcp_from_equal_links(table, rng):
     changes = {"data.inputs": "words=text:text,photo=image:image", "dcp.layers": 2}
     setup = mmprompt_jax.Setup(config_of(table, "dcp", "mora", **PAIR, **changes))
     shapes = jax.eval_shape(setup.engine.model.initialise, jax.random.key(0))
@@ -217,7 +221,7 @@ def test_the_retriever_gives_the_towers_own_outputs(retrieving):
         harness.assert_close(memory["keys"][name][row], own / np.linalg.norm(own))
 
 
-def test_k_means_does_as_well_as_scikit_learns():
+def test_k_means_does_as_well_as_scikit_learns(rng):
     points = (rng.normal(size=(12, 1, 6)) * 3 + rng.normal(size=(12, 25, 6)) + 500).reshape(-1, 6)
     centres = k_means(points.astype(np.float32), 12, rng)
     inertia = np.square(points[:, None] - centres).sum(-1).min(1).sum()
@@ -228,7 +232,7 @@ def test_k_means_does_as_well_as_scikit_learns():
     assert k_means(np.ones((0, 2), np.float32), 3, rng).tolist() == [[0, 0]]
 
 
-def test_aoept_skips_a_modality_that_fewer_than_two_rows_have():
+def test_aoept_skips_a_modality_that_fewer_than_two_rows_have(rng):
     anchors, targets = rng.normal(size=(2, 4, 2, 1, 3))
     present = np.array([[1, 1], [1, 0], [1, 0], [1, 1]])
     loss = jax.jit(lambda *x: Aoept(consistency=1).batch_loss(*x))(
