@@ -1,7 +1,30 @@
 # From the repository's root:
 #   docker build -f deploy/Dockerfile --build-arg EXTRA=cuda -t mmprompt .
+#   docker build -f deploy/Dockerfile --target serve -t mmprompt-serve .
 # JAX's wheels bring CUDA or libtpu with them, so the host supplies only its driver.
-FROM python:3.12-slim
+
+# Serves the export that is mounted at /model, with none of the packages for training.
+FROM python:3.12-slim AS serve
+
+# cuda13, cuda12 or tpu; empty for CPU only.
+ARG JAX=
+ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
+WORKDIR /src
+COPY mmprompt_jax/exporting/packages.txt requirements.txt ./
+RUN pip install -r packages.txt -c requirements.txt ${JAX:+"jax[$JAX]"}
+COPY . .
+RUN pip install --no-deps . && install -d -m 1777 /cache
+ENV HOME=/cache
+USER 1000
+WORKDIR /model
+EXPOSE 8000
+HEALTHCHECK --start-period=10m \
+    CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
+# Within a container, loopback cannot be published. `--publish` decides who reaches it.
+ENTRYPOINT ["mmprompt", "serve", "--workdir=/model", "--host=0.0.0.0"]
+
+# The whole package. As the last stage, it is the one that is built by default.
+FROM python:3.12-slim AS train
 
 # cuda, cuda12 or tpu; empty for CPU only.
 ARG EXTRA=cuda
