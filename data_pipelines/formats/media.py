@@ -1,5 +1,7 @@
 """Opens sound and video files with PyAV, which is allowed to read nothing but the file itself."""
 
+from __future__ import annotations
+
 import contextlib
 import io
 import math
@@ -9,24 +11,18 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import IO, Any, Literal
 
-import av
-from av.container import InputContainer
-from av.stream import Disposition
-from etils import epath
+from etils import epath, epy
 
 from data_pipelines.errors import UserError
+
+with epy.lazy_imports():  # An export without sound or video does without the package.
+    import av
 
 MediaSource = str | os.PathLike[str] | bytes
 
 MAX_PIXELS = 36_000_000  # Of one frame; 8K has 33 to 35 million.
 # These formats hold no media, only the names of other files and addresses.
 _LISTS = {"concat", "dash", "hls", "imf", "lavfi", "rtp", "rtsp", "sap", "sdp", "vobsub"}
-_OPTIONS = {
-    "format_whitelist": ",".join(sorted(av.formats_available - _LISTS)),
-    "protocol_whitelist": "none",  # Stops the references that any other format may hold.
-    "max_pixels": str(MAX_PIXELS),  # Opening a file already decodes a little of it.
-}
-_COVERS = Disposition.attached_pic | Disposition.timed_thumbnails
 _UNSTATED_SIZE = 0x7F000000  # A program that writes to a pipe states this or more.
 _MP3_HEADER = re.compile(rb"(?s)\xff.{12,37}(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})")
 _CUT_SHORT = "is cut short"
@@ -39,7 +35,9 @@ class Refused(Exception):
 class Track:
     """The sound or the pictures of a file: the track marked as default, or else the first."""
 
-    def __init__(self, file: IO[bytes], container: InputContainer, stream: Any) -> None:
+    def __init__(
+        self, file: IO[bytes], container: av.container.InputContainer, stream: Any
+    ) -> None:
         self._file, self._container, self.stream = file, container, stream
         self.decoder = stream.codec_context
         if self.decoder is None:
@@ -90,8 +88,9 @@ def track(source: MediaSource, kind: Literal["audio", "video"]) -> Iterator[Trac
             streams = [*container.streams.audio, *container.streams.video]
             if not streams:
                 raise Refused("is damaged, or holds neither sound nor video")
-            own = [x for x in streams if x.type == kind and not x.disposition & _COVERS]
-            own.sort(key=lambda x: not x.disposition & Disposition.default)
+            covers = av.stream.Disposition.attached_pic | av.stream.Disposition.timed_thumbnails
+            own = [x for x in streams if x.type == kind and not x.disposition & covers]
+            own.sort(key=lambda x: not x.disposition & av.stream.Disposition.default)
             yield Track(file, container, own[0]) if own else None
         return
     except Refused as error:
@@ -113,7 +112,15 @@ def _opened(source: MediaSource) -> IO[bytes]:
     return epath.Path(source).open("rb")
 
 
-def _container(file: IO[bytes]) -> InputContainer:
+def _options() -> dict[str, str]:
+    return {
+        "format_whitelist": ",".join(sorted(av.formats_available - _LISTS)),
+        "protocol_whitelist": "none",  # Stops the references that any other format may hold.
+        "max_pixels": str(MAX_PIXELS),  # Opening a file already decodes a little of it.
+    }
+
+
+def _container(file: IO[bytes]) -> av.container.InputContainer:
     size = file.seek(0, os.SEEK_END)
     if not size:
         raise Refused("is empty")
@@ -129,7 +136,7 @@ def _container(file: IO[bytes]) -> InputContainer:
     # Without a name, only the content decides the format: a path and its bytes are read alike.
     nameless: Any = types.SimpleNamespace(read=file.read, seek=seek, tell=file.tell)
     try:
-        return av.open(nameless, "r", options=_OPTIONS, metadata_errors="replace")
+        return av.open(nameless, "r", options=_options(), metadata_errors="replace")
     except av.FFmpegError:
         raise Refused("is damaged, or is no sound or video file (playlists are not read)") from None
 

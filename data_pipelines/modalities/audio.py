@@ -5,13 +5,16 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import av
 import numpy as np
+from etils import epy
 from jaxtyping import Float, Int
 
 from data_pipelines.dataset import Row
 from data_pipelines.formats import media
 from data_pipelines.modalities.kind import Arrays, Media
+
+with epy.lazy_imports():  # An export without sound or video does without the package.
+    import av
 
 RATE = 16_000
 MAX_SECONDS = 600
@@ -59,7 +62,7 @@ def decode(source: media.MediaSource) -> Float[np.ndarray, "samples"] | None:
         return waveform
 
 
-def _frames(track: media.Track) -> Iterator[av.AudioFrame]:
+def _frames(track: media.Track) -> Iterator["av.AudioFrame"]:
     seconds, failure = 0.0, None
     for number, packet in enumerate(itertools.chain(track.packets(), [None])):
         if failure and packet is not None and number > 1:
@@ -81,7 +84,7 @@ def _frames(track: media.Track) -> Iterator[av.AudioFrame]:
     track.check_length(seconds, {"flac": 0.001, "ogg": 0.15})  # Their readers skip what is damaged.
 
 
-def _resampled(frames: Iterator[av.AudioFrame]) -> Iterator[Float[np.ndarray, "samples"]]:
+def _resampled(frames: Iterator["av.AudioFrame"]) -> Iterator[Float[np.ndarray, "samples"]]:
     # Broadcasts and joined files change their format on the way.
     for _, run in itertools.groupby(frames, lambda x: (x.format.name, x.layout.name, x.rate)):
         # FFmpeg's own mix would make stereo 3 dB louder than the same sound in mono.

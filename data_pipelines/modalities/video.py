@@ -4,6 +4,8 @@ One pass lists the packets without decoding any, so no stated duration or index 
 A second decodes only from the keyframe before each chosen frame up to that frame.
 """
 
+from __future__ import annotations
+
 import array
 import dataclasses
 import itertools
@@ -11,9 +13,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-import av
 import numpy as np
-from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoReformatter
+from etils import epy
 from jaxtyping import Int, UInt8
 from PIL import Image
 
@@ -21,11 +22,14 @@ from data_pipelines.formats import media
 from data_pipelines.modalities import images
 from data_pipelines.modalities.kind import Arrays, Form, Media
 
+with epy.lazy_imports():  # An export without sound or video does without the package.
+    import av
+    from av.video import reformatter as colours
+
 MAX_SECONDS = 2 * 3600
 MAX_FRAMES = 1_000_000
 _MAX_REORDERING = 64  # How far from its place among the packets a codec may show a frame.
 _TOO_LARGE = f"has frames of more than the limit of {media.MAX_PIXELS // 10**6} megapixels"
-_SCALING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +77,10 @@ def decode(
         return None
     with media.track(source, "video") as track:
         assert track
-        reformatter, aspect = VideoReformatter(), float(track.stream.sample_aspect_ratio or 1)
+        reformatter, aspect = (
+            colours.VideoReformatter(),
+            float(track.stream.sample_aspect_ratio or 1),
+        )
         frames = [rule.resize(_as_shown(x, aspect, reformatter)) for x in _chosen(track, plan)]
     size = frames[0].shape[1::-1]  # A video may change its shape on the way.
     return np.stack([np.asarray(Image.fromarray(x).resize(size)) for x in frames])
@@ -157,20 +164,23 @@ def _decoded(track: media.Track, packet: av.Packet | None) -> list[av.VideoFrame
     return frames
 
 
-def _as_shown(frame: av.VideoFrame, aspect: float, reformatter: VideoReformatter) -> Image.Image:
+def _as_shown(
+    frame: av.VideoFrame, aspect: float, reformatter: colours.VideoReformatter
+) -> Image.Image:
     """Returns it upright, with square pixels, in an ordinary screen's colours, and on white."""
     width, height = round(frame.width * max(aspect, 1)), round(frame.height / min(aspect, 1))
     _check_size(width, height)
-    is_hdr = frame.color_trc == ColorTrc.SMPTE2084  # HLG is made to suit ordinary screens as it is.
+    is_hdr = frame.color_trc == colours.ColorTrc.SMPTE2084  # HLG suits ordinary screens as it is.
     has_alpha = frame.format.has_palette or any(x.is_alpha for x in frame.format.components)
+    how = colours.Interpolation
     pixels = reformatter.reformat(
         frame,
         width,
         height,
         "rgba" if has_alpha else "rgb24",
-        interpolation=_SCALING,
-        dst_color_trc=ColorTrc.BT709 if is_hdr else None,
-        dst_color_primaries=ColorPrimaries.BT709 if is_hdr else None,
+        interpolation=how.BICUBIC | how.ACCURATE_RND | how.FULL_CHR_H_INT,
+        dst_color_trc=colours.ColorTrc.BT709 if is_hdr else None,
+        dst_color_primaries=colours.ColorPrimaries.BT709 if is_hdr else None,
         threads=1,
     )
     image = images.decode(pixels.to_ndarray())

@@ -56,6 +56,8 @@ def files(run: TrainedRun) -> Iterator[tuple[str, bytes]]:
     }
     yield "README.md", "\n".join(f"{title}\n\n{text}\n" for title, text in parts.items()).encode()
     names = (importlib.resources.files(__package__) / "packages.txt").read_text().split()
+    if not {x.kind for x in settings.data.modalities} & {"audio", "video"}:
+        names.remove("av")
     yield "requirements.txt", "".join(f"{x}{_version(x)}\n" for x in names).encode()
 
 

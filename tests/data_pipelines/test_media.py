@@ -318,9 +318,8 @@ def test_a_file_cannot_name_other_files_or_addresses(without, server, tmp_path, 
     address, content, requests = server
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(
-        media, "_OPTIONS", {k: x for k, x in media._OPTIONS.items() if k != without}
-    )
+    options = {k: x for k, x in media._options().items() if k != without}
+    monkeypatch.setattr(media, "_options", lambda: options)
     (tmp_path / "other.ts").write_bytes(content)
     playlist = "#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:3,\n{}\n#EXT-X-ENDLIST\n"
     lists = {
