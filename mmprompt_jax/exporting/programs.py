@@ -11,6 +11,7 @@ import numpy as np
 from flax import linen as nn
 from flax import traverse_util
 from jax import export as jax_export
+from jax.interpreters import partial_eval
 from jaxtyping import Array
 
 from data_pipelines.batching.collate import Batch
@@ -100,19 +101,16 @@ def final_weights(model: Model, params: Params, batch: Batch) -> tuple[Weights, 
     weights, unused = traverse_util.flatten_dict(params, sep="/"), {}
     if any(method.merges for method in model.methods.values()):
         weights |= jax.jit(lambda x: _apply(model, x, batch)[1])(weights)
-        kept = _export(model, weights, {}, batch).module_kept_var_idx
-        for name in (name for number, name in enumerate(sorted(weights)) if number not in kept):
-            unused[name] = jax.typeof(weights.pop(name))
+        jaxpr = jax.make_jaxpr(lambda x: _apply(model, x, batch)[0])(weights).jaxpr
+        _, is_read = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+        read = jax.tree.structure(weights).unflatten(is_read)
+        unused = {name: jax.typeof(weights.pop(name)) for name in read if not read[name]}
     return {name: np.asarray(x, order="C") for name, x in weights.items()}, unused
 
 
 def program(model: Model, weights: Weights, unused: Weights, batch: Batch) -> bytes:
     """Returns one that takes the weights, and any number of rows that are shaped like `batch`'s."""
-    with _without_source_paths():
-        return bytes(_export(model, weights, unused, batch).serialize())
 
-
-def _export(model: Model, weights: Weights, unused: Weights, batch: Batch) -> jax_export.Exported:
     def forward(weights: Weights, batch: Batch) -> dict[str, Array]:
         stand_ins = {name: jnp.zeros(x.shape, x.dtype) for name, x in unused.items()}
 
@@ -128,7 +126,8 @@ def _export(model: Model, weights: Weights, unused: Weights, batch: Batch) -> ja
         jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weights),
         jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), batch),
     )
-    return jax_export.export(jax.jit(forward), platforms=PLATFORMS)(*shapes)
+    with _without_source_paths():
+        return bytes(jax_export.export(jax.jit(forward), platforms=PLATFORMS)(*shapes).serialize())
 
 
 @contextlib.contextmanager

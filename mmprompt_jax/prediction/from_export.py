@@ -1,6 +1,7 @@
 """Predicts with an export: JAX runs its programs, and nothing builds the model."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -51,9 +52,15 @@ class ExportPredictor(Predictor):
         if shape not in self._compiled:
             program = jax_export.deserialize(bytearray(self._programs[shape.group, shape.length]))
             options = _HASTY if self._is_hasty and shape.rows == 1 else _OPTIONS.get(self._platform)
-            lowered = jax.jit(program.call).lower(self.weights, batch)
+            lowered = jax.jit(functools.partial(_call, program)).lower(self.weights, batch)
             self._compiled[shape] = lowered.compile(options)
         return self._compiled[shape](self.weights, batch)[output]
+
+
+def _call(program: jax_export.Exported, weights: Any, batch: Batch) -> dict[str, Array]:
+    """Leaves out what batches have gained since the program was written."""
+    (_, wanted), _ = program.in_tree.unflatten(program.in_avals)
+    return program.call(weights, {key: batch[key] for key in wanted})
 
 
 def with_overrides(data: DataSettings, overrides: Mapping[str, Any]) -> DataSettings:

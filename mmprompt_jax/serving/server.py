@@ -84,6 +84,10 @@ def make_app(predictor: Predictor, limits: Limits, ready: threading.Event) -> Fa
         headers = {"Retry-After": "1"} if refusal.status == 503 else {}
         return JSONResponse(refusal.body, refusal.status, headers)
 
+    @app.exception_handler(Exception)  # It is logged as well.
+    async def fail(_: Request, error: Exception) -> JSONResponse:
+        return JSONResponse(Refusal(500, "The server failed. Its log says why.").body, 500)
+
     @app.get("/", include_in_schema=False)
     async def index() -> HTMLResponse:
         return HTMLResponse(page, headers={"Content-Security-Policy": _POLICY})

@@ -1,0 +1,137 @@
+"""Checks that take minutes: pytest -m slow tests/serving. See `using.slim_command`."""
+
+import base64
+import csv
+import json
+import shutil
+import subprocess
+from concurrent import futures
+
+import numpy as np
+import psutil
+import pytest
+
+import mmprompt_jax
+from mmprompt_jax.cli import main
+from tests import test_any_inputs, tiny, tiny_language
+from tests.data_pipelines.samples import write_csv
+from tests.methods.test_published import CLIP, PAIR, config_of
+from tests.serving import using
+from tests.test_any_inputs import listings  # noqa: F401
+
+pytestmark = pytest.mark.slow
+
+
+def of_table(*methods, **changes):
+    return lambda table, *_: config_of(table, *methods, **changes)
+
+
+def own_method(table, _, folder):
+    mine = shutil.copytree(tiny.ROOT / "examples/new_method", folder / "mine")
+    values = tiny.overrides(table, prompt__kind="none", train__max_steps=3) | PAIR
+    return mmprompt_jax.load_config(str(mine / "config.py"), values | {"data.name": "table"})
+
+
+def six_inputs(_, clips, __):
+    changes = {"lora.rank": 1, "calibration.temperatures": True, "train.epochs": 1}
+    return test_any_inputs.config(clips, **changes)
+
+
+def language(write, template, choices=0):
+    def config(_, __, folder):
+        rng, words = np.random.default_rng(0), tiny_language.THINGS
+        for split in "train", "val", "test":
+            rows = [
+                {"id": f"{split}{n}", "text": " ".join(rng.choice(words, n % 4 + 1))}
+                | {f"a{k}": rng.choice(words) for k in range(choices)}
+                | {"label": n % choices if choices else f"{rng.normal(50, 9):.2f}"}
+                for n in range(24)
+            ]
+            write_csv(folder / f"data/{split}.csv", rows)
+        ids = [f"{split}{n}" for split in ("train", "val", "test") for n in range(24)]
+        np.savez(folder / "data/audio.npz", **{x: rng.normal(0, 1, (3, 4)) for x in ids})
+        changes = {"data.template": template, "data.max_text_length": 12, "train.max_steps": 3}
+        changes |= {"lora.rank": 1, "query.gate_start": 1.0, "query.adapter_factor": 0}
+        return tiny_language.config("table", folder / "data", write(folder / "model"), **changes)
+
+    return config
+
+
+FAMILIES = {
+    "vilt_lora": of_table(**{"lora.rank": 2, "prompt.kind": "input", "loss.balance": 0.5}),
+    "vilt_ragpt_aoept": of_table("aoept", "ragpt", **{"ragpt.layer": 0, "aoept.centres": 4}),
+    "clip_mora_dcp_lora": of_table(
+        "mora",
+        "dcp",
+        **{
+            "backbone.name": CLIP,
+            "data.image_size": 0,
+            "data.max_unknown_share": 1.0,
+            "lora.rank": 1,
+            "dcp.length": 1,
+        },
+    ),
+    "towers_own_method": own_method,
+    "six_inputs": six_inputs,
+    "bert_regression": language(tiny_language.write_bert, "{text}"),
+    "deberta_choices": language(tiny_language.write_deberta, "{text} {choice} [MASK]", 3),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_familys_export_gives_its_runs_predictions(family, table, listings, tmp_path):  # noqa: F811
+    config = FAMILIES[family](table, listings, tmp_path)
+    run, export, rows = tmp_path / "run", tmp_path / "export", f"{config.data.path}/test.csv"
+    mmprompt_jax.train(config, run)
+    flags = f"--workdir={run}", "--trust-code"
+    assert main.run(["predict", *flags, f"--input={rows}", f"--output={tmp_path}/run.csv"]) == 0
+    assert main.run(["export", *flags, f"--output={export}"]) == 0
+    for name in "run", "mine", "model":
+        shutil.rmtree(tmp_path / name, ignore_errors=True)
+
+    found = np.array(using.slim_predictions(export, rows, tmp_path / "export.csv"))
+    expected = np.array(list(csv.reader((tmp_path / "run.csv").read_text().splitlines())))
+    first, scale = (2, 9) if "regression" in family else (3, 1)
+    assert found[:, :first].tolist() == expected[:, :first].tolist()
+    found, expected = (x[1:, first:].astype(float) / scale for x in (found, expected))
+    print(f"\n{family}: {np.abs(found - expected).max():.1e}")
+    assert np.abs(found - expected).max() <= 1e-5 < expected.std(0).max()
+    assert ("holds training data" in (export / "README.md").read_text()) == ("ragpt" in family)
+    assert not any(str(tmp_path.parent).encode() in x.read_bytes() for x in export.iterdir())
+
+
+def test_ten_thousand_requests_are_answered_rightly_in_level_memory(exported, table, finished_run):
+    known, junk = using.known_rows(table, finished_run), base64.b64encode(b"junk" * 500).decode()
+    bad = [
+        (b"{", 400),
+        (b" " * 200_000, 413),
+        (json.dumps({"rows": [{"image": junk}]}), 422),
+        (json.dumps({"rows": [{"text": "rain"}, {"image": "/etc/hostname"}]}), 422),
+        (json.dumps({"rows": [{"image": known[0][0]["image"][:2000]}]}), 422),
+    ]
+
+    def request(number):
+        if number % 10 == 0:
+            body, status = bad[number // 10 % len(bad)]
+            assert using.ask(port, body=body)[0] == status
+            return
+        rng = np.random.default_rng(number)
+        own = [known[n] for n in rng.integers(len(known), size=rng.choice([1, 1, 1, 3]))]
+        _, reply = using.ask(port, body={"rows": [row for row, _, _ in own]})
+        for answer, (_, *expected) in zip(reply["predictions"], own, strict=True):
+            using.assert_right(answer, *expected)
+
+    command = using.slim_command("serve", "--port=0", "--max-body-mb=0.1", export=exported)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=tiny.ROOT) as server:
+        try:
+            port = int(next(x for x in server.stderr if "Ready" in x).rpartition(":")[2])
+            megabytes = []
+            with futures.ThreadPoolExecutor(16) as pool:
+                for start in range(0, 10_000, 1000):
+                    list(pool.map(request, range(start, start + 1000)))
+                    megabytes.append(round(psutil.Process(server.pid).memory_info().rss / 1e6, 1))
+        finally:
+            server.terminate()
+        assert server.stderr.read() == ""
+    print(f"\nMB after each thousand requests: {megabytes}")
+    assert megabytes[-1] - megabytes[2] < 5

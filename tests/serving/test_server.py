@@ -1,0 +1,189 @@
+import base64
+import copy
+import json
+import threading
+from concurrent import futures
+
+import jax
+import pytest
+
+from mmprompt_jax.cli import main
+from mmprompt_jax.serving import server
+from tests.serving import using
+from tests.serving.using import ask, assert_right
+
+LIMIT = 2_000_000
+RAIN = {"text": "rain"}
+
+
+@pytest.fixture(scope="module")
+def port(model):
+    with using.serving(model, body_bytes=LIMIT, rows=60) as port:
+        yield port
+
+
+@pytest.fixture(scope="module")
+def known(table, finished_run):
+    return using.known_rows(table, finished_run)
+
+
+@pytest.fixture
+def gated(model, port):
+    """A model that notes the size of each batch, and waits at its `gate` while that is shut."""
+    own = copy.copy(model)
+    own.gate, own.sizes, own.warm_up = threading.Event(), [], lambda: None
+
+    def predict_examples(examples):
+        examples = list(examples)
+        own.sizes.append(len(examples))
+        own.gate.wait(60)
+        if any(len(x.get("text", ())) == 16 for x in examples):
+            raise RuntimeError("A fault that this row causes.")
+        return model.predict_examples(iter(examples))
+
+    own.predict_examples = predict_examples
+    return own
+
+
+def test_answers_are_evaluates_and_none_compiles(port, known):
+    events = []
+
+    def note(event, *_, **__):
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        for count in 1, 2, 3, 7, len(known):
+            status, reply = ask(port, body={"rows": [row for row, _, _ in known[-count:]]})
+            assert status == 200
+            for answer, (_, *expected) in zip(reply["predictions"], known[-count:], strict=True):
+                assert_right(answer, *expected)
+        assert ask(port, body={"rows": [{"text": "rain " * 50}]})[0] == 200
+        assert events == []
+        jax.jit(lambda x: x + 1)(1)
+        assert any("compile" in event for event in events)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+
+
+def test_hiding_an_input_is_leaving_it_out(port, known):
+    row = known[0][0] | {"image": f"data:image/png;base64,{known[0][0]['image']}"}
+    for hide, (_, *expected) in zip([[], ["text"], ["image"]], known, strict=False):
+        assert_right(ask(port, body={"rows": [row], "hide": hide})[1]["predictions"][0], *expected)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"txet": "rain"}, "no column 'txet'. Did you mean 'text'"),
+        ({"text": "a", "Text": "b"}, "twice"),
+        ({"\ud83d": 1}, "no column"),
+        ({"text": " ", "image": None}, "neither text nor image"),
+        ({"text": ["rain"]}, "is a list value"),
+        ({"text": "a" * 1_000_001}, "the limit is 1,000,000"),
+        ({"image": base64.b64encode(b"junk").decode()}, "is not a JPEG"),
+        ({"image": 5}, "in base64"),
+        ("rain", "is not {COLUMN: value}"),
+    ],
+)
+def test_a_bad_row_is_named_with_its_cause(port, row, cause):
+    status, reply = ask(port, body={"rows": [*[RAIN] * 17, row]})
+    assert (status, reply["row"]) == (422, 17) and cause in reply["detail"]
+
+
+def test_no_request_can_name_a_file_or_an_address(port, table, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = table / "images/test0.png"
+    (tmp_path / "also").write_bytes(path.read_bytes())  # Its name is valid base64.
+    values = str(path), "also", f"file://{path}", f"http://127.0.0.1:{port}/", {"path": str(path)}
+    for value in (*values, base64.b64encode(bytes(path)).decode()):
+        assert ask(port, body={"rows": [{"image": value}]})[0] == 422
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        (b"{", 400),
+        (b"\xff\xfe\xfa", 400),
+        (b"[" * 100_000, 400),
+        ([RAIN], 422),
+        ({"rows": []}, 422),
+        ({"rows": [RAIN], "hide": [["text"]]}, 422),
+        ({"rows": [RAIN], "hdie": []}, 422),
+        ({"rows": [RAIN] * 61}, 413),
+    ],
+    ids=lambda x: repr(x)[:20],
+)
+def test_a_bad_body_is_refused(port, body, status):
+    assert ask(port, body=body)[0] == status
+
+
+def test_a_large_body_is_refused_before_it_is_read(port):
+    with using.connect(port) as connection:
+        connection.request("POST", "/predict", headers={"Content-Length": LIMIT + 1})
+        assert connection.getresponse().status == 413  # Though none of it was sent.
+    assert ask(port, body=iter([b" " * LIMIT, b" "]))[0] == 413  # In chunks, of no stated length.
+    assert ask(port, body=json.dumps({"rows": [RAIN]}).ljust(LIMIT))[0] == 200
+
+
+def test_waiting_requests_share_a_batch_and_overload_and_faults_spare_them(
+    gated, known, monkeypatch
+):
+    queued, answer = [], server.Batcher.answer
+    monkeypatch.setattr(server.Batcher, "answer", lambda *x: queued.append(x) or answer(*x))
+    with using.serving(gated, requests=5) as port, futures.ThreadPoolExecutor(5) as pool:
+        first, *others = (row for row, _, _ in known[:4])
+        replies = [pool.submit(ask, port, body={"rows": [first]})]
+        using.wait_until(lambda: gated.sizes)
+        replies += [pool.submit(ask, port, body={"rows": [row]}) for row in others]
+        faulty = pool.submit(ask, port, body={"rows": [{"text": "rain " * 20}]})
+        using.wait_until(lambda: len(queued) == 5)
+        assert ask(port, body={"rows": [RAIN]})[0] == 503
+        assert ask(port, "/health")[0] == 200
+        gated.gate.set()
+        for reply, (_, *expected) in zip(replies, known, strict=False):
+            assert_right(reply.result()[1]["predictions"][0], *expected)
+        assert faulty.result()[0] == 500 and gated.sizes == [1, 4, 1, 1, 1, 1]
+        assert ask(port, body={"rows": [RAIN]})[0] == 200
+
+
+def test_it_is_ready_only_after_compiling_and_a_stalled_body_gives_up_its_place(gated):
+    gated.warm_up = lambda: gated.gate.wait(60)
+    with using.serving(gated, wait=False, requests=1, body_seconds=0.1) as port:
+        assert ask(port, "/health") == (503, {"status": "starting"})
+        assert ask(port, body={"rows": [RAIN]})[0] == 503
+        gated.gate.set()
+        using.wait_until(lambda: ask(port, "/health") == (200, {"status": "ready"}))
+        with using.connect(port) as connection:
+            connection.request("POST", "/predict", headers={"Content-Length": 10})
+            assert connection.getresponse().status == 408
+        assert ask(port, body={"rows": [RAIN]})[0] == 200
+
+
+def test_the_schema_has_the_runs_columns_and_classes(port):
+    operation = ask(port, "/openapi.json")[1]["paths"]["/predict"]["post"]
+    request, reply = (
+        x["content"]["application/json"]["schema"]["properties"]
+        for x in (operation["requestBody"], operation["responses"]["200"])
+    )
+    cells = request["rows"]["items"]["properties"]
+    assert {key: x.get("contentEncoding") for key, x in cells.items()} == {
+        "text": None,
+        "image": "base64",
+    }
+    assert reply["predictions"]["items"]["properties"]["prediction"]["enum"] == [
+        "dawn",
+        "farm",
+        "rain",
+    ]
+
+
+def test_the_command_listens_on_loopback_and_says_if_the_port_is_taken(
+    exported, port, monkeypatch, capsys
+):
+    addresses = []
+    monkeypatch.setattr(server.Server, "serve_on", lambda _, x: addresses.append(x.getsockname()))
+    assert main.run(["serve", f"--workdir={exported}", "--port=0"]) == 0
+    assert addresses[0][0] == "127.0.0.1"
+    assert main.run(["serve", f"--workdir={exported}", f"--port={port}"]) == 1
+    assert "already in use" in capsys.readouterr().err

@@ -1,0 +1,89 @@
+"""Uses an export as its users do: without the packages for training, and over HTTP."""
+
+import base64
+import contextlib
+import csv
+import http.client
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+from scipy import special
+
+from mmprompt_jax.serving import protocol, server
+from tests import tiny
+
+ABSENT = "flax optax orbax tensorflow transformers huggingface_hub torch pyarrow matplotlib"
+CASES = {"complete": ("text", "image"), "missing_text": ("image",), "missing_image": ("text",)}
+
+
+def slim_command(*arguments, export):
+    """EXPORT_PYTHON may name a Python that has only an export's packages."""
+    absent = ABSENT.split() + ["av"] * ("av==" not in (export / "requirements.txt").read_text())
+    blocked = f"import sys; sys.modules.update(dict.fromkeys({absent!r}))"
+    program = f"{blocked}; from mmprompt_jax.cli.main import main; main()"
+    own = os.environ.get("EXPORT_PYTHON")
+    start = [own, "-I", "-m", "mmprompt_jax"] if own else [sys.executable, "-c", program]
+    return [*start, *arguments, f"--workdir={export}"]
+
+
+def slim_predictions(export, table, output):
+    flags = f"--input={table}", f"--output={output}"
+    subprocess.run(slim_command("predict", *flags, export=export), cwd=tiny.ROOT, check=True)
+    return list(csv.reader(output.read_text().splitlines()))
+
+
+def known_rows(table, run):
+    """Returns each test row in each case, with that case and the probabilities of `evaluate`."""
+    expected, found = special.softmax(np.load(run / "logits/test.npz")["logits"], -1), []
+    rows = csv.DictReader((table / "test.csv").read_text().splitlines())
+    for row, own in zip(rows, expected, strict=True):
+        row["image"] = base64.b64encode((table / row["image"]).read_bytes()).decode()
+        for (case, kept), probabilities in zip(CASES.items(), own, strict=True):
+            found.append(({key: row[key] for key in ("id", *kept)}, case, probabilities))
+    return found
+
+
+def assert_right(answer, case, probabilities):
+    assert (answer["case"], list(answer["probabilities"])) == (case, list(tiny.CLASSES))
+    np.testing.assert_allclose(list(answer["probabilities"].values()), probabilities, atol=1e-5)
+    assert answer["prediction"] == list(tiny.CLASSES)[probabilities.argmax()]
+
+
+def connect(port):
+    return contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60))
+
+
+def ask(port, path="/predict", body=None):
+    """Returns the status and the answer. Without a body, it is a GET."""
+    with connect(port) as connection:
+        content = json.dumps(body) if isinstance(body, dict | list) else body
+        connection.request("GET" if body is None else "POST", path, content)
+        response = connection.getresponse()
+        return response.status, json.load(response)
+
+
+def wait_until(condition):
+    end = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < end
+        time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def serving(model, wait=True, **limits):
+    """Yields the port."""
+    own = server.Server(model, protocol.Limits(**limits))
+    with server.listen("127.0.0.1", 0) as listener:
+        thread = threading.Thread(target=own.serve_on, args=[listener])
+        thread.start()
+        try:
+            wait_until(lambda: own.ready.is_set() or not (wait and thread.is_alive()))
+            yield listener.getsockname()[1]
+        finally:
+            own.should_exit = True
+            thread.join()
