@@ -50,10 +50,6 @@ class FedLayout:
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["plain"], name)
 
-    @property
-    def reads_nothing(self) -> bool:
-        return self.unread == 2 ** len(self.plain.modalities) - 1
-
     @functools.cached_property
     def _settled(self) -> int:
         """The bits of the unread modalities whose sizes do not matter either."""
@@ -62,7 +58,7 @@ class FedLayout:
 
     @property
     def _has_one_size(self) -> bool:
-        return self.reads_nothing and self._settled == self.unread
+        return self._settled == 2 ** len(self.plain.modalities) - 1
 
     @functools.cached_property
     def _rest(self) -> Layout:
@@ -121,24 +117,23 @@ class FedSplit:
     """Stands in for a split. It decodes only what the layout still reads."""
 
     plain: Split
-    layout: FedLayout
+    read_inputs: Callable[[Iterable[tuple[int, int]]], Iterator[Example]]
+    unread: int
     # By position, and by the case if that matters or else by 0.
-    contents: Mapping[Cut, Mapping[tuple[int, int], Content]]
+    values: Mapping[Cut, Mapping[tuple[int, int], Content]]
 
     @property
     def index(self) -> Index:
         return self.plain.index
 
     def read(self, requests: Iterable[tuple[int, int]]) -> Iterator[Example]:
-        examples: Iterable[Example] = itertools.repeat({})
-        if not self.layout.reads_nothing:
-            requests, ahead = itertools.tee(requests)
-            examples = self.plain.read((x, case | self.layout.unread) for x, case in ahead)
-        for (position, case), example in zip(requests, examples, strict=False):
+        requests, ahead = itertools.tee(requests)
+        examples = self.read_inputs((x, case | self.unread) for x, case in ahead)
+        for (position, case), example in zip(requests, examples, strict=True):
             row: dict[str, Any] = dict(example)
-            for cut, contents in self.contents.items():
+            for cut, values in self.values.items():
                 if cut.bit is None or not case >> cut.bit & 1:
-                    row[_key(cut)] = contents[position, case if cut.bit is None else 0]
+                    row[_key(cut)] = values[position, case if cut.bit is None else 0]
             yield row
 
     def text(self, position: int, modality: str = "text") -> str:

@@ -3,11 +3,10 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import logging
 import os
 import time
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +15,6 @@ from flax import traverse_util
 from jax.experimental import multihost_utils
 from jaxtyping import Int
 
-from data_pipelines import parallel
 from data_pipelines.batching import shaping
 from data_pipelines.batching.batches import MicroBatch
 from data_pipelines.batching.collate import Batch
@@ -24,7 +22,7 @@ from data_pipelines.dataset import Dataset, Split
 from data_pipelines.formats import files
 from mmprompt_jax.assembly import compiling
 from mmprompt_jax.assembly.engine import Engine
-from mmprompt_jax.caching import cuts, feeding, inventory
+from mmprompt_jax.caching import contents, cuts, feeding, inventory
 from mmprompt_jax.caching.cuts import Cut
 from mmprompt_jax.caching.filling import Entries, NoRoom, fill
 from mmprompt_jax.caching.shelf import Content, Shelf, key_of
@@ -39,7 +37,6 @@ MAX_SHAPES = 4
 SHAPE_COST = 16  # A further shape is compiled for each so many full micro-batches of padding.
 SAMPLE = 256
 PROGRESS_SECONDS = 30
-_DIGESTS = "digests of examples and weights"
 
 Wanted = tuple[Int[np.ndarray, "n"], ...]  # The positions and the cases that will be read.
 
@@ -81,48 +78,19 @@ class FrozenOutputs:
         engine, split = self.engine, self.dataset.splits[name]
         if not chosen:
             return engine, split
-        digests = self._digests(name, np.unique(wanted[0]).tolist())
+        rows = contents.Contents.of(self._root, self.dataset, name, np.unique(wanted[0]).tolist())
         shelves = {cut: self._shelf(cut) for cut in chosen}
-        contents = {
-            cut: self._contents(cut, shelves, name, wanted, digests)
-            for cut in sorted(chosen, key=lambda cut: cut.layer is None)
-        }
-        measure = cuts.measurer(engine, self.params)
-        layout = feeding.FedLayout(
-            engine.model.layout, tuple(chosen), trace.unread(chosen), measure
-        )
-        return _with_layout(engine, layout), feeding.FedSplit(split, layout, contents)
+        # Layers first, since only they can fail to fit.
+        ordered = sorted(chosen, key=lambda cut: cut.layer is None)
+        values = {cut: self._values(cut, shelves, name, wanted, rows) for cut in ordered}
+        unread, measure = trace.unread(chosen), cuts.measurer(engine, self.params)
+        layout = feeding.FedLayout(engine.model.layout, tuple(chosen), unread, measure)
+        read = rows.read if rows.has_all_but(unread) else split.read
+        return _with_layout(engine, layout), feeding.FedSplit(split, read, unread, values)
 
     @functools.cached_property
     def _root(self) -> Any:
         return inventory.outputs_folder(self.settings.data.cache_dir)
-
-    def _digests(self, name: str, positions: Sequence[int]) -> dict[int, list[bytes]]:
-        """Returns a digest of each modality's array. A dataset is decoded for that only once."""
-        split, dataset = self.dataset.splits[name], self.dataset
-        prepared = getattr(getattr(dataset, "folder", None), "name", "")
-        shelf = Shelf(self._root, "contents", key_of(dataset.fingerprint, prepared, name), _DIGESTS)
-        keys = [x.to_bytes(16, "little") for x in positions]
-
-        def read(lacking: Sequence[int]) -> Entries:
-            host, hosts = jax.process_index(), jax.process_count()
-            for some in parallel.batched(lacking, 1024 * hosts):
-                own = [positions[x] for x in some[host::hosts]]
-                examples = split.read((x, int(split.index.cases[x])) for x in own)
-                with processes.unshared_errors():
-                    found = [
-                        "".join(_digest([x[m]] if m in x else []).hex() for m in dataset.modalities)
-                        for x in examples
-                    ]
-                shares = processes.gather(found)
-                for number, x in enumerate(some):
-                    yield keys[x], bytes.fromhex(shares[number % hosts][number // hosts])
-
-        fill(shelf, keys, read)
-        return {
-            x: [bytes(shelf.found[key][n : n + 16]) for n in range(0, len(shelf.found[key]), 16)]
-            for x, key in zip(positions, keys, strict=True)
-        }
 
     def _shelf(self, cut: Cut) -> Shelf:
         """Its name covers all that decides an entry but the example itself."""
@@ -145,37 +113,40 @@ class FrozenOutputs:
         """Returns a digest of the weights behind a cut, which is remembered for the backbone."""
         flat = traverse_util.flatten_dict(self.params)
         paths = sorted(path for path in flat if path[0] == "backbone")
-        shelf = Shelf(self._root, "weights", key_of(self.backbone_fingerprint), _DIGESTS)
+        shelf = Shelf(self._root, "weights", key_of(self.backbone_fingerprint), contents.ABOUT)
         key = key_of(paths, cut.weights, [str(flat[path].dtype) for path in cut.weights])
 
         def whole(x: jax.Array) -> Any:
             return x if x.is_fully_replicated else multihost_utils.process_allgather(x, tiled=True)
 
         def read(_: Sequence[int]) -> Entries:
-            yield key, _digest(whole(flat[path]) for path in cut.weights)
+            yield key, contents.digest(whole(flat[path]) for path in cut.weights)
 
         fill(shelf, [key], read)
         return bytes(shelf.found[key])
 
-    def _contents(
+    def _values(
         self,
         cut: Cut,
         shelves: Mapping[Cut, Shelf],
         name: str,
         wanted: Wanted,
-        digests: Mapping[int, Sequence[bytes]],
+        rows: contents.Contents,
     ) -> dict[tuple[int, int], Content]:
         split, shelf = self.dataset.splits[name], shelves[cut]
         if cut.bit is None:
             places = requests = list(zip(*(x.tolist() for x in wanted), strict=True))
-            keys = [key_of(digests[x], case) for x, case in requests]
+            keys = [key_of(rows.digest(x, None), case) for x, case in requests]
         else:
             # Also where this seed hides it, since the next one may not.
             own = np.unique(wanted[0])
             own = own[split.index.cases[own] >> cut.bit & 1 == 0]
             alone = 2 ** len(self.dataset.modalities) - 1 - (1 << cut.bit)
             requests = [(x, alone) for x in own.tolist()]
-            places, keys = [(x, 0) for x, _ in requests], [digests[x][cut.bit] for x, _ in requests]
+            places, keys = (
+                [(x, 0) for x, _ in requests],
+                [rows.digest(x, cut.bit) for x, _ in requests],
+            )
 
         def compute(lacking: Sequence[int]) -> Entries:
             positions, cases = np.array([requests[x] for x in lacking]).T
@@ -258,11 +229,3 @@ def _shapes(sizes: shaping.Sizes, budget: shaping.Budget) -> Sequence[shaping.Sh
     padding = (sizes.lengths.max() - sizes.lengths).sum()
     limit = min(MAX_SHAPES, 1 + padding // (SHAPE_COST * budget.tokens * budget.devices))
     return shaping.choose_shapes([sample], sizes, budget, limit)
-
-
-def _digest(arrays: Iterable[Any]) -> bytes:
-    digest = hashlib.sha256()
-    for array in map(np.ascontiguousarray, arrays):
-        digest.update(f"{array.dtype} {array.shape}".encode())
-        digest.update(array.reshape(-1).view(np.uint8).data)
-    return digest.digest()[:16]

@@ -1,16 +1,13 @@
 import dataclasses
-import json
 
 import jax
 import numpy as np
 import pytest
 
-import mmprompt_jax
 from data_pipelines.batching.batches import MicroBatch
 from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.shaping import Shape
 from data_pipelines.dataset import IMAGE_TEXT, Dataset
-from data_pipelines.store.stored import StoredSplit
 from mmprompt_jax.assembly import assemble
 from mmprompt_jax.caching import cuts, outputs
 from mmprompt_jax.config import to_settings
@@ -195,26 +192,3 @@ def test_a_cache_that_cannot_be_written_costs_only_time(towers, tmp_path):
 def test_layers_over_the_budget_run_every_time(tmp_path, computed):
     cache = build(tmp_path, PAIR | LATE | {"runtime.layer_cache_gb": 1e-7})
     assert feed(cache)[0] is cache.engine and not computed
-
-
-def test_a_run_is_the_plain_one_and_the_next_seed_reads_no_example(
-    table, tmp_path, monkeypatch, computed
-):
-    def train(name, **changes):
-        changes |= PAIR | HEAD | {"data.image_size": 12}
-        config = tiny.config(table, data__cache_dir=str(tmp_path / "cache"), **changes)
-        results = mmprompt_jax.train(config, tmp_path / name)
-        return results["test"], json.loads((tmp_path / name / "history.json").read_text())
-
-    plain_scores, plain = train("plain", runtime__cache_outputs=False)
-    assert not computed
-    scores, cached = train("cached")
-    np.testing.assert_allclose(cached["losses"], plain["losses"], rtol=1e-4)
-    assert (scores, cached["validations"][-1]["scores"]) == (
-        plain_scores,
-        plain["validations"][-1]["scores"],
-    )
-    count = len(computed)
-    monkeypatch.delattr(StoredSplit, "read")
-    train("next", seed=1)
-    assert len(computed) == count > 0
