@@ -21,5 +21,8 @@ METHODS = {
     ),
     "lora": ("mmprompt_jax.methods.lora:Lora",),
     "generation": ("mmprompt_jax.methods.generation:Generation",),
-    "head": ("mmprompt_jax.methods.enlarged_head:EnlargedHead",),
+    "head": (
+        "mmprompt_jax.methods.enlarged_head:EnlargedHead",
+        "mmprompt_jax.methods.experts:Experts",
+    ),
 }

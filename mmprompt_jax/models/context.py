@@ -61,6 +61,7 @@ class Context:
     # By name, values from the cache of frozen outputs, as arrays [examples, parts, ...].
     stored: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     marked: dict[str, list[Any]] | None = None  # Collects the values that the cache could hold.
+    class_weights: tuple[float, ...] = ()  # Of the training loss, for a part that adds one like it.
 
     @property
     def case(self) -> Int[Array, "B"]:

@@ -90,7 +90,7 @@ class Network(nn.Module):
     def context(self, batch: Batch, mode: Mode) -> Context:
         methods = [child.bind(self) for child in self.methods]
         batch = dict(batch)
-        cached = {key: batch.pop(key) for key in ("stored", "marked") if key in batch}
+        beside = {x: batch.pop(x) for x in ("stored", "marked", "class_weights") if x in batch}
         # Inputs that lead only to stored values come as their shapes, with a last axis of 0.
         batch |= jax.tree.map(lambda x: jnp.zeros(x.shape[:-1], x.dtype), batch.pop("unread", {}))
-        return Context(self.problem, *self.backbone.unfold(batch, mode), methods, **cached)
+        return Context(self.problem, *self.backbone.unfold(batch, mode), methods, **beside)

@@ -48,8 +48,10 @@ class Report(NamedTuple):
 def weighted_loss(
     params: Params, frozen: Params, batch: Any, engine: Engine, remat: bool = False
 ) -> Float[Array, ""]:
+    weights = engine.model.class_weights
+    batch = {**batch, "class_weights": weights}
     logits, penalty = engine.apply(merge(frozen, params), batch, remat)
-    losses = objectives.loss(engine.model.task, logits, batch["label"], engine.model.class_weights)
+    losses = objectives.loss(engine.model.task, logits, batch["label"], weights)
     return ((losses + penalty) * batch["weight"]).sum()
 
 

@@ -1,0 +1,26 @@
+"""Small frozen encoders for any inputs: --config.data.path=FOLDER --config.data.inputs=...
+
+Nothing adapts the encoders, so each file is encoded once, for all epochs and all later runs.
+docs/cache.md has the evidence.
+"""
+
+from ml_collections import ConfigDict
+
+from mmprompt_jax import load_config
+
+
+def get_config() -> ConfigDict:
+    config = load_config("table")  # It hides no validation or test data.
+    config.backbone.name = ""
+    config.backbone.text = "sentence-transformers/all-MiniLM-L6-v2"
+    config.backbone.image = "facebook/dinov2-small"
+    config.backbone.audio = "openai/whisper-tiny"
+    config.backbone.dropout = 0.0
+    config.data.image_size = 112
+    config.data.frames = 4
+
+    config.prompt.kind = "none"
+    config.head.experts = True
+    config.optimizer.head.learning_rate = 2e-3
+    config.train.epochs = 30
+    return config

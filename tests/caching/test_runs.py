@@ -1,0 +1,115 @@
+"""Whole runs on inputs of every kind, with the cache and without."""
+
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import mmprompt_jax
+from data_pipelines.store.stored import StoredSplit
+from mmprompt_jax.caching.outputs import FrozenOutputs
+from mmprompt_jax.cli import main
+from mmprompt_jax.runs.case_logits import CaseLogits
+from mmprompt_jax.runs.folder import RunFolder
+from tests import forks, harness, test_any_inputs, tiny_language
+from tests.test_any_inputs import TOWERS, overrides
+
+listings = test_any_inputs.listings
+
+QUICK = {"backbone.dropout": 0.0, "train.epochs": 1, "runtime.token_budget": 4096}
+FAST = QUICK | {"backbone.text": str(TOWERS / "bert"), "prompt.kind": "none"}
+
+
+def train(listings, workdir, name="recipes/fast", **changes):
+    config = mmprompt_jax.load_config(name, overrides(listings, **changes))
+    mmprompt_jax.train(config, workdir)
+    return outcome(workdir)
+
+
+def outcome(workdir):
+    losses = json.loads((workdir / "history.json").read_text())["losses"]
+    stored = CaseLogits.load(RunFolder(workdir), "test")
+    return np.array(losses), np.nan_to_num(stored.logits if stored else 0)
+
+
+@pytest.fixture(scope="module")
+def cached(listings, tmp_path_factory):
+    """The folder of a run of the fast recipe, and its settings."""
+    folder = tmp_path_factory.mktemp("cached")
+    changes = FAST | {"data.cache_dir": str(folder / "cache")}
+    train(listings, folder / "run", **changes)
+    return folder, changes
+
+
+def test_a_run_is_the_plain_one(listings, cached, tmp_path):
+    folder, changes = cached
+    assert len(list(folder.glob("cache/outputs/output-*"))) == 4
+    plain = train(listings, tmp_path, **changes, runtime__cache_outputs=False)
+    harness.assert_close(outcome(folder / "run"), plain)
+
+
+def test_predict_gives_from_raw_files_what_the_cache_gave(listings, cached):
+    workdir = cached[0] / "run"
+    stored = CaseLogits.load(RunFolder(workdir), "test")
+    odds = np.exp(stored.select(stored.index.cases))
+    output = cached[0] / "predicted.csv"
+    command = [f"--workdir={workdir}", f"--input={listings / 'test.csv'}", f"--output={output}"]
+    assert main.run(["predict", *command]) == 0
+    rows = csv.DictReader(output.read_text().splitlines())
+    found = [[float(row["p_a"]), float(row["p_b"])] for row in rows]
+    np.testing.assert_allclose(found, odds / odds.sum(1, keepdims=True), atol=1e-5)
+
+
+def test_the_next_seed_and_evaluate_read_no_record_and_run_no_encoder(
+    listings,
+    cached,
+    tmp_path,
+    monkeypatch,
+):
+    monkeypatch.delattr(StoredSplit, "record")
+    monkeypatch.delattr(FrozenOutputs, "_run")
+    _, logits = train(listings, tmp_path, **cached[1], seed=1)
+    shutil.rmtree(tmp_path / "logits")
+    mmprompt_jax.evaluate(tmp_path)
+    np.testing.assert_array_equal(outcome(tmp_path)[1], logits)
+
+
+@pytest.mark.parametrize("feeds", ["a language model", "late prompts"])
+def test_video_and_sound_are_cached_for(listings, tmp_path, feeds):
+    changes = QUICK | {
+        "data.inputs": "sight=video:clip,sound=audio:clip",
+        "data.bad_rows": "skip",
+        "data.cache_dir": str(tmp_path / "cache"),
+        "train.test": False,
+    }
+    if feeds == "late prompts":
+        name, kind = "recipes/fast", "layers"
+        changes |= {"prompt.kind": "input", "prompt.first_layer": 1, "prompt.last_layer": 1}
+    else:
+        name, kind = "qap/table", "output"
+        changes |= {"data.template": "what is it", "query.gate_start": 1.0, "prompt.kind": "none"}
+        changes |= {"backbone.name": str(tiny_language.write_bert(tmp_path / "bert"))}
+        changes |= {"backbone.dropout": 0.1}
+    found = train(listings, tmp_path / "cached", name, **changes)
+    assert len(list(tmp_path.glob(f"cache/outputs/{kind}-*"))) == 2
+    plain = train(listings, tmp_path / "plain", name, **changes, runtime__cache_outputs=False)
+    harness.assert_close(found, plain)
+
+
+def test_two_hosts_need_not_share_a_cache(listings, cached, tmp_path):
+    """The first has every output, and the second none, nor room for any."""
+    folder, changes = cached
+    for number in range(2):
+        shutil.copytree(folder / "cache", tmp_path / str(number))
+    shutil.rmtree(tmp_path / "1/outputs")
+    (tmp_path / "1/outputs").touch()
+    each = [(listings, tmp_path / "run", changes, tmp_path / str(n)) for n in range(2)]
+    for host in forks.hosts(tmp_path / "log", train_on_host, each, devices=1):
+        host.ends_with(0)
+    harness.assert_close(outcome(tmp_path / "run"), outcome(folder / "run"))
+
+
+def train_on_host(listings, workdir, changes, cache):
+    train(listings, workdir, **changes | {"data.cache_dir": str(cache), "runtime.fsdp": 2})
