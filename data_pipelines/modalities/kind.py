@@ -1,6 +1,7 @@
 """What every kind of input has to say about itself, from a table's cell to a batch's arrays."""
 
 import base64
+import contextlib
 import dataclasses
 import hashlib
 import os
@@ -11,6 +12,7 @@ import numpy as np
 from jaxtyping import Int
 
 from data_pipelines.dataset import DataRules, Example, FeatureSpec, Row, array_key
+from data_pipelines.errors import UserError
 from data_pipelines.formats import cells, files, tables
 from data_pipelines.formats.cells import BadCell
 
@@ -146,3 +148,10 @@ class Media(Modality):
         if isinstance(value, str | os.PathLike):
             return files.digest(value) or b""
         return hashlib.sha256(value if isinstance(value, bytes) else super().digest(value)).digest()
+
+    def inspect(self, value: Any, keyed: bool) -> tuple[int | None, int]:
+        """Files with other tags, or in another container, can decode to the same."""
+        with contextlib.suppress(UserError):  # `encode` reports a bad file, with its row.
+            if keyed and (array := self.decode(value)) is not None:
+                return self.key(Row("", {}), array), 0
+        return 0, 0

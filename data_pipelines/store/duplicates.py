@@ -22,7 +22,7 @@ def shared(training: ContentKeys, keys: ContentKeys) -> dict[str, Bool[np.ndarra
     """Marks, for each modality, the rows that have a duplicate among the training rows."""
     size = len(next(iter(training.values())))
     _, telling = _link(training, np.arange(size))
-    return {name: np.isin(keys[name], telling[name]) for name in keys}
+    return {name: np.isin(keys[name], telling) for name in keys}
 
 
 def seen(training: ContentKeys, keys: ContentKeys) -> Bool[np.ndarray, "N"]:
@@ -30,25 +30,30 @@ def seen(training: ContentKeys, keys: ContentKeys) -> Bool[np.ndarray, "N"]:
     return np.logical_or.reduce(list(shared(training, keys).values()))
 
 
-def _link(keys: ContentKeys, together: Groups) -> tuple[Groups, ContentKeys]:
-    """Returns the groups, and the keys that joined them: all but stock phrases and placeholders."""
+def _link(keys: ContentKeys, together: Groups) -> tuple[Groups, Shaped[np.ndarray, "n"]]:
+    """Returns the groups, and the keys that joined them: all but stock phrases and placeholders.
+
+    Content is the same under any input, as when one row's front photo is another's back.
+    """
     # A tenth of the rows is a large part of them. In a small table, so is a quarter.
     most = max(len(together) // 10, min(len(together) // 4, 5), 2)
-    telling = {}
+    owners, telling = np.zeros(0, int), np.zeros(0, np.uint64)
+    distinct, counts = np.unique(np.concatenate([telling, *keys.values()]), return_counts=True)
     # What may be a set of templates comes last, so that it gives way to the other modalities.
     for name in sorted(keys, key=lambda name: (name == "text", -len(np.unique(keys[name])))):
-        _, inverse, counts = np.unique(keys[name], return_inverse=True, return_counts=True)
+        repeats = counts[np.searchsorted(distinct, keys[name])]
         limit, before = most, _largest(together)
         allowed = max(len(together) // 2, before)
         while True:
-            rows = np.flatnonzero((keys[name] != 0) & (counts[inverse] <= limit))
-            joined = _joined(together, rows, keys[name][rows])
+            rows = np.flatnonzero((keys[name] != 0) & (repeats <= limit))
+            links = np.append(owners, rows), np.append(telling, keys[name][rows])
+            joined = _joined(together, *links)
             if limit < 2 or _largest(joined) <= allowed:
                 break
             # What chains most of the rows together is a set of templates, such as the same
             # questions about every picture. Then only the rarer ones are duplicates.
             limit, allowed = limit // 2, max(most, before)
-        together, telling[name] = joined, keys[name][rows]
+        together, (owners, telling) = joined, links
     return together, telling
 
 

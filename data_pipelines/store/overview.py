@@ -24,12 +24,19 @@ def find_overlaps(
     for (first, earlier), (second, later) in itertools.combinations(splits.items(), 2):
         ids = {entry.id for entry in earlier}
         known = {name for entry in earlier for name in entry.recordings}
+        owners = {
+            key: (name, entry.id)
+            for name, own in keys[first].items()
+            for key, entry in zip(own[::-1], reversed(earlier), strict=True)
+        }
         for name, marks in duplicates.shared(keys[first], keys[second]).items():
-            owners = dict(zip(keys[first][name][::-1], reversed(earlier), strict=True))
             for row in np.flatnonzero(marks).tolist():
-                owner, copy = owners[keys[second][name][row]].id, later[row].id
+                source, owner = owners[keys[second][name][row]]
+                what, copy = "that" if source == name else f"the {name}", later[row].id
                 if known.isdisjoint(later[row].recordings):
-                    found.append(f"the {name} of {first} {owner!r} is that of {second} {copy!r}")
+                    found.append(
+                        f"the {source} of {first} {owner!r} is {what} of {second} {copy!r}"
+                    )
         shared = dict.fromkeys(name for x in later for name in x.recordings if name in known)
         found += [f"the {name} is in {first} and in {second}" for name in shared]
         found += [f"the id {x.id!r} is in {first} and in {second}" for x in later if x.id in ids]

@@ -9,8 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data_pipelines.dataset import UNKNOWN_ANSWER, DataRules, stack_keys, text_key
+from data_pipelines.modalities.audio import Audio
+from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.settings import DataSettings
 from data_pipelines.store import duplicates, prepare
+from tests import media
 from tests.data_pipelines import samples
 from tests.data_pipelines.samples import PREPROCESSOR, encoded, noise, write, write_csv
 
@@ -78,8 +81,9 @@ def test_a_run_of_the_first_release_gets_its_own_classes_back(tmp_path, prepared
 @given(st.lists(st.tuples(st.integers(0, 150), st.integers(0, 150)), min_size=40, max_size=60))
 def test_groups_are_the_closure_of_sharing_unless_that_is_most_of_the_rows(rows):
     keys = np.array(rows)
-    equal = (keys[:, None] == keys) & (keys != 0)
-    links = (equal & (equal.sum(axis=1, keepdims=True) <= max(len(rows) // 10, 5))).any(axis=-1)
+    equal = (keys.reshape(-1, 1) == keys.ravel()) & (keys.ravel() != 0)
+    links = equal & (equal.sum(axis=1) <= max(len(rows) // 10, 5))
+    links = links.reshape(len(rows), 2, len(rows), 2).any(axis=(1, 3))
     closure = np.linalg.matrix_power(links | np.eye(len(rows), dtype=bool), len(rows))
     found = groups(text=keys[:, 0], image=keys[:, 1])
     assert np.bincount(found).max() <= len(rows) // 2
@@ -91,9 +95,32 @@ def test_groups_are_the_closure_of_sharing_unless_that_is_most_of_the_rows(rows)
 def test_questions_asked_of_every_picture_do_not_chain_them_but_a_rare_text_does(name):
     pictures, questions = np.arange(600) // 3, np.arange(600) % 20
     questions[[0, 3]] = 99
-    found = groups(**{name: 1 + questions}, image=1 + pictures)
+    found = groups(**{name: 1000 + questions}, image=1 + pictures)
     expected = np.maximum(pictures, 1)
     np.testing.assert_array_equal(found[:, None] == found, expected[:, None] == expected)
+
+
+def test_content_that_moves_to_another_input_is_a_duplicate(tmp_path, prepared):
+    preprocessor = Preprocessor((Audio("first"), Audio("second")))
+    for n in range(40):  # Equal samples, in files that differ.
+        tone = media.sound(np.sin(np.arange(400) * (1 + n) / 20) / 2)
+        for container in "wav", "matroska":
+            write(tmp_path / f"{n}.{container}", media.write(container, tone))
+    rows = [
+        {"id": n, "first": f"{n}.wav", "second": f"{n ^ 1}.matroska", "label": "ab"[n // 2 % 2]}
+        for n in range(40)
+    ]
+    inputs = "first=audio,second=audio"
+    drawn = numbers(prepared(write_csv(tmp_path / "all.csv", rows), preprocessor, inputs=inputs))
+    assert [len({n // 2 for n in rows}) for rows in drawn.values()] == [16, 2, 2]
+    assert [len(rows) for rows in drawn.values()] == [32, 4, 4]
+
+    given = [{**x, "split": {0: "test", 2: "val", 3: "val"}.get(x["id"], "train")} for x in rows]
+    dataset = prepared(write_csv(tmp_path / "given.csv", given), preprocessor, inputs=inputs)
+    assert dataset.overlaps == [
+        "the second of train '1' is the first of test '0'",
+        "the first of train '1' is the second of test '0'",
+    ]
 
 
 @pytest.mark.parametrize(("has_questions", "expected"), [(False, [1, 1, 0]), (True, [0, 1, 0])])
