@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 
 from data_pipelines.dataset import Task
 from data_pipelines.errors import UserError, suggest
+from data_pipelines.formats import numbers as written_numbers
 from data_pipelines.settings import PUBLISHED, DataSettings
 
 Labels = tuple[str, ...]
@@ -20,6 +21,8 @@ _SCORE = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _LARGEST_SCORE = 1e30
 _FEW_CLASSES = 20
+_LISTING = ",;|\u3001\uff0c\uff1b"  # The last three are those of Chinese and Japanese.
+_BRACKETED = re.compile(r"\[[^][]*\]|\{[^{}]*\}|\([^()]*\)")
 _NO_LABEL = "it has no label (the cell is empty, or one of data.missing_markers such as NA)"
 
 
@@ -43,6 +46,14 @@ def infer_task(training: Sequence[Labels], where: str, settings: DataSettings) -
         kind = "multi_label" if several else "single_label"
     classes = tuple(sorted(counts, key=_sort_key))
     return Task(kind, classes, "macro_f1" if kind == "multi_label" else "accuracy")
+
+
+def split(cell: str, separator: str) -> list[str]:
+    """Between commas, {a,b} and ('a', 'b') are lists, as databases and Python write them."""
+    if separator == "," and _BRACKETED.fullmatch(cell.strip()):
+        parts = (x.strip() for x in cell.strip()[1:-1].split(","))
+        return [re.sub(r"""^(['"])(.*)\1$""", r"\2", x) for x in parts if x]
+    return [x.strip() for x in cell.split(separator)]
 
 
 def number_in(labels: Labels) -> float:
@@ -87,6 +98,7 @@ def _are_scores(training: Sequence[Labels], where: str, settings: DataSettings) 
     numbers = {labels: x for labels in training if not math.isnan(x := number_in(labels))}
     fractions = [labels[0] for labels, number in numbers.items() if not number.is_integer()]
     if 2 * sum(labels in numbers for labels in training) <= len(training):
+        _refuse_amounts({labels[0] for labels in training if len(labels) == 1}, where)
         return False
     if not fractions:
         low, high, count = min(numbers.values()), max(numbers.values()), len(numbers)
@@ -102,6 +114,21 @@ def _are_scores(training: Sequence[Labels], where: str, settings: DataSettings) 
             "Set data.task to regression, or to multi_label with data.label_separator=','."
         )
     return True
+
+
+def _refuse_amounts(names: Collection[str], where: str) -> None:
+    """Prices and percentages would each be a class of their own."""
+    units = collections.defaultdict(list)
+    for name in sorted(names):
+        if (reading := written_numbers.read(name.casefold())).values:
+            units[reading.unit].append(name)
+    amounts = max(units.values(), key=len, default=[])
+    if len(amounts) > max(_FEW_CLASSES, len(names) // 2):
+        raise UserError(
+            f"The labels in {where} are {len(amounts):,} values such as {amounts[0]!r}. For a "
+            "regression, write them as plain numbers like -1500.25. For classes, set "
+            "data.task=single_label."
+        )
 
 
 def _regression(training: Sequence[Labels], where: str) -> Task:
@@ -153,15 +180,15 @@ def _refuse_vectors(
 
 def _refuse_other_separators(classes: Collection[str], where: str, separator: str) -> None:
     """Labels are joined ones if their parts also stand alone, or swap places, or mix freely."""
-    for other in ",;|/+& ".replace(separator, ""):
-        pieces = {x: [part.strip() for part in x.split(other)] for x in sorted(classes)}
+    for other in (_LISTING + "/+& ").replace(separator, ""):
+        pieces = {x: split(x, other) or [x] for x in sorted(classes)}
         joined = {label: parts for label, parts in pieces.items() if len(parts) > 1}
         firsts, lasts = ({parts[end] for parts in pieces.values()} for end in (0, -1))
         every = [part for parts in joined.values() for part in parts]
         free = sum(part in firsts and part in lasts for part in every)
         mixed = len(joined) > 2 * len(set(every)) and len(set(map(len, pieces.values()))) > 1
         # The last four are common within a name, as in "very good" beside "good".
-        if mixed or free > (0 if other in ",;|" else len(every) / 2):
+        if mixed or free > (0 if other in _LISTING else len(every) / 2):
             example = max(joined, key=lambda label: len(firsts & lasts & {*joined[label]}))
             raise UserError(
                 f"In {where}, {example!r} looks like several labels. If it is, set "

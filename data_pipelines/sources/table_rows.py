@@ -20,8 +20,7 @@ from data_pipelines.inputs import Input
 from data_pipelines.modalities.kind import Modality
 from data_pipelines.modalities.kinds import KINDS
 from data_pipelines.settings import Columns, DataSettings
-from data_pipelines.sources import suggestion
-from data_pipelines.sources.labels import FLAGS, NOT_FLAGS
+from data_pipelines.sources import labels, suggestion
 
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -242,10 +241,10 @@ def labels_in(cell: Any, separator: str) -> tuple[str, ...] | None:
         return None
     if isinstance(cell, str) and re.match(r"""\s*\[(['"\]]|[\d\s,.]+\]\s*$)""", cell):
         cell = _parse_list(cell)
-    parts = cell if isinstance(cell, list) else text_in(cell, "label").split(separator)
+    parts = cell if isinstance(cell, list) else labels.split(text_in(cell, "label"), separator)
     names = [" ".join(unicodedata.normalize("NFC", name_in(x, "label")).split()) for x in parts]
-    if len(set(names)) < len(names) and set(names) <= FLAGS:
-        raise BadCell(f"its labels are {NOT_FLAGS}")
+    if len(set(names)) < len(names) and set(names) <= labels.FLAGS:
+        raise BadCell(f"its labels are {labels.NOT_FLAGS}")
     return tuple(dict.fromkeys(filter(None, names)))
 
 

@@ -90,3 +90,27 @@ def test_numbers_follow_one_rule_with_or_without_a_template(task_of, template):
     with pytest.raises(UserError, match=r"whole numbers from 18 to 79\. Set data\.task"):
         task_of(range(18, 80), template=template)
     assert len(task_of(["1.0", "2.5"], template=template, task="single_label").classes) == 2
+
+
+@pytest.mark.parametrize(
+    ("cells", "mark"),
+    [
+        (["[a, b]", "[c]", "[b]", "[a, c]"], ","),
+        (["{a,b}", "{c}", '{"b"}', "{}"], ","),
+        (["('a', 'b')", "('c',)", "('b',)"], ","),
+        (["a\u3001b", "b", "c"], "\u3001"),
+    ],
+)
+def test_lists_in_other_brackets_and_scripts_name_their_separator(task_of, cells, mark):
+    with pytest.raises(UserError, match=f"data.label_separator='{mark}'"):
+        task_of(cells)
+    task = task_of(cells, label_separator=mark)
+    assert (task.kind, task.classes) == ("multi_label", ("a", "b", "c"))
+
+
+@pytest.mark.parametrize("form", ["{}%", "${}.99", "{},5 kg"])
+def test_amounts_with_a_unit_do_not_become_classes(task_of, form):
+    cells = [form.format(n) for n in range(30)]
+    with pytest.raises(UserError, match=r"30 values such as .* data\.task"):
+        task_of(cells)
+    assert len(task_of(cells, task="single_label").classes) == 30
