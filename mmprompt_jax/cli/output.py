@@ -6,11 +6,12 @@ import os
 from collections.abc import Iterable, Iterator
 
 from etils import epath
+from ml_collections import ConfigDict
 
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files, spreadsheet
 from data_pipelines.store import prepare
-from mmprompt_jax.config import Settings, schema
+from mmprompt_jax.config import Settings, code, schema
 from mmprompt_jax.experiments.plan import FAILURE
 from mmprompt_jax.experiments.sweep_file import SWEEP
 from mmprompt_jax.prediction import export_format
@@ -47,7 +48,9 @@ def check(
     own = [folder.path / name for name in (*_OF_A_RUN, *export_format.names_in(folder.path))]
     with files.reading(target), target.open("rb") as file:
         is_ours = file.read(100).startswith(_OUR_OUTPUTS)
-    named = _named_files(settings, of_rows=not is_ours) if settings else ()
+    # What the run was trained on stays safe while the command reads other data.
+    both = [settings, folder.read_manifest().settings] if settings else []
+    named = (path for x in both for path in _named_files(x, of_rows=not is_ours))
     for path in itertools.chain(own, inputs, named):
         if (identity := _identity(path)) and identity in taken:
             raise UserError(f"--output would overwrite an input, {path}. Choose another name.")
@@ -56,6 +59,7 @@ def check(
 def _named_files(settings: Settings, of_rows: bool) -> Iterator[files.Location]:
     values = schema.values_of(settings)
     yield from (values[key] for key in run_files.PATH_KEYS if values[key] and key != "data.path")
+    yield from code.files_of(ConfigDict(settings.to_dict())).values()
     with contextlib.suppress(UserError):  # Predicting needs no training data.
         source = prepare.open_source(settings.data)
         yield from source.files

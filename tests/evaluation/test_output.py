@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 
@@ -64,3 +65,13 @@ def test_output_replaces_any_other_file_even_beside_the_data(place):
     for command, start in ("predict --text=rain", "id,case,"), ("evaluate", "{"), ("evaluate", "{"):
         assert run(place, command, output) == 0
         assert output.read_text().startswith(start)
+
+
+def test_output_spares_the_training_data_while_other_data_is_scored(place, capsys):
+    stored = json.loads((place / "other/config.json").read_text())
+    stored["config"]["data"]["path"] = str(place / "data")
+    (place / "other/config.json").write_text(json.dumps(stored))
+    flags = [f"--workdir={place}/other", f"--config.data.path={place}/new/rows.csv"]
+    for name in "train.csv", "images/val0.png":
+        assert main.run(["evaluate", *flags, f"--output={place}/data/{name}"]) == 1
+        assert "--output would overwrite" in capsys.readouterr().err

@@ -48,6 +48,12 @@ def test_a_runs_code_is_imported_only_when_trusted(sweep, tmp_path, capsys):
         )
 
 
+def test_output_does_not_replace_a_runs_code(sweep, tmp_path, capsys):
+    flags = [f"--workdir={sweep.runs[1].folder.path}", f"--output={tmp_path}/mine/method.py"]
+    assert main.run(["evaluate", "--trust-code", *flags]) == 1
+    assert "--output would overwrite an input" in capsys.readouterr().err
+
+
 def test_edited_code_is_refused_by_the_name_of_its_file(sweep, tmp_path):
     folder, config = sweep.runs[1].folder, str(tmp_path / "mine/config.py")
     with (tmp_path / "mine/method.py").open("a") as file:
