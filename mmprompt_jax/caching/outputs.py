@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import os
 import time
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from flax import traverse_util
 from jax.experimental import multihost_utils
 from jaxtyping import Int
 
+from data_pipelines import inputs
 from data_pipelines.batching import shaping
 from data_pipelines.batching.batches import MicroBatch
 from data_pipelines.batching.collate import Batch
@@ -61,16 +61,19 @@ class FrozenOutputs:
         # A layout or a kind from a method may make anything of an example, or of its neighbours.
         parts = model.layout, *model.layout.modalities
         is_ours = all(type(x).__module__.startswith("data_pipelines.") for x in parts)
-        if runtime.cache_outputs and is_ours and not model.trains_backbone:
+        if model.trains_backbone or not (runtime.cache_outputs and is_ours):
+            return self.engine, self.dataset.splits[split]
+        try:
             trace = cuts.Trace(self.engine, self.params, training)
-            is_local = all(processes.gather(files.is_local(self._root)))
-            try:
-                layers = bool(runtime.layer_cache_gb and not model.dropout and is_local)
-                return self._feed(split, wanted, trace, trace.cuts(layers))
-            except NoRoom as error:
-                logger.info("The frozen layers run every time for the %s split: %s", split, error)
-                return self._feed(split, wanted, trace, trace.cuts(layers=False))
-        return self.engine, self.dataset.splits[split]
+        except jax.errors.UnexpectedTracerError:  # A user's tower has its layers in a scan.
+            return self.engine, self.dataset.splits[split]
+        is_local = all(processes.gather(files.is_local(self._root)))
+        layers = bool(runtime.layer_cache_gb and not model.dropout and is_local)
+        try:
+            return self._feed(split, wanted, trace, trace.cuts(layers))
+        except NoRoom as error:
+            logger.info("The frozen layers run every time for the %s split: %s", split, error)
+            return self._feed(split, wanted, trace, trace.cuts(layers=False))
 
     def _feed(
         self, name: str, wanted: Wanted, trace: cuts.Trace, chosen: Sequence[Cut]
@@ -105,8 +108,10 @@ class FrozenOutputs:
         ]
         code = [[pair for pair in x.values if pair[0] != "folder"] for x in towers]
         key = key_of(cut.program, self._weights(cut), self.engine.attention, rules, code)
-        names = (getattr(settings.backbone, x, "") for x in ("name", "text", "image", "audio"))
-        about = f"{cut.name} with {', '.join(os.path.basename(x) for x in names if x)}"
+        kind = next((x.kind for x in settings.data.modalities if x.name == cut.encoder), "")
+        tower = getattr(settings.backbone, inputs.TOWERS.get(kind, "name"))
+        about = f"{tower or settings.backbone.name} on {kind or 'all inputs'}"
+        about += f", before layer {cut.layer}" if cut.layer else ""
         return Shelf(self._root, "output" if cut.layer is None else "layers", key, about)
 
     def _weights(self, cut: Cut) -> bytes:

@@ -11,12 +11,14 @@ from data_pipelines.dataset import IMAGE_TEXT, Dataset
 from mmprompt_jax.assembly import assemble
 from mmprompt_jax.caching import cuts, outputs
 from mmprompt_jax.config import to_settings
+from mmprompt_jax.config.settings import RuntimeSettings
+from mmprompt_jax.evaluation.forward import Scorer
 from mmprompt_jax.models.method import Method
 from mmprompt_jax.models.network import Child
 from mmprompt_jax.models.tokens import Tuning
-from mmprompt_jax.runtime import mesh
+from mmprompt_jax.runtime import mesh, processes
 from mmprompt_jax.training.step import weighted_loss
-from tests import harness, tiny
+from tests import forks, harness, tiny
 from tests.models.test_towers import PAIR
 
 HEAD = {"prompt.kind": "none", "backbone.dropout": 0.0}
@@ -192,3 +194,25 @@ def test_a_cache_that_cannot_be_written_costs_only_time(towers, tmp_path):
 def test_layers_over_the_budget_run_every_time(tmp_path, computed):
     cache = build(tmp_path, PAIR | LATE | {"runtime.layer_cache_gb": 1e-7})
     assert feed(cache)[0] is cache.engine and not computed
+
+
+def test_two_hosts_need_not_share_a_cache(towers, tmp_path):
+    """The first has every output, and the second none, nor room for any."""
+    expected = logits(towers, *feed(moved(towers, tmp_path / "0")))
+    (tmp_path / "1").touch()
+    each = [(tmp_path / name,) for name in "01"]
+    for host in forks.hosts(tmp_path / "log", score_on_host, each, devices=1):
+        harness.assert_close(np.array(dict(host.ends_with(0).notes)["logits"]), expected)
+
+
+def logits(cache, engine, split):
+    return Scorer.for_splits(engine, [split]).run(cache.params, split, split.index.cases)
+
+
+def score_on_host(folder):
+    processes.start(RuntimeSettings())
+    cache = build(folder, PAIR | HEAD)
+    engine = dataclasses.replace(cache.engine, mesh=mesh.make_mesh(fsdp=2))
+    params = mesh.place_state(jax.device_get(cache.params), engine.mesh)
+    cache = dataclasses.replace(cache, engine=engine, params=params)
+    forks.note("logits", logits(cache, *feed(cache)).tolist())

@@ -8,12 +8,16 @@ import numpy as np
 import pytest
 
 import mmprompt_jax
+from data_pipelines.batching.batches import MicroBatch
+from data_pipelines.batching.shaping import Shape
 from data_pipelines.store.stored import StoredSplit
+from mmprompt_jax.assembly import assemble
 from mmprompt_jax.caching.outputs import FrozenOutputs
 from mmprompt_jax.cli import main
+from mmprompt_jax.evaluation.forward import forward
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RunFolder
-from tests import forks, harness, test_any_inputs, tiny_language
+from tests import harness, test_any_inputs, tiny_language
 from tests.test_any_inputs import TOWERS, overrides
 
 listings = test_any_inputs.listings
@@ -31,7 +35,7 @@ def train(listings, workdir, name="recipes/fast", **changes):
 def outcome(workdir):
     losses = json.loads((workdir / "history.json").read_text())["losses"]
     stored = CaseLogits.load(RunFolder(workdir), "test")
-    return np.array(losses), np.nan_to_num(stored.logits if stored else 0)
+    return np.array(losses), np.nan_to_num(stored.logits)
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +86,6 @@ def test_video_and_sound_are_cached_for(listings, tmp_path, feeds):
         "data.inputs": "sight=video:clip,sound=audio:clip",
         "data.bad_rows": "skip",
         "data.cache_dir": str(tmp_path / "cache"),
-        "train.test": False,
     }
     if feeds == "late prompts":
         name, kind = "recipes/fast", "layers"
@@ -92,24 +95,16 @@ def test_video_and_sound_are_cached_for(listings, tmp_path, feeds):
         changes |= {"data.template": "what is it", "query.gate_start": 1.0, "prompt.kind": "none"}
         changes |= {"backbone.name": str(tiny_language.write_bert(tmp_path / "bert"))}
         changes |= {"backbone.dropout": 0.1}
-    found = train(listings, tmp_path / "cached", name, **changes)
+    setup = mmprompt_jax.Setup(mmprompt_jax.load_config(name, overrides(listings, **changes)))
+    trainable, _ = harness.random_parameters(setup.engine, setup.pretrained)
+    params, split = assemble.merge(setup.frozen, trainable), setup.dataset.splits["val"]
+    wanted = np.arange(len(split.index)), split.index.cases
+    fed = setup.outputs(params).feed("val", wanted, training=True)
     assert len(list(tmp_path.glob(f"cache/outputs/{kind}-*"))) == 2
-    plain = train(listings, tmp_path / "plain", name, **changes, runtime__cache_outputs=False)
-    harness.assert_close(found, plain)
 
+    def logits(engine, split):
+        length = int(engine.model.layout.sizes(split.index, wanted[1]).lengths.max())
+        ((_, batch),) = engine.load(split, lambda: [MicroBatch(Shape(0, 16, length), *wanted)])
+        return np.asarray(forward(params, batch, engine, "__call__"))
 
-def test_two_hosts_need_not_share_a_cache(listings, cached, tmp_path):
-    """The first has every output, and the second none, nor room for any."""
-    folder, changes = cached
-    for number in range(2):
-        shutil.copytree(folder / "cache", tmp_path / str(number))
-    shutil.rmtree(tmp_path / "1/outputs")
-    (tmp_path / "1/outputs").touch()
-    each = [(listings, tmp_path / "run", changes, tmp_path / str(n)) for n in range(2)]
-    for host in forks.hosts(tmp_path / "log", train_on_host, each, devices=1):
-        host.ends_with(0)
-    harness.assert_close(outcome(tmp_path / "run"), outcome(folder / "run"))
-
-
-def train_on_host(listings, workdir, changes, cache):
-    train(listings, workdir, **changes | {"data.cache_dir": str(cache), "runtime.fsdp": 2})
+    harness.assert_close(logits(*fed), logits(setup.engine, split))
