@@ -1,7 +1,7 @@
 """Small frozen encoders for any inputs: --config.data.path=FOLDER --config.data.inputs=...
 
 Nothing adapts the encoders, so each file is encoded once, for all epochs and all later runs.
-docs/cache.md has the evidence.
+See docs/inputs.md.
 """
 
 from ml_collections import ConfigDict
