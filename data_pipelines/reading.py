@@ -3,13 +3,14 @@
 import dataclasses
 import logging
 import os
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from data_pipelines.dataset import Example, FeatureSpec
 from data_pipelines.errors import UserError, suggest
 from data_pipelines.formats import cells, files, image_folders, tables
-from data_pipelines.modalities import feature_files
+from data_pipelines.modalities import data_frames, feature_files
 from data_pipelines.modalities.feature_files import FeatureFile
 from data_pipelines.modalities.kinds import KINDS
 from data_pipelines.modalities.preprocess import Preprocessor
@@ -53,16 +54,17 @@ def open_inputs(
     path, widths = files.resolve(location), {spec.name: spec.width for spec in specs}
     if within := table.tables_in(path):
         raise UserError(f"{path} is a folder. Give a table, such as {within[0]}.")
+    folder = tables.folder_of(path)
     if features is None:
         if settings.inputs:  # Any others are in the table's own cells.
             listed = {} if settings.features == "auto" else feature_locations(settings.features)
-            near = feature_files.present_in(path.parent, widths)
+            near = feature_files.present_in(folder, widths)
             widths = {name: x for name, x in widths.items() if name in listed | near}
-        paths = feature_files.beside(path, settings.features, widths)
+        paths = feature_files.beside(folder / path.name, settings.features, widths)
     else:
         paths = feature_files.given_paths(features, widths)
     chosen = [FeatureFile(name, paths[name], widths[name]) for name in paths]
-    extras = Extras(settings, path.parent, chosen, choices)
+    extras = Extras(settings, folder, chosen, choices)
     open_rows = getattr(_READERS.get(settings.name), "open_rows", Extras.open_rows)
     return dataclasses.replace(open_rows(extras, path, labelled=False), files=extras.files)
 
@@ -81,7 +83,8 @@ def read_inputs(
     path, bad_rows, has_rows = opened.table.path, BadRows(settings.bad_rows), False
     if split is not None and "split" not in opened.columns:
         raise UserError(f"{path} has no split column to select the {split} rows by.")
-    rows = mark_repeated_ids(opened.rows(split=split and table_rows.SPLIT_NAMES.get(split, split)))
+    rows = opened.rows(split=split and table_rows.SPLIT_NAMES.get(split, split))
+    rows = rows if opened.by_place else mark_repeated_ids(rows)
     for result in preprocessor.encode_all(rows, settings.bad_rows == "missing", settings.workers):
         bad_rows.add(result.row.where, result.problem)
         has_rows |= not result.row.is_empty
@@ -90,8 +93,25 @@ def read_inputs(
     for note in opened.notes():
         logging.getLogger(__name__).info("%s: %s.", path.name, note)
     bad_rows.settle()
-    if not has_rows:
+    if not (has_rows or opened.by_place):
         raise UserError(f"{path} has no {f'{split} ' if split else ''}rows.")
+
+
+def read_frame(
+    frame: Any,
+    settings: DataSettings,
+    preprocessor: Preprocessor,
+    specs: Sequence[FeatureSpec] = (),
+    choices: int = 0,
+    folder: files.Location = ".",
+) -> Iterator[Example | None]:
+    """Yields one for each row, in order. Its relative paths start from `folder`."""
+    with tempfile.TemporaryDirectory() as scratch, data_frames.naming_frames(scratch):
+        path = files.resolve(scratch) / "given.arrow"
+        data_frames.write(frame, path, settings, files.resolve(folder))
+        opened = open_inputs(path, settings, specs, choices)
+        opened = dataclasses.replace(opened, by_place=True)
+        yield from (example for _, example in read_inputs(opened, settings, preprocessor))
 
 
 def read_cells(given: Mapping[str, Any], settings: DataSettings) -> dict[str, Any]:
@@ -122,5 +142,5 @@ def files_named(opened: table_rows.RowTable) -> Iterator[str]:
         for cell in record.cells.values():
             name = cell.get("path") if isinstance(cell, dict) else cell
             if isinstance(name, str) and 0 < len(name) <= cells.MAX_NAME_CHARACTERS:
-                named = cells.path_in(name.replace("\0", ""), str(opened.table.path.parent))
+                named = cells.path_in(name.replace("\0", ""), str(opened.folder))
                 yield from [named] if files.is_local(named) or named.startswith("gs://") else []

@@ -31,6 +31,7 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _COLUMNAR = (".parquet", ".arrow")
 _HEADER_SEARCH_LINES = 50
 _ROWS_AT_ONCE = 64  # Few, since they may hold images.
+FOLDER = b"mmprompt.folder"  # In the metadata of a frame's copy: where the frame's files are.
 
 _Grid = Iterable[tuple[str, Sequence[Any]]]  # Each row's place and cells.
 
@@ -73,6 +74,14 @@ def is_blank(cell: Any) -> bool:
 def is_table(path: epath.Path) -> bool:
     is_text = files.unpacked(path).suffix.lower() in _DELIMITED + _JSON
     return is_text or path.suffix.lower() in _WORKBOOKS + _COLUMNAR
+
+
+def folder_of(path: epath.Path) -> epath.Path:
+    """Returns where a table's relative paths start."""
+    if path.suffix != ".arrow":
+        return path.parent
+    with files.reading(path), _open_columnar(path) as (schema, _):
+        return path.parent / os.fsdecode((schema.metadata or {}).get(FOLDER, b""))
 
 
 def open_table(path: epath.Path, expected: Collection[str], encoding: str = "") -> Table:
@@ -268,22 +277,26 @@ def _json_record(where: str, content: Any) -> Record:
     return Record(where, cells)
 
 
+def import_arrow(purpose: str) -> Any:
+    try:  # It is large, so an export's list of packages leaves it out.
+        import pyarrow.parquet
+    except ImportError:
+        raise UserError(f"{purpose} needs: pip install pyarrow") from None
+    return pyarrow
+
+
 @contextlib.contextmanager
 def _open_columnar(
     path: epath.Path, columns: Collection[str] = ()
 ) -> Iterator[tuple["pa.Schema", Iterator["pa.RecordBatch"]]]:
-    try:  # It is large, so an export's list of packages leaves it out.
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-    except ImportError:
-        raise UserError(f"Reading {path} needs: pip install pyarrow") from None
+    pa = import_arrow(f"Reading {path}")
     is_parquet = path.suffix.lower() == ".parquet"
     # An Arrow file may be one batch of gigabytes, which only a memory map can read piecemeal.
     mapped = files.is_local(path) and not is_parquet
     try:
         with pa.memory_map(os.fspath(path)) if mapped else path.open("rb") as file:
             if is_parquet:
-                parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+                parquet = pa.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
                 yield parquet.schema_arrow, parquet.iter_batches(_ROWS_AT_ONCE, use_threads=False)
             elif files.read_range(path, 0, 6) == b"ARROW1":
                 names = pa.ipc.open_file(file).schema.names

@@ -36,8 +36,9 @@ def source(
     root = files.resolve(settings.path)
     found = found or find_tables(root)
     paths = [path for shards in found.values() for path in shards]
-    located = feature_files.find(settings, paths[0].parent)
-    extras = Extras(settings, paths[0].parent, [FeatureFile(*x) for x in located.items()], choices)
+    folder = tables.folder_of(paths[0])
+    located = feature_files.find(settings, folder)
+    extras = Extras(settings, folder, [FeatureFile(*x) for x in located.items()], choices)
     if "choice" in settings.slots and not choices:
         choices = count_choices(extras.open_plain(paths[0]).table)
         extras = dataclasses.replace(extras, choices=choices)

@@ -4,6 +4,7 @@ import ast
 import collections
 import dataclasses
 import difflib
+import functools
 import itertools
 import re
 import unicodedata
@@ -38,6 +39,7 @@ class RowTable:
     label_separator: str
     markers: Collection[str] = ()  # Cells that stand for an empty one.
     labelled: bool = True  # False for a table to predict.
+    by_place: bool = False  # Its predictions go by the rows' order, even if they have ids.
     extend: Callable[[Row, Mapping[str, Any]], Row] | None = None  # Reads the other cells.
     also_read: Collection[str] = ()  # The columns that `extend` reads.
     files: Sequence[epath.Path] = ()  # And the files.
@@ -45,6 +47,10 @@ class RowTable:
     marked: dict[str, set[str]] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(set)
     )
+
+    @functools.cached_property
+    def folder(self) -> epath.Path:
+        return tables.folder_of(self.table.path)
 
     @property
     def read_columns(self) -> list[str]:
@@ -59,7 +65,7 @@ class RowTable:
     def rows(self, id_prefix: str = "", split: str | None = None) -> Iterator[Row]:
         """Rows without an id are numbered from 1. `split` selects by the split column."""
         # Only its position ties the prediction for a row without an id to that row.
-        keeps_places = not (self.labelled or split or "id" in self.columns)
+        keeps_places = self.by_place or not (self.labelled or split or "id" in self.columns)
         records = (
             record
             for record in self.table.records()
@@ -114,7 +120,7 @@ class RowTable:
             name: [self.cell(row, cells, key) for key in keys]
             for name, (_, keys) in self.inputs.items()
         }
-        label, folder = self.cell(row, cells, self.columns.get("label")), self.table.path.parent
+        label, folder = self.cell(row, cells, self.columns.get("label")), self.folder
         if may_be_empty and all(tables.is_blank(x) or self._is_marker(x) for x in cells.values()):
             return row.replace(is_empty=True)
         row = row.replace(

@@ -63,6 +63,7 @@ class TrainSettings:
     max_steps: Natural = 0  # If not 0, the schedule ends here when the epochs would run longer.
     validations_per_epoch: Count = 5
     test: bool = True  # Score the best checkpoint on test at the end.
+    init_from: str = ""  # A run whose trained parameters this one starts from.
 
 
 @dataclasses.dataclass(frozen=True)

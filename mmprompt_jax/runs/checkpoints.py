@@ -146,6 +146,16 @@ class Checkpoints:
     def params(self, step: int, like: Params) -> Params:
         return self._restore(step, params=like)["params"]
 
+    def shapes(self, step: int) -> Params:
+        """Describes the parameters, for a reader that does not have their model."""
+
+        def read() -> Params:
+            with contextlib.closing(_ArrayHandler()) as handler, self._reading(step):
+                stored = handler.metadata(self._path / str(step) / "params").tree
+                return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), stored)
+
+        return processes.on_every_host(read)
+
     def _writer(self) -> ocp.CheckpointManager:
         if self._manager is None:
             options = ocp.CheckpointManagerOptions(

@@ -18,6 +18,7 @@ from etils.epath import backend
 from data_pipelines import missing
 from data_pipelines.dataset import DataRules, FeatureSpec, Task
 from data_pipelines.errors import UserError
+from data_pipelines.formats import files
 from mmprompt_jax.config import Settings, code, schema
 from mmprompt_jax.tasks.published import with_rules_of
 
@@ -36,6 +37,7 @@ LOGITS = "logits"
 DERIVED = (RESULTS, CALIBRATION, LOGITS)  # From the best checkpoint.
 OWN_FILES = (MANIFEST, TOKENIZER, CHECKPOINTS, BACKBONE, HISTORY, TRAINING_ROWS, MEMORIES, *DERIVED)
 RECORD = "progress/metadata"  # Within a checkpoint, where Orbax puts the JSON item "progress".
+GIVEN = re.compile("data-[0-9a-f]{12}")  # The folder with the frames that `train` was given.
 
 PAGE, CSV = "report.html", "results.csv"
 REPORTED = ".report.json"  # Lists a report's files, so that they can be told from the user's.
@@ -121,6 +123,8 @@ def with_absolute_paths(settings: Settings) -> Settings:
         path = os.path.expanduser(values[key])
         if os.path.exists(path):
             values[key] = os.path.abspath(path)
+    if origin := settings.train.init_from:  # Even if it has gone, which a resuming run allows.
+        values["train.init_from"] = str(files.resolve(origin))
     return schema.to_settings(values)
 
 
@@ -226,6 +230,9 @@ class RunFolder:
         content = self.read_json(MANIFEST)
         try:
             task, trained = content["task"], content["trained_cases"]
+            data = content["config"].get("data", {})
+            if GIVEN.fullmatch(name := os.path.basename(data.get("path", ""))) and self.has(name):
+                data["path"] = str(self.path / name)  # They move with the run.
             return Manifest(
                 settings=schema.to_settings(content["config"]),
                 task=Task(**{key: _tuples(value) for key, value in task.items()}),

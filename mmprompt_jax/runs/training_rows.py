@@ -31,6 +31,15 @@ class TrainingRows:
         keys = {name: np.concatenate([train[name], val[name]]) for name in train}
         return cls(keys, len(index), guesses_by_case(dataset.task, index, cases))
 
+    def after(self, earlier: "TrainingRows") -> "TrainingRows":
+        """Adds those of the run that this one starts from, train to train and val to val."""
+        old, new = earlier.train_size, self.train_size
+        keys = {
+            name: np.concatenate([x[:old], self.keys[name][:new], x[old:], self.keys[name][new:]])
+            for name, x in earlier.keys.items()
+        }
+        return TrainingRows(keys, old + new, self.guesses)
+
     def compare(
         self, task: Task, index: Index, keys: ContentKeys, is_own_val: bool = False
     ) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import numpy as np
 from etils import epath
 
 from data_pipelines.errors import UserError
+from data_pipelines.modalities import data_frames
 from data_pipelines.store import prepare
 from mmprompt_jax.assembly import assemble
 from mmprompt_jax.assembly.cost import multiply_accumulates
@@ -21,7 +22,7 @@ from mmprompt_jax.config import schema, to_settings
 from mmprompt_jax.evaluation import evaluate
 from mmprompt_jax.evaluation.forward import Scorer
 from mmprompt_jax.pretrained.parts import Params
-from mmprompt_jax.runs import calibration, lock
+from mmprompt_jax.runs import calibration, given_data, lock
 from mmprompt_jax.runs.checkpoints import Checkpoints, Progress
 from mmprompt_jax.runs.folder import (
     CALIBRATION,
@@ -52,18 +53,24 @@ def train(
     workdir: epath.PathLike,
     resources: Resources | None = None,
     on_metrics: OnMetrics | None = None,
+    *,
+    data: Any = None,
 ) -> dict[str, Any]:
     """Trains or resumes a run, tests its best checkpoint and returns what results.json holds.
 
     On the first host, `on_metrics(metrics, step)` gets each step's loss and every score.
+    `data` is a frame, or a dict with one for each split: see docs/python.md.
     """
+    if isinstance(resources, dict) or data_frames.is_frame(resources):
+        raise UserError("Give frames by name, as in train(config, workdir, data=frame).")
     settings, folder = with_absolute_paths(to_settings(config)), RunFolder(workdir)
     processes.start(settings.runtime)
     folder.check_usable(settings)
-    job = _Job(settings, resources)
+    job = _Job(settings, resources) if data is None else None  # Bad settings leave no folder.
     with contextlib.ExitStack() as stack:
         checks: list[Callable[[], None]] = []
         processes.on_leader(lambda: checks.append(stack.enter_context(lock.hold(folder))))
+        job = job or _Job(stack.enter_context(given_data.stored(data, settings, folder)), resources)
         job.folder, job.check_lock = folder, next(iter(checks), lambda: None)
         job.earlier = folder.check_usable(settings)  # Again, now that no other job can write.
         return job.run(on_metrics if on_metrics and processes.is_leader() else lambda *_: None)
@@ -138,6 +145,10 @@ class _Job(Setup):
                 )
         for split in ("val", "test"):  # Any stored table that is wanting should fail now.
             self.cases(split, self.settings.seed)
+        inherited = None
+        if self.origin:
+            _ = self.trainable  # What does not fit is refused before anything is written.
+            inherited = self.origin.training_rows()
 
         def write() -> None:
             self.check_lock()
@@ -147,7 +158,8 @@ class _Job(Setup):
                 self.folder.remove_derived((RESULTS, CALIBRATION))
             self.folder.write_manifest(self.manifest)
             if not (earlier and self.folder.has(TRAINING_ROWS)):
-                TrainingRows.of(self.dataset).save(self.folder)
+                rows = TrainingRows.of(self.dataset)
+                (rows.after(inherited) if inherited else rows).save(self.folder)
             self.folder.write_bytes(TOKENIZER, self.pretrained.tokenizer.to_str().encode())
 
         processes.on_leader(write)

@@ -13,7 +13,7 @@ from data_pipelines import missing
 from data_pipelines.batching.batches import MicroBatch
 from data_pipelines.batching.sampler import Sampler
 from data_pipelines.batching.shaping import Shape
-from data_pipelines.dataset import Dataset
+from data_pipelines.dataset import Dataset, Task
 from data_pipelines.errors import UserError
 from data_pipelines.modalities import templates
 from data_pipelines.modalities.preprocess import Preprocessor
@@ -35,6 +35,7 @@ from mmprompt_jax.runtime import mesh, processes
 from mmprompt_jax.tasks import scoring
 from mmprompt_jax.tasks.balance import class_weights
 from mmprompt_jax.training import observing
+from mmprompt_jax.training.origin import Origin
 from mmprompt_jax.training.step import weighted_loss
 
 
@@ -104,6 +105,8 @@ class Setup:
     def trainable(self) -> Params:
         """The starting values, on the host."""
         params = self.unprepared
+        if self.origin:
+            return self.origin.params(params, self.manifest, self._model_for, self.devices)
         for name, method in self.engine.model.methods.items():
             if name in params:
                 params = params | {name: method.prepare(params[name], self)}
@@ -171,9 +174,25 @@ class Setup:
         return masks.cases_of(self.settings, index, self.dataset.modalities, split, seed)
 
     @functools.cached_property
+    def origin(self) -> Origin | None:
+        """The run to start from. One that has a checkpoint of its own needs none."""
+        if not self.settings.train.init_from:
+            return None
+        resumes = self.folder and processes.from_leader(self.folder.has_checkpoint)
+        return None if resumes else processes.on_every_host(lambda: Origin(self.settings))
+
+    @property
+    def before(self) -> Manifest | None:
+        """Of whichever run the parameters come from."""
+        return self.origin.manifest if self.origin else self.earlier
+
+    @functools.cached_property
     def pretrained(self) -> Pretrained:
-        fingerprint = self.earlier.backbone_fingerprint if self.earlier else None
-        return self.resources.pretrained(self.settings, fingerprint)
+        fingerprint = self.before.backbone_fingerprint if self.before else None
+        pretrained = self.resources.pretrained(self.settings, fingerprint)
+        if self.origin:
+            self.origin.check_backbone(pretrained)
+        return pretrained
 
     @functools.cached_property
     def preprocessor(self) -> Preprocessor:
@@ -190,13 +209,16 @@ class Setup:
         data, labels = self.dataset, self.dataset.splits["train"].index.labels
         assert labels is not None
         names = np.array(missing.case_names(data.modalities))
+        seen = self.sampler.seen(self.steps).any(0)
+        if self.settings.train.init_from and self.before:
+            seen = seen | np.isin(names, self.before.trained_cases or names)
         return Manifest(
             settings=self.settings,
             task=data.task,
             modalities=data.modalities,
             backbone_fingerprint=self.pretrained.fingerprint,
             data_fingerprint=data.fingerprint,
-            trained_cases=tuple(names[self.sampler.seen(self.steps).any(0)].tolist()),
+            trained_cases=tuple(names[seen].tolist()),
             features=data.features,
             class_weights=class_weights(data.task, labels, self.settings.loss.balance),
             data_rules=data.rules,
@@ -204,19 +226,16 @@ class Setup:
 
     @functools.cached_property
     def engine(self) -> Engine:
-        backbone, tokenizer = self.pretrained.backbone, self.pretrained.tokenizer
-        task, modalities = self.dataset.task, self.dataset.modalities
-        model = assemble.assemble(
-            self.settings,
-            backbone,
-            tokenizer,
-            task,
-            modalities,
-            self.dataset.features,
-            self.dataset.rules,
-        )
+        model = self._model_for(self.dataset.task)
         model = dataclasses.replace(model, class_weights=self.manifest.class_weights)
         return make_engine(model, self.settings.runtime, self.devices)
+
+    def _model_for(self, task: Task) -> assemble.Model:
+        backbone, tokenizer = self.pretrained.backbone, self.pretrained.tokenizer
+        data = self.dataset
+        return assemble.assemble(
+            self.settings, backbone, tokenizer, task, data.modalities, data.features, data.rules
+        )
 
     @functools.cached_property
     def sampler(self) -> Sampler:
