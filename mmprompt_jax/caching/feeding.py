@@ -101,8 +101,8 @@ class FedLayout:
             if cut.name not in (marks := self.measure(shape.group, shape.length)):
                 return None
             size = marks[cut.name].mask.shape
-        states = np.zeros((len(rows), *size, cut.shape[-1]), cut.dtype)
-        mask = np.zeros(states.shape[:-1], bool)
+        states: Any = np.zeros((len(rows), *size, cut.shape[-1]), cut.dtype)
+        mask: Any = np.zeros(states.shape[:-1], bool)
         mask[..., 0] = cut.layer is not None  # Attention needs a token, even on a filler row.
         for number, row in enumerate(rows):
             if (content := row.get(_key(cut))) is not None:

@@ -17,7 +17,7 @@ from jaxtyping import Int
 from data_pipelines import inputs
 from data_pipelines.batching import shaping
 from data_pipelines.batching.batches import MicroBatch
-from data_pipelines.batching.collate import Batch
+from data_pipelines.batching.collate import Batch, Layout
 from data_pipelines.dataset import Dataset, Split
 from data_pipelines.formats import files
 from mmprompt_jax.assembly import compiling
@@ -27,7 +27,6 @@ from mmprompt_jax.caching.cuts import Cut
 from mmprompt_jax.caching.filling import Entries, NoRoom, fill
 from mmprompt_jax.caching.shelf import Content, Shelf, key_of
 from mmprompt_jax.config import Settings, sections
-from mmprompt_jax.models.tokens import Tokens
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runtime import mesh, processes
 
@@ -61,6 +60,7 @@ class FrozenOutputs:
         # A layout or a kind from a method may make anything of an example, or of its neighbours.
         parts = model.layout, *model.layout.modalities
         is_ours = all(type(x).__module__.startswith("data_pipelines.") for x in parts)
+        is_ours &= isinstance(model.layout, Layout)
         if model.trains_backbone or not (runtime.cache_outputs and is_ours):
             return self.engine, self.dataset.splits[split]
         try:
@@ -100,7 +100,8 @@ class FrozenOutputs:
         layout, settings = self.engine.model.layout, self.settings
         if cut.bit is None:  # What stands in for an absent modality.
             usual = "modalities", "added_tokens"
-            rules: Any = [(key, x) for key, x in vars(layout).items() if key not in usual]
+            fields = [(key, x) for key, x in vars(layout).items() if key not in usual]
+            rules: Any = [type(x).__name__ for x in (layout, *layout.modalities)], fields
         else:
             rules = type(layout.modalities[cut.bit]).__name__
         towers = [
@@ -210,10 +211,9 @@ class FrozenOutputs:
         with contextlib.closing(engine.load(split, lambda: micros)) as loaded:
             for (shape, own), (_, batch) in zip(planned, loaded, strict=True):
                 value = jax.device_get(_compute(self.params, batch, engine, cut.name))
-                if cut.is_pooled:
-                    value = Tokens(value[:, None], np.ones((len(value), 1), bool))
-                states = value.states.reshape(shape.rows, -1, *value.states.shape[1:])
-                mask = value.mask.reshape(states.shape[:-1])
+                states = value[:, None] if cut.is_pooled else value.states
+                mask = np.ones(states.shape[:2], bool) if cut.is_pooled else value.mask
+                states, mask = (x.reshape(shape.rows, -1, *x.shape[1:]) for x in (states, mask))
                 yield from zip(own.tolist(), map(feeding.pack, states, mask), strict=False)
                 done += len(own)
                 if time.monotonic() - told > PROGRESS_SECONDS:
