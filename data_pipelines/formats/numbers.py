@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import math
 import re
 from typing import NamedTuple
@@ -29,7 +30,7 @@ _FORMS = {
     )
     for mark, group in (".,", ",.")
 }
-_PLAIN = str.maketrans("\u2212\u2013\u2019", "--'") | {
+PLAIN = str.maketrans("\u2212\u2013\u2019", "--'") | {
     0xFF00 + n: chr(32 + n)
     for n in range(1, 95)  # Full-width forms.
 }
@@ -59,11 +60,12 @@ class Reading(NamedTuple):
         return bool(re.search(_CURRENCY, self.unit))
 
 
+@functools.lru_cache(maxsize=4096)
 def read(text: str) -> Reading:
     """Takes lower case with single spaces. 5% is 0.05, (5) is -5, and a date counts days."""
     if len(text) > _MAX_LENGTH:
         return Reading({})
-    text = text.translate(_PLAIN)
+    text = text.translate(PLAIN)
     if days := _days(text):
         return Reading(days, DATE)
     if negative := _NEGATIVE.fullmatch(text):

@@ -41,6 +41,7 @@ def text_of(cell: Any) -> str:
     if isinstance(cell, list | tuple | dict | bytes | np.ndarray):
         raise UserError(f"a table's cell holds one number or category, not {repr(cell)[:40]}")
     text = " ".join(unicodedata.normalize("NFC", str(cell).casefold()).split())
+    text = text.translate(numbers.PLAIN)
     is_typed = isinstance(cell, number_types.Real | decimal.Decimal | tables.JsonNumber)
     if is_typed and numbers.read(text).is_ambiguous:
         return f"{text}0"  # Its point is known to be decimal, which a fourth digit shows.
@@ -70,14 +71,19 @@ class Column:
         aliases = {x.lstrip("0") or "0": code for x, code in codes.items() if x.isdecimal()}
         return aliases | dict.fromkeys(_NO_VALUE, codes.get("", 0)) | codes
 
-    def encode(self, text: str) -> tuple[float, int]:
-        value = self._value(text) if self.knots else None
+    def is_foreign(self, text: str) -> bool:
+        """Whether a cell shows that its file is not written as training's was."""
+        values = numbers.read(text).values if self.convention else {}
+        return bool(values) and self.convention not in values
+
+    def encode(self, text: str, in_foreign_row: bool) -> tuple[float, int]:
+        value = self._value(text, in_foreign_row) if self.knots else None
         if value is None:
             return 0.0, self._codes.get(text, 0)
         score = float(np.interp(value, self.knots, self.scores))
         return score, self._codes.get(_level(value), 0)
 
-    def _value(self, text: str) -> float | None:
+    def _value(self, text: str, in_foreign_row: bool) -> float | None:
         reading = numbers.read(text)
         if not reading.values or reading.unit not in ("", self.unit):
             if _has_digit(text) and not self.is_mixed and text not in self._codes:
@@ -88,10 +94,15 @@ class Column:
             return None
         if not reading.is_ambiguous:
             return next(iter(reading.values.values()))
-        usual = [x for x, y in reading.values.items() if self.knots[0] <= y <= self.knots[-1]]
+        is_whole = all(float(x).is_integer() for x in self.knots)
+        usual = [
+            mark
+            for mark, x in reading.values.items()
+            if self.knots[0] <= x <= self.knots[-1] and (x.is_integer() or not is_whole)
+        ]
         # A file for prediction may have other marks than training's had, but later dates.
         is_odd = usual and self.convention not in usual and self.unit != numbers.DATE
-        if is_odd or self.convention not in reading.values:
+        if is_odd or in_foreign_row or self.convention not in reading.values:
             raise UserError(f"{_ambiguity(text, self.name)}; write it so that it can be only one")
         return reading.values[self.convention]
 
@@ -107,7 +118,9 @@ class Schema:
 
     def encode(self, cells: Sequence[Any]) -> tuple[Float[np.ndarray, "C"], Int[np.ndarray, "C"]]:
         """Categories are numbered from 1, through all columns."""
-        pairs = [x.encode(text_of(cell)) for x, cell in zip(self.columns, cells, strict=True)]
+        texts = list(zip(self.columns, map(text_of, cells), strict=True))
+        is_foreign = any(x.is_foreign(text) for x, text in texts)
+        pairs = [x.encode(text, is_foreign) for x, text in texts]
         scores, codes = zip(*pairs, strict=True)
         offsets = np.cumsum([0, *(len(x.categories) for x in self.columns[:-1])])
         return np.array(scores, np.float32), np.where(codes, offsets + codes, 0).astype(np.int32)

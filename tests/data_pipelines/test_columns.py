@@ -190,3 +190,13 @@ def test_a_schema_is_the_same_in_any_order_and_after_storing():
         columns.Schema.from_json(stored | {"version": 2})
     with pytest.raises(UserError, match="one number or category"):
         schema.encode([[1, 2], "a", True])
+
+
+def test_a_thousands_point_from_another_country_is_not_taken_for_a_decimal_one():
+    rows = [("0.5", "0", "acme"), ("49.9", "12", "acme"), ("1999.5", "1500", "b")]
+    schema = columns.fit(["price", "stock", "brand"], [("", row) for row in rows])
+    for row, column in (("", "1.500", ""), "stock"), (("1.500", "2,5", ""), "price"):
+        with pytest.raises(UserError, match=f"{column} may be 1.5 or 1500"):
+            schema.encode(row)
+    expected = schema.encode(("1.5", "1500", "acme"))
+    np.testing.assert_equal(schema.encode(("1.500", "1,500", "\uff21cme")), expected)
