@@ -29,3 +29,9 @@ def test_malformed_flags_are_explained(flag, message, capsys):
     with pytest.raises(SystemExit):
         main.run(["train", "--config=demo", "--workdir=unused", flag])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("cells", [["--cell=price"], ["--cell=price=1", "--cell=price=2"]])
+def test_no_cell_is_dropped_in_silence(cells, capsys):
+    assert main.run(["predict", "--workdir=unused", "--text=a", *cells]) == 1
+    assert "COLUMN=VALUE, and give each column once" in capsys.readouterr().err

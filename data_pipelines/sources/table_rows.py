@@ -106,7 +106,7 @@ class RowTable:
         marked = ", ".join(f"{len(rows):,} in {key!r}" for key, rows in self.marked.items())
         notes = [
             self.table.note,
-            unread and f"unread columns: {unread} (data.columns)",
+            unread and f"unread columns: {unread} (data.columns, data.inputs)",
             absent and f"there is no column {absent}, so every row lacks that (data.inputs)",
             marked and f"cells such as NA count as missing: {marked} (data.missing_markers)",
         ]

@@ -161,7 +161,9 @@ def predict(args: Args) -> None:
             "Give either --input=TABLE, or one example with --image=FILE, --text=TEXT, "
             "--cell=COLUMN=VALUE or --features."
         )
-    cells = dict(cell.partition("=")[::2] for cell in args.cell or ())
+    cells = dict(cell.split("=", 1) for cell in args.cell or () if "=" in cell)
+    if len(cells) < len(args.cell or ()):
+        raise UserError("Write each --cell as COLUMN=VALUE, and give each column once.")
     if args.input and not args.output:
         raise UserError("Say where the predictions go, with --output=CSV.")
     overrides = parse_overrides(args)

@@ -266,7 +266,7 @@ def test_half_an_emoji_becomes_a_question_mark(tmp_path):
 
 def test_unread_columns_are_listed(tmp_path):
     path = write(tmp_path / "a.csv", "id,image,Caption,label,year\n1,a.jpg,red,x,1999\n")
-    assert "unread columns: 'caption', 'year' (data.columns)" in notes_of(path)
+    assert "unread columns: 'caption', 'year' (data.columns, data.inputs)" in notes_of(path)
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "BMP"])

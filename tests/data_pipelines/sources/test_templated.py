@@ -75,7 +75,7 @@ def test_images_are_refused_by_a_config_that_cannot_use_them(tmp_path):
     settings = DataSettings(path=str(tmp_path), template="{text}", columns=Columns(image=""))
     source = open_source(settings)
     assert [row.inputs.get("text") for row in source.rows("train")] == ["cat"]
-    assert "train.csv: unread columns: 'image' (data.columns)." in source.notes()
+    assert "train.csv: unread columns: 'image' (data.columns, data.inputs)." in source.notes()
 
 
 def test_a_folder_of_arrays_is_found_and_listed_whatever_its_path_holds(tmp_path):
