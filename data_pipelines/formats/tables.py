@@ -81,7 +81,7 @@ def folder_of(path: epath.Path) -> epath.Path:
     if path.suffix != ".arrow":
         return path.parent
     with files.reading(path), _open_columnar(path) as (schema, _):
-        return path.parent / os.fsdecode((schema.metadata or {}).get(FOLDER, b""))
+        return epath.Path(os.fsdecode((schema.metadata or {}).get(FOLDER, path.parent)))
 
 
 def open_table(path: epath.Path, expected: Collection[str], encoding: str = "") -> Table:

@@ -55,7 +55,7 @@ def write(frame: Any, path: epath.Path, settings: DataSettings, folder: epath.Pa
     elif is_frame(frame) and hasattr(frame, "__arrow_c_stream__"):
         table = pa.table(frame)
     else:
-        raise UserError(f"Give {_KINDS}, and not a {type(frame).__name__}.")
+        raise UserError(f"Give {_KINDS}, and not this {type(frame).__name__}.")
     metadata = (table.schema.metadata or {}) | {tables.FOLDER: os.fsencode(folder)}
     table = table.replace_schema_metadata(metadata)
     with path.open("wb") as file, pa.ipc.new_stream(file, table.schema) as writer:
@@ -112,7 +112,7 @@ def _plain(cell: Any, kind: str | None) -> Any:
         return _image_file(cell)
     if isinstance(cell, set | frozenset):
         return sorted(cell, key=str)
-    if not (isinstance(cell, list | tuple) or getattr(cell, "ndim", 0)):
+    if not (isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0):
         return cell.item() if isinstance(cell, np.number | np.bool) else cell
     if kind == "audio":
         if len(cell) != 2 or sorted(map(np.ndim, cell))[0] or not any(map(np.ndim, cell)):
@@ -162,9 +162,10 @@ def _array(cells: Sequence[Any]) -> "pa.Array":
         offsets.append(len(groups[key]))
         groups[key].append(list(cell) if key[1] > 1 else cell)
     parts = []
+    large: dict[type, Any] = {str: pa.large_utf8(), bytes: pa.large_binary()}  # For over 2 GB.
     for (kind, _), own in groups.items():
         try:
-            parts.append(pa.array(own, {str: pa.large_utf8(), bytes: pa.large_binary()}.get(kind)))
+            parts.append(pa.array(own, large.get(kind)))
         except (pa.ArrowException, OverflowError, TypeError, ValueError):
             parts.append(pa.array(map(str, own)))  # As a CSV file would have them.
     if len(parts) < 2:

@@ -39,10 +39,10 @@ class RowTable:
     label_separator: str
     markers: Collection[str] = ()  # Cells that stand for an empty one.
     labelled: bool = True  # False for a table to predict.
-    by_place: bool = False  # Its predictions go by the rows' order, even if they have ids.
     extend: Callable[[Row, Mapping[str, Any]], Row] | None = None  # Reads the other cells.
     also_read: Collection[str] = ()  # The columns that `extend` reads.
     files: Sequence[epath.Path] = ()  # And the files.
+    by_place: bool = False  # Its predictions go by the rows' order, even if they have ids.
     # By column, the rows with a marker: a set, since rows are read several times.
     marked: dict[str, set[str]] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(set)

@@ -99,8 +99,8 @@ class Origin:
                     shift = (then.task.centre - now.task.centre) * (path[-1] == "bias")
                     old[path] = (old[path] * then.task.spread + shift) / now.task.spread
         for x in (x for x in now.settings.data.modalities if x.kind == "table"):
-            before, after = (_categories(y.data_rules, x.name) for y in (then, now))
-            named["backbone", tower_name(x), "categories"] = 0, before, after
+            rows = [_categories(y.data_rules, x.name) for y in (then, now)]
+            named["backbone", tower_name(x), "categories"] = 0, rows[0], rows[1]
 
         for path, values in fresh.items():
             shape = list(old[path].shape)
