@@ -1,7 +1,7 @@
 """Small frozen encoders for any inputs: --config.data.path=FOLDER --config.data.inputs=...
 
 Nothing adapts the encoders, so each file is encoded once, for all epochs and all later runs.
-See docs/inputs.md.
+docs/inputs.md has examples, and docs/results.md has scores.
 """
 
 from ml_collections import ConfigDict
