@@ -1,8 +1,9 @@
 """Measures how the time and memory of preparing grow with the number of examples, at 84 px.
 
-    python benchmarks/prepare_scaling.py [--sizes 5000 50000]
+    python benchmarks/prepare_scaling.py [--sizes 5000 50000] [--clips]
 
 Each size is a table of distinct image files, made from the demo's, and gets a fresh process.
+With --clips they are generated MP4 files of one second, with sound.
 """
 
 import argparse
@@ -18,11 +19,15 @@ import tempfile
 import time
 from concurrent import futures
 
+import av
+import numpy as np
 import tokenizers
 
+from data_pipelines.modalities.audio import Audio
 from data_pipelines.modalities.images import ImageRule, Picture
 from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.modalities.text import Text
+from data_pipelines.modalities.video import Video
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import demo
 from data_pipelines.store.prepare import prepare
@@ -41,17 +46,39 @@ def write_table(folder: pathlib.Path, count: int) -> None:
             writer.writerow([number, f"{number}.jpg", row.inputs["text"], row.labels[0]])
 
 
-def measure(folder: str) -> dict[str, float]:
+def write_clips(folder: pathlib.Path, count: int) -> None:
+    rng = np.random.default_rng(0)
+    for number in range(count):
+        frames = rng.integers(0, 256, (8, 6, 8, 3), np.uint8).repeat(16, 1).repeat(16, 2)
+        with av.open(str(folder / f"{number}.mp4"), "w") as file:
+            video = file.add_stream("mpeg4", rate=8, width=128, height=96)
+            audio = file.add_stream("aac", rate=16_000, layout="mono")
+            tone = np.sin(np.arange(16_000, dtype="f") * rng.uniform(0.05, 1))[None] / 2
+            sound = av.AudioFrame.from_ndarray(tone, "fltp", "mono")
+            sound.rate = 16_000
+            for frame in [*map(av.VideoFrame.from_ndarray, frames), None]:
+                file.mux(video.encode(frame))
+            file.mux([*audio.encode(sound), *audio.encode(None)])
+    rows = (f"{number}.mp4,{number % 5}\n" for number in range(count))
+    (folder / "train.csv").write_text("clip,label\n" + "".join(rows))
+
+
+def measure(folder: str, clips: bool) -> dict[str, float]:
     importlib.import_module("data_pipelines.store.builder")  # A fixed cost would flatter the ratio.
     tokenizer = tokenizers.Tokenizer.from_file(str(VOCABULARY))
+    rule, inputs = ImageRule("square", 84, 14), "sight=video:clip,sound=audio:clip" * clips
     preprocessor = Preprocessor(
-        (Text("text", tokenizer, 24), Picture("image", ImageRule("square", 84, 14)))
+        (Video("sight", rule, 4), Audio("sound"))
+        if clips
+        else (Text("text", tokenizer, 24), Picture("image", rule))
     )
+    settings = DataSettings(path=folder, cache_dir=f"{folder}/cache", inputs=inputs)
     results = {}
-    for name in ("prepare_seconds", "reopen_seconds"):
-        start = time.perf_counter()
-        prepare(DataSettings(path=folder, cache_dir=f"{folder}/cache"), preprocessor)
-        results[name] = time.perf_counter() - start
+    for name in ("prepare", "reopen"):
+        start, cpu_start = time.perf_counter(), time.process_time()
+        prepare(settings, preprocessor)
+        results[f"{name}_seconds"] = time.perf_counter() - start
+        results[f"{name}_cpu_seconds"] = time.process_time() - cpu_start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return results | {"peak_megabytes": peak * (1 if sys.platform == "darwin" else 1024) / 1e6}
 
@@ -59,12 +86,13 @@ def measure(folder: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", type=int, nargs=2, default=[5_000, 50_000])
-    results = {}
-    for count in parser.parse_args().sizes:
+    parser.add_argument("--clips", action="store_true")
+    args, results = parser.parse_args(), {}
+    for count in args.sizes:
         fresh = futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         with tempfile.TemporaryDirectory() as folder, fresh:
-            write_table(pathlib.Path(folder), count)
-            results[str(count)] = fresh.submit(measure, folder).result()
+            (write_clips if args.clips else write_table)(pathlib.Path(folder), count)
+            results[str(count)] = fresh.submit(measure, folder, args.clips).result()
     small, large = results.values()
     results["ratio"] = {name: large[name] / small[name] for name in small}
     print(json.dumps(results, indent=1))
