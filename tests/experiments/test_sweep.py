@@ -191,6 +191,12 @@ def test_a_setting_of_a_method_that_is_off_makes_no_new_run(tmp_path):
     ]
 
 
+def test_the_prompts_learning_rate_makes_no_new_run_without_a_method(tmp_path):
+    axes = {"prompt.kind": ["none", "input"], "optimizer.prompts.learning_rate": [0.1, 0.2]}
+    runs = Sweep.create(grid.expand("table", axes=axes), tmp_path, None).runs
+    assert runs[0] == runs[1] and len({run.name for run in runs}) == 3
+
+
 def test_cells_that_differ_only_in_calibration_share_a_run_that_is_not_retrained(
     table, copy, monkeypatch
 ):
