@@ -29,7 +29,7 @@ def read(workdir: RunFolder) -> tuple[Grid, list[RunFolder]]:
         cells = [Cell(x["axes"], schema.to_settings(x["config"])) for x in content["cells"]]
         runs = [RunFolder(workdir.path / x["run"]) for x in content["cells"]]
         return Grid(cells, Layout(**content["layout"])), runs
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, AttributeError) as error:
         raise UserError(
             f"{workdir.path / SWEEP} is damaged: {error!r}. Run the sweep again to rewrite it."
         ) from None

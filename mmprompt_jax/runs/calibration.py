@@ -57,7 +57,10 @@ class Calibration:
     def load(cls, folder: RunFolder) -> "Calibration | None":
         if (stored := folder.read_current(CALIBRATION)) is None:
             return None
-        return cls(**{key: x for key, x in stored.items() if key != "format_version"})
+        try:
+            return cls(**{key: x for key, x in stored.items() if key != "format_version"})
+        except TypeError as error:
+            raise UserError(f"{folder.path / CALIBRATION} is damaged: {error}.") from None
 
 
 def check(settings: CalibrationSettings, task: Task) -> None:

@@ -131,6 +131,8 @@ def with_absolute_paths(settings: Settings) -> Settings:
 class RunFolder:
     def __init__(self, workdir: epath.PathLike):
         name = os.fspath(workdir)
+        if not name:  # As an unset shell variable gives it.
+            raise UserError("The workdir has no name. Name a folder, or . for the current one.")
         self.is_local = "://" not in name
         self.path = epath.Path(os.path.abspath(os.path.expanduser(name)) if self.is_local else name)
         if not self.is_local:
@@ -244,7 +246,7 @@ class RunFolder:
                 class_weights=tuple(content.get("class_weights", ())),
                 data_rules=DataRules(**content.get("data_rules", {})),
             )
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{self.path / MANIFEST} is damaged: {error!r}.") from None
 
     def checkpoint_steps(self) -> list[int]:

@@ -67,3 +67,18 @@ def test_other_parameters_at_the_same_step_are_scored_anew(run, table):
 
     (run / "results.json").write_text('{"format_version": 1}')  # Lets `evaluate` store logits.
     assert_scores_follow_the_model(run, mmprompt_jax.evaluate(run), table)
+
+
+@pytest.mark.parametrize("name", ["config.json", "calibration.json"])
+def test_a_file_that_was_edited_out_of_shape_is_named(finished_run, tmp_path, name):
+    run = shutil.copytree(finished_run, tmp_path / "run")
+    (run / name).write_text('{"format_version": 1, "config": 5, "task": 5, "trained_cases": []}')
+    with pytest.raises(mmprompt_jax.UserError, match=f"{name} is damaged"):
+        mmprompt_jax.load(run)
+
+
+def test_an_unset_variable_does_not_make_the_current_folder_a_run(table, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(mmprompt_jax.UserError, match="workdir has no name"):
+        mmprompt_jax.train(tiny.config(table), "")
+    assert not list(tmp_path.iterdir())
