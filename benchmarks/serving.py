@@ -126,7 +126,7 @@ def main() -> None:
         for port in ports.values():
             with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
                 answers.append([ask(connection, body) for body in request_bodies()[:30]])
-        found["largest_difference"] = float(np.abs(np.subtract(*answers)).max())
+        found["largest_difference"] = float(np.abs(np.diff(answers, axis=0)).max())
         if not found["largest_difference"] < 1e-4:
             raise SystemExit("The two models differ. This compares exports of the demo only.")
         for clients in CLIENTS:

@@ -5,6 +5,7 @@ It pads only to the longest text of a batch, and runs each tower only on the row
 
 import logging
 import sys
+from collections.abc import Callable
 
 import numpy as np
 import safetensors.torch
@@ -35,7 +36,8 @@ class TorchPredictor(Predictor):
         rows, longest = len(split.index), int(split.index.sizes["text"].max())
         batch = self.description.collate(Shape(0, rows, longest), split, np.arange(rows))
         joined = torch.zeros(rows, 2, 384)
-        for bit, (name, tower) in enumerate([("text", self._text), ("image", self._image)]):
+        towers: dict[str, Callable[..., Tensor]] = {"text": self._text, "image": self._image}
+        for bit, (name, tower) in enumerate(towers.items()):
             if len(own := np.flatnonzero(batch["case"] >> bit & 1 == 0)):
                 arrays = {key: torch.from_numpy(x[own]) for key, x in batch[name].items()}
                 pooled = tower(torch.from_numpy(batch["case"][own]), **arrays)

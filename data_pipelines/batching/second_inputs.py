@@ -30,7 +30,7 @@ class SecondInputs:
     ) -> Batch:
         found = {}
         for x in self.within.modalities:
-            values = [row.get(x.name) for row in rows]
+            values: list[Any] = [row.get(x.name) for row in rows]
             if isinstance(x, Text):
                 values = [None if ids is None else x.tokenizer.decode(ids) for ids in values]
             if isinstance(x, Text | Picture):

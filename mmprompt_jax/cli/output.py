@@ -30,6 +30,7 @@ def check_place(output: str) -> list[epath.Path]:
     for place in places:
         if place.name in _OF_A_RUN and _holds_runs(place.parent):
             raise UserError(f"--output would overwrite {place}, which belongs to a run.")
+    for place in {target, _real(target)}:
         if place.name in export_format.names_in(place.parent):
             raise UserError(f"--output would overwrite {place}, which belongs to an export.")
     return places

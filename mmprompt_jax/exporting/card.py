@@ -44,7 +44,7 @@ def files(run: TrainedRun) -> Iterator[tuple[str, bytes]]:
         if text:
             yield f"LICENSE-{number}.txt", text
             licence += f"; see LICENSE-{number}.txt"
-        is_path = os.path.exists(name) or "://" in name
+        is_path = os.path.isabs(name) or os.path.exists(name) or "://" in name
         backbones.append(f"{os.path.basename(name.rstrip('/')) if is_path else name}: {licence}")
     parts = {
         "# Model card": _literal("\n".join(facts)),

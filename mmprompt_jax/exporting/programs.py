@@ -103,7 +103,7 @@ def final_weights(model: Model, params: Params, batch: Batch) -> tuple[Weights, 
         weights |= jax.jit(lambda x: _apply(model, x, batch)[1])(weights)
         jaxpr = jax.make_jaxpr(lambda x: _apply(model, x, batch)[0])(weights).jaxpr
         _, is_read = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-        read = jax.tree.structure(weights).unflatten(is_read)
+        read = jax.tree.unflatten(jax.tree.structure(weights), is_read)
         unused = {name: jax.typeof(weights.pop(name)) for name in read if not read[name]}
     return {name: np.asarray(x, order="C") for name, x in weights.items()}, unused
 

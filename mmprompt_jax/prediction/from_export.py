@@ -59,7 +59,7 @@ class ExportPredictor(Predictor):
 
 def _call(program: jax_export.Exported, weights: Any, batch: Batch) -> dict[str, Array]:
     """Leaves out what batches have gained since the program was written."""
-    (_, wanted), _ = program.in_tree.unflatten(program.in_avals)
+    (_, wanted), _ = jax.tree.unflatten(program.in_tree, program.in_avals)
     return program.call(weights, {key: batch[key] for key in wanted})
 
 

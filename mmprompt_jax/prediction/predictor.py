@@ -51,7 +51,7 @@ class Predictor:
         self.classes = objectives.class_names(description.task)
         self.shapes = description.shapes(budget, accelerated)
         self._budget, self._threads = budget, 1 if accelerated else parallel.cores()
-        self._unwarned = set(description.untrained_cases)
+        self.unwarned = set(description.untrained_cases)  # Each is warned of once.
 
     def predict(
         self,
@@ -113,11 +113,11 @@ class Predictor:
             logits.append(self._outputs(split, "logits"))
             numbers += split.index.cases.tolist()
         cases = [self.description.case_names[number] for number in numbers]
-        for case in sorted(self._unwarned.intersection(cases)):
+        for case in sorted(self.unwarned.intersection(cases)):
             logger.warning(
                 "Training never saw the case %s, so expect poor predictions there.", case
             )
-        self._unwarned.difference_update(cases)
+        self.unwarned.difference_update(cases)
         margins = np.concatenate(logits)
         true = balance.unweighted(margins, self.description.class_weights)
         if fitted := self.description.calibration:

@@ -3,6 +3,7 @@
 import base64
 import csv
 import json
+import pathlib
 import shutil
 import subprocess
 from concurrent import futures
@@ -57,6 +58,18 @@ def language(write, template, choices=0):
     return config
 
 
+def as_request(table):
+    rows = list(csv.DictReader(table.read_text().splitlines()))
+    for row in rows:
+        for key in filter(row.get, ("image", "photo", "clip")):
+            row[key] = base64.b64encode((table.parent / row[key]).read_bytes()).decode()
+        if "taste" in row:
+            row["taste"] = json.loads(row["taste"])
+        if (features := table.with_name("audio.npz")).exists():
+            row["audio"] = np.load(features)[row["id"]].tolist()
+    return rows
+
+
 FAMILIES = {
     "vilt_lora": of_table(**{"lora.rank": 2, "prompt.kind": "input", "loss.balance": 0.5}),
     "vilt_ragpt_aoept": of_table("aoept", "ragpt", **{"ragpt.layer": 0, "aoept.centres": 4}),
@@ -98,6 +111,13 @@ def test_each_familys_export_gives_its_runs_predictions(family, table, listings,
     assert np.abs(found - expected).max() <= 1e-5 < expected.std(0).max()
     assert ("holds training data" in (export / "README.md").read_text()) == ("ragpt" in family)
     assert not any(str(tmp_path.parent).encode() in x.read_bytes() for x in export.iterdir())
+
+    model = mmprompt_jax.load(export)
+    model.warm_up = lambda: None  # Compiling every shape would take minutes more.
+    with using.serving(model) as port:
+        _, reply = using.ask(port, body={"rows": as_request(pathlib.Path(rows))})
+    served = [[*x["probabilities"].values()] or [x["prediction"]] for x in reply["predictions"]]
+    np.testing.assert_allclose(np.array(served) / scale, expected, atol=1e-5)
 
 
 def test_ten_thousand_requests_are_answered_rightly_in_level_memory(exported, table, finished_run):

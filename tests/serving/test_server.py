@@ -7,6 +7,7 @@ from concurrent import futures
 import jax
 import pytest
 
+import mmprompt_jax
 from mmprompt_jax.cli import main
 from mmprompt_jax.serving import server
 from tests.serving import using
@@ -64,6 +65,13 @@ def test_answers_are_evaluates_and_none_compiles(port, known):
         assert any("compile" in event for event in events)
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
+
+
+def test_a_run_is_served_as_its_export_is(finished_run, known):
+    with using.serving(mmprompt_jax.load(finished_run)) as port:
+        _, reply = ask(port, body={"rows": [row for row, _, _ in known[:3]]})
+    for answer, (_, *expected) in zip(reply["predictions"], known[:3], strict=True):
+        assert_right(answer, *expected)
 
 
 def test_hiding_an_input_is_leaving_it_out(port, known):
