@@ -24,6 +24,7 @@ Location = str | os.PathLike[str]
 
 _UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+_FEW_ACCENTS = 3  # Different ones.
 _SET_ENCODING = "Mend it, or name the right encoding in data.encoding."
 
 
@@ -59,7 +60,11 @@ def encoding_of(path: epath.Path) -> str:
         content = file.read()
     era = chardet.EncodingEra.MODERN_WEB  # The older ones often win on a short file.
     found = chardet.detect(content, encoding_era=era, max_bytes=len(content) + 1)
-    return found["encoding"] or "utf-8"
+    encoding = found["encoding"] or "utf-8"
+    # A few lone accents say too little for a guess, and Western ones are the commonest.
+    accents = set(content.translate(None, bytes(range(128))))
+    is_unsure = 0 < len(accents) <= _FEW_ACCENTS and not re.search(b"[\x80-\xff]{2}", content)
+    return "Windows-1252" if is_unsure and not encoding.lower().startswith("utf") else encoding
 
 
 @contextlib.contextmanager
