@@ -16,11 +16,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import python_calamine
 from etils import epath
 
 from data_pipelines.errors import UserError
-from data_pipelines.formats import files
+from data_pipelines.formats import files, workbooks
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -140,17 +139,7 @@ def _under_header(columns: list[str], rows: _Grid, advice: str) -> Iterator[Reco
 
 
 def _open_workbook(path: epath.Path, expected: set[str]) -> Table:
-    try:
-        with files.reading(path), path.open("rb") as file:
-            book = python_calamine.CalamineWorkbook.from_filelike(file)
-            sheets = {
-                name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(
-                    skip_empty_area=False
-                )
-                for name in book.sheet_names
-            }
-    except python_calamine.CalamineError as error:
-        raise UserError(f"{path} is damaged, locked or no workbook: {error}.") from None
+    sheets = workbooks.read(path)
     matches = {
         name: max(
             (len(expected & {*map(column_key, row)}) for row in rows[:_HEADER_SEARCH_LINES]),

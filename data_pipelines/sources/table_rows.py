@@ -15,7 +15,7 @@ from etils import epath
 
 from data_pipelines.dataset import IMAGE_TEXT, Row
 from data_pipelines.errors import UserError
-from data_pipelines.formats import image_folders, tables
+from data_pipelines.formats import image_folders, tables, workbooks
 from data_pipelines.formats.cells import BadCell, name_in, text_in
 from data_pipelines.inputs import Input
 from data_pipelines.modalities.kind import Modality
@@ -116,6 +116,10 @@ class RowTable:
         return isinstance(cell, str) and cell.strip() in self.markers
 
     def _filled(self, row: Row, cells: Mapping[str, Any], may_be_empty: bool) -> Row:
+        for key in self.read_columns:
+            cell, is_used = cells.get(key), self.labelled or key != self.columns.get("label")
+            if isinstance(cell, workbooks.NoValue) and is_used and not self._is_marker(cell):
+                raise BadCell(f"its column {key!r} holds {cell.cause}")
         own = {
             name: [self.cell(row, cells, key) for key in keys]
             for name, (_, keys) in self.inputs.items()

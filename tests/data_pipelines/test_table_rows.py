@@ -94,9 +94,27 @@ def test_a_workbook_is_read_from_the_sheet_with_the_table(tmp_path):
     path = write_workbook(tmp_path / "a.xlsx", about=[["Made in May"]], films=rows)
     assert read(path) == [("7", None, "1.5", ("true",)), ("007", None, None, ("2",))]
     assert rows_of(path)[1].where == f"{path}, row 5"
-    assert notes_of(path) == ["read sheet 'films', and not 'about'"]
+    assert notes_of(path) == [
+        "read sheet 'films', and not 'about'",
+        "cells such as NA count as missing: 1 in 'text' (data.missing_markers)",
+    ]
     with pytest.raises(UserError, match="sheet 'train' and on 'test'"):
         read(write_workbook(path, train=rows, test=rows))
+
+
+def test_a_cell_that_only_looks_empty_makes_a_bad_row_if_it_is_read(tmp_path):
+    rows = [
+        [*[None] * 26, "note", "label", "text"],
+        *([*[None] * 26, "=1+1", "a", text] for text in ("plain", "#REF!", "=AA2")),
+    ]
+    path = write_workbook(tmp_path / "a.xlsx", about=[["=2+2"]], films=rows)
+    problems = [row.problem.partition(";")[0] for row in rows_of(path)]
+    assert problems == [
+        "",
+        "its column 'text' holds the error #REF!",
+        "its column 'text' holds a formula without a stored value",
+    ]
+    assert not rows_of(path, missing_markers="#REF!")[1].problem
 
 
 def test_json_values_stay_as_written(tmp_path):
@@ -233,6 +251,8 @@ def test_a_marker_is_missing_as_a_whole_cell_and_never_as_an_id(tmp_path, marker
     ("encoding", "named", "text"),
     [
         ("cp1252", "Windows-1252", "She said “no” — and left the café at 5½ hours…"),
+        *(("cp1252", "Windows-1252", x) for x in ("à la carte", "è vero", "£5 ½", "l'été à Paris")),
+        ("cp1251", "Windows-1251", "кот"),
         ("cp1251", "Windows-1251", "Еда очень вкусная и обслуживание хорошее"),
         ("shift_jis", "CP932", "このレストランはとても美味しいです"),
     ],
