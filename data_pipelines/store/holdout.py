@@ -18,10 +18,12 @@ def choose(
     share: float,
     seed: int,
     split: str,
+    keeps_classes: bool = True,
 ) -> Bool[np.ndarray, "N"]:
-    """Returns which rows to hold out: `share` of each class, but never a class's last rows.
+    """Returns which rows to hold out: `share` of each class.
 
     A group of rows goes to one side as a whole. A row with several labels counts under its rarest.
+    `keeps_classes` never takes a class's last rows.
     """
     lots = seeding.draw(seeding.keys_of(ids), "holdout", seed, split)
     groups: dict[int, list[int]] = collections.defaultdict(list)
@@ -30,7 +32,7 @@ def choose(
 
     kept_classes: set[str] = set()
     kept_groups = set()
-    for key, rows in groups.items():
+    for key, rows in groups.items() if keeps_classes else ():
         if new := {label for row in rows for label in labels[row]} - kept_classes:
             kept_classes |= new
             kept_groups.add(key)

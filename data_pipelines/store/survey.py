@@ -85,7 +85,12 @@ def survey(
         keys = stack_keys([entry.keys for entry in rows], preprocessor.names, has_questions)
         ties = [(*entry.recordings, *filter(None, [entry.item])) for entry in rows]
         together = duplicates.groups(keys, ties) if version > 1 else None
-        notes += _draw_splits(splits, absent, together, task, settings)
+        # Without a list of answers, one that training lacks must be free to turn up in a test.
+        is_open = source.open_ended and not source.task and version > 1
+        notes += _draw_splits(splits, absent, together, task, settings, keeps_classes=not is_open)
+        if is_open:
+            task = _task(splits["train"], settings, bad_rows, version)
+            notes[0] = labels.describe(task)
     if source.open_ended and version > 1:
         notes += _drop_unknown_answers(splits, task)
 
@@ -197,6 +202,7 @@ def _draw_splits(
     together: duplicates.Groups | None,  # None under the first rules.
     task: Task,
     settings: DataSettings,
+    keeps_classes: bool,
 ) -> list[str]:
     notes, classes = [], frozenset(() if task.kind == "regression" else task.classes)
     total = len(splits["train"].entries)
@@ -212,6 +218,7 @@ def _draw_splits(
             share=of_rest,
             seed=settings.split_seed,
             split=name,
+            keeps_classes=keeps_classes,
         )
         if held_out.all() or not held_out.any():
             few = "separate recordings" if any(x.recordings for x in train.entries) else "rows"

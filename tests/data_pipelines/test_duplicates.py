@@ -150,13 +150,15 @@ def test_the_rows_of_a_given_split_that_training_saw_are_counted(tmp_path, prepa
     ]
 
 
-def test_drawn_splits_get_their_share_of_the_answers_that_are_no_class(tmp_path):
+@pytest.mark.parametrize(("is_listed", "kept"), [(True, 48), (False, 80)])
+def test_drawn_splits_get_their_share_of_the_answers_that_are_no_class(tmp_path, is_listed, kept):
     answers = ["red", "blue"] * 30 + [f"rare {n}" for n in range(40)]
     rows = [{"video_id": n, "question": "a farm", "answer": x} for n, x in enumerate(answers)]
     write_csv(tmp_path / "train.csv", rows)
-    write(tmp_path / "vocab.json", json.dumps({"blue": 1, "red": 0}))
+    if is_listed:
+        write(tmp_path / "vocab.json", json.dumps({"blue": 1, "red": 0}))
     template, folders = "{question} [MASK]", {"path": str(tmp_path), "cache_dir": str(tmp_path)}
     settings = DataSettings(name="music_avqa", template=template, **folders)
     dataset = prepare.prepare(settings, samples.worded(template))
     labels = [split.index.labels for split in dataset.splits.values()]
-    assert [(len(x), (x == UNKNOWN_ANSWER).sum()) for x in labels] == [(48, 0), (10, 4), (10, 4)]
+    assert [(len(x), (x == UNKNOWN_ANSWER).sum()) for x in labels] == [(kept, 0), (10, 4), (10, 4)]
