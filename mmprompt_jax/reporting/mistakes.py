@@ -14,6 +14,7 @@ from data_pipelines.dataset import UNKNOWN_ANSWER, Split, Task
 from data_pipelines.errors import UserError
 from data_pipelines.store import prepare
 from mmprompt_jax.reporting import wording
+from mmprompt_jax.runs.calibration import Calibration
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import Manifest
 from mmprompt_jax.tasks import balance, objectives
@@ -47,22 +48,28 @@ def severity(
     task: Task,
     logits: Float[np.ndarray, "N C"],
     labels: Shaped[np.ndarray, "N ..."],
-    class_weights: tuple[float, ...] = (),
+    true_logits: Float[np.ndarray, "N C"],  # Those that give probabilities.
 ) -> Float[np.ndarray, "N"]:
     """Returns the confidence of each wrong decision, or the error of a number; 0 if right."""
     decided = objectives.decide(task, logits)
     if task.kind == "regression":
         return np.abs(decided - labels)
-    chances = objectives.probabilities(task, balance.unweighted(logits, class_weights))
+    chances = objectives.probabilities(task, true_logits)
     if task.kind == "multi_label":
         return ((decided != labels) * np.where(decided, chances, 1 - chances)).max(1)
     return (decided != labels) * chances[np.arange(len(decided)), decided]
 
 
-def gallery(manifest: Manifest, stored: CaseLogits, cases: Int[np.ndarray, "N"]) -> Gallery:
+def gallery(
+    manifest: Manifest, stored: CaseLogits, cases: Int[np.ndarray, "N"], fitted: Calibration | None
+) -> Gallery:
+    """The decisions and their confidence are those of `predict`."""
     task, logits, labels = manifest.task, stored.select(cases), stored.index.labels
     assert labels is not None
-    severities = severity(task, logits, labels, manifest.class_weights)
+    true_logits = balance.unweighted(logits, manifest.class_weights)
+    if fitted:
+        logits, true_logits = fitted.margins(logits, cases), fitted.temper(true_logits, cases)
+    severities = severity(task, logits, labels, true_logits)
     wrong = np.argsort(-severities, kind="stable")[: np.count_nonzero(severities)]
     # One for each item, or the many plots of one film would fill the page.
     worst = wrong[np.sort(np.unique(stored.index.items[wrong], return_index=True)[1])[:SHOWN]]

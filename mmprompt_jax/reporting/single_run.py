@@ -11,6 +11,7 @@ from mmprompt_jax.evaluation import robustness
 from mmprompt_jax.reporting import mistakes, results, sweep_figures, wording
 from mmprompt_jax.reporting.figures import Figure, Panel, Series
 from mmprompt_jax.reporting.text_table import Table
+from mmprompt_jax.runs.calibration import Calibration
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import HISTORY, RESULTS, Manifest, RunFolder
 from mmprompt_jax.runs.masks import rule_of
@@ -38,7 +39,7 @@ def parts(folder: RunFolder, manifest: Manifest) -> Iterator[Table | Figure | mi
             yield _question_types(manifest, summary["by_type"])
         if manifest.task.kind in ("single_label", "multi_label"):
             yield classes(manifest, stored, cases)
-        yield mistakes.gallery(manifest, stored, cases)
+        yield mistakes.gallery(manifest, stored, cases, Calibration.load(folder))
 
 
 def classes(manifest: Manifest, stored: CaseLogits, cases: Int[np.ndarray, "N"]) -> Table:

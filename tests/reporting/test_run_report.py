@@ -21,6 +21,7 @@ from mmprompt_jax.evaluation.forward import Scorer
 from mmprompt_jax.reporting import mistakes, single_run
 from mmprompt_jax.reporting.figures import Figure
 from mmprompt_jax.runs import trained
+from mmprompt_jax.runs.calibration import Calibration
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RunFolder
 from tests import tiny
@@ -72,7 +73,9 @@ def test_each_mistake_has_its_own_picture_and_text(run, table):
     logits = 20 * np.eye(3)[stored.index.labels]
     logits[[4, 8]] = [[0, 0, 2], [5, 0, 0]]
     dataclasses.replace(stored, logits=logits[:, None].repeat(3, 1)).save(folder, "test")
+    Calibration([5.0] * 3, [0.0] * 3).save(folder)
     page = mmprompt_jax.report(run, {"data.path": str(run / "gone")}).read_text()
+    assert f"{np.e / (np.e + 2):.1%}" in page  # The second mistake's logits, divided by 5.
 
     rows = list(csv.DictReader((table / "test.csv").read_text().splitlines()))
     cards = re.findall("<article>(.*?)</article>", page, re.DOTALL)
@@ -118,6 +121,6 @@ def test_scores_for_each_class_are_scikit_learns(name, finished_run):
 def test_with_several_labels_the_surest_wrong_one_counts():
     logits = np.log([[9, 1 / 4, 1], [9, 1 / 4, 2], [9, 1 / 4, 2]])
     labels = np.array([[1, 0, 1], [1, 1, 0], [0, 0, 0]], bool)
-    assert mistakes.severity(made_up.TASKS["mmimdb"], logits, labels) == pytest.approx(
+    assert mistakes.severity(made_up.TASKS["mmimdb"], logits, labels, logits) == pytest.approx(
         [0, 0.8, 0.9]
     )
