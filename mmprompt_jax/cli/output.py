@@ -19,7 +19,7 @@ from mmprompt_jax.runs import folder as run_files
 from mmprompt_jax.runs.folder import RunFolder
 from mmprompt_jax.runs.lock import LOCK
 
-_OF_A_RUN = (*run_files.OWN_FILES, *run_files.REPORT_FILES, FAILURE, SWEEP, LOCK, "tensorboard")
+_OF_A_RUN = (*run_files.OWN_FILES, *run_files.REPORT_FILES, FAILURE, SWEEP, LOCK, run_files.EVENTS)
 _OUR_OUTPUTS = b"id,case,prediction", b'{\n  "format_version"'
 
 

@@ -34,6 +34,7 @@ BACKBONE = "backbone"  # Only in imported runs.
 TRAINING_ROWS = "training_rows.npz"
 MEMORIES = "memories.npz"  # Only where a method remembers its training rows.
 LOGITS = "logits"
+EVENTS = "tensorboard"
 DERIVED = (RESULTS, CALIBRATION, LOGITS)  # From the best checkpoint.
 OWN_FILES = (MANIFEST, TOKENIZER, CHECKPOINTS, BACKBONE, HISTORY, TRAINING_ROWS, MEMORIES, *DERIVED)
 RECORD = "progress/metadata"  # Within a checkpoint, where Orbax puts the JSON item "progress".
@@ -213,6 +214,12 @@ class RunFolder:
             path = self.path / name
             for file in list(path.iterdir()) if path.is_dir() else [path]:
                 file.unlink()
+
+    def remove_events(self) -> None:
+        """Leaves any that the user's own code wrote there, whose names hold that of the host."""
+        for name in self.names_in(EVENTS):
+            if re.fullmatch(r"events\.out\.tfevents\.\d+\.\d+", name):
+                (self.path / EVENTS / name).unlink()
 
     def remove_report(self) -> None:
         if self.has(REPORTED):

@@ -154,6 +154,7 @@ class _Job(Setup):
             self.check_lock()
             if self.folder.has(MANIFEST) and not earlier:
                 self.folder.remove_derived((*DERIVED, HISTORY))
+                self.folder.remove_events()
             elif earlier and self.folder.has_checkpoint() and _refits(earlier, self.manifest):
                 self.folder.remove_derived((RESULTS, CALIBRATION))
             self.folder.write_manifest(self.manifest)

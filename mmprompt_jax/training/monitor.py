@@ -13,7 +13,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from data_pipelines.errors import UserError
 from mmprompt_jax.runs.checkpoints import Progress
-from mmprompt_jax.runs.folder import HISTORY, RunFolder
+from mmprompt_jax.runs.folder import EVENTS, HISTORY, RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class Monitor:
             *events,
         ]:
             writer.write(event.SerializeToString())
-        name = f"tensorboard/events.out.tfevents.{int(time.time())}.{events[-1].step:09d}"
+        name = f"{EVENTS}/events.out.tfevents.{int(time.time())}.{events[-1].step:09d}"
         self._folder.write_bytes(name, data.getvalue())
         self._folder.write_json(HISTORY, dataclasses.asdict(self._progress))
         self._events = []

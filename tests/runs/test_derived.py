@@ -42,7 +42,11 @@ def test_a_retrained_run_keeps_nothing_of_the_former_model(run, table):
     shutil.rmtree(run / "checkpoints")
     (run / "results.json").unlink()
     (run / "tables/mine.md").write_text("Not the report's.")
+    former = set((run / "tensorboard").iterdir())
+    mine = run / "tensorboard/events.out.tfevents.1.pc"
+    mine.touch()
     results = mmprompt_jax.train(tiny.config(table, seed=1), run)
+    assert former and not any(x.exists() for x in former) and mine.exists()
     assert_scores_follow_the_model(run, results, table)
     assert not {"report.html", "results.csv", "calibration.json"} & {x.name for x in run.iterdir()}
     assert [x.name for x in (run / "tables").iterdir()] == ["mine.md"]
