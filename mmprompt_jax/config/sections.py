@@ -148,7 +148,7 @@ def idle_keys(settings: Settings) -> set[str]:
     off = [x for x in of_user(settings) if not x.title]
     unread = {f"{x.name}.{field}" for x in off for field, _ in x.values if field not in RECORD}
     if not titles(settings):  # Only a method has parameters in this group.
-        unread.update(keys_of(type(settings.optimizer.prompts), "optimizer.prompts."))
+        unread.update(f"optimizer.prompts.{x}" for x in vars(settings.optimizer.prompts))
     return default_keys().keys() - read | unread
 
 
