@@ -63,6 +63,13 @@ def add_all(commands: Any) -> None:
     parser.add_argument("--output", help="the CSV file to write")
     parser.add_argument("--split", help="only the rows whose split column says this")
 
+    parser = add(embed, "embed", _LOCATIONS)
+    add_workdir(parser)
+    parser.add_argument("--input", required=True, help="a table, as for predict")
+    parser.add_argument("--output", required=True, help="the .npz file to write")
+    parser.add_argument("--features", help="audio=PATH,visual=PATH; by default beside the table")
+    parser.add_argument("--split", help="only the rows whose split column says this")
+
     exporting, serving = add(export, "export", _LOCATIONS), add(serve, "serve", _LOCATIONS)
     add_workdir(exporting)
     add_workdir(serving)
@@ -186,6 +193,19 @@ def predict(args: Args) -> None:
                 model, args.image, args.text, args.output, args.features, args.choice, cells
             )
         )
+
+
+def embed(args: Args) -> None:
+    """Write what the head reads for each row of a table, as the arrays ids and embeddings."""
+    from mmprompt_jax.cli import output
+    from mmprompt_jax.prediction import opening, prediction_table
+    from mmprompt_jax.runs.folder import RunFolder
+
+    output.check_place(args.output)
+    model = opening.load(args.workdir, parse_overrides(args), args.trust_code)
+    inputs = prediction_table.input_files(model.description, args.input, (), args.features)
+    output.check(args.output, RunFolder(args.workdir), model.settings, inputs)
+    prediction_table.embed_table(model, args.input, args.output, args.split, args.features)
 
 
 def export(args: Args) -> None:

@@ -1,20 +1,24 @@
 """`predict`: predictions as a CSV file, or for one example on the console."""
 
+import io
 import itertools
 import logging
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
 import tqdm
 from etils import epath
 
 from data_pipelines.dataset import Example
+from data_pipelines.formats import files
 from data_pipelines.formats.spreadsheet import write_csv
 from data_pipelines.modalities import feature_files
 from data_pipelines.reading import files_named, open_inputs, read_cells, read_inputs
 from data_pipelines.sources.table_rows import RowTable
 from mmprompt_jax.prediction.description import Description
 from mmprompt_jax.prediction.predictor import CHUNK, Predictions, Predictor
+from mmprompt_jax.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +37,27 @@ def predict_table(
     opened = _open(predictor.description, table, features)
     inputs = read_inputs(opened, predictor.description.data, predictor.preprocessor, split)
     write_csv(output, _header(predictor), _stream(predictor, inputs))
+
+
+def embed_table(
+    predictor: Predictor, table: str, output: str, split: str | None, features: str | None
+) -> None:
+    """Writes `ids` and `embeddings` in the table's order. A skipped row's are NaN."""
+    opened = _open(predictor.description, table, features)
+    inputs = read_inputs(opened, predictor.description.data, predictor.preprocessor, split)
+    ids: list[str] = []
+
+    def examples() -> Iterator[Example | None]:
+        for name, example in tqdm.tqdm(
+            inputs, "Embedding", unit=" rows", leave=False, disable=None
+        ):
+            ids.append(name)
+            yield example
+
+    content, target = io.BytesIO(), files.resolve(output)
+    embeddings = predictor.embed_examples(examples())
+    np.savez(content, ids=np.array(ids), embeddings=embeddings)
+    RunFolder(target.parent).write_bytes(target.name, content.getvalue())
 
 
 def input_files(
@@ -98,10 +123,9 @@ def _stream(predictor: Predictor, inputs: Iterable[tuple[str, Example | None]]) 
     done, logged = 0, time.monotonic()
     with tqdm.tqdm(desc="Predicting", unit=" rows", leave=False, disable=None) as bar:
         while chunk := list(itertools.islice(inputs, CHUNK)):
-            examples = (example for _, example in chunk if example is not None)
-            rows = _rows(predictor, predictor.predict_examples(examples))
-            for name, example in chunk:
-                yield [name, *(skipped if example is None else next(rows))]
+            rows = _rows(predictor, predictor.predict_examples(example for _, example in chunk))
+            for (name, example), row in zip(chunk, rows, strict=True):
+                yield [name, *(skipped if example is None else row)]
             done += len(chunk)
             bar.update(len(chunk))
             if bar.disable and time.monotonic() - logged >= LOG_SECONDS:

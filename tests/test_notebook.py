@@ -1,0 +1,31 @@
+"""Runs the notebook's cells, on fewer rows and with tiny towers."""
+
+import json
+
+from tests import tiny
+
+TOWERS = tiny.ROOT / "tests/reference/towers"
+SMALLER = {
+    "backbone.text": str(TOWERS / "bert"),
+    "backbone.image": str(TOWERS / "dinov2"),
+    "data.image_size": 8,
+    "data.max_text_length": 8,
+    "data.max_unknown_share": 1.0,
+    "train.epochs": 1,
+    "runtime.max_shapes": 1,
+}
+
+
+def test_the_notebook_goes_from_a_frame_to_a_report(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cells, names = json.loads((tiny.ROOT / "examples/data_frame.ipynb").read_text())["cells"], {}
+    for cell in (x for x in cells if x["cell_type"] == "code"):
+        assert (cell["outputs"], cell["execution_count"]) == ([], None)
+        exec("".join(cell["source"]), names)
+        if "parameters" in cell["metadata"].get("tags", ()):
+            names["config"].update_from_flattened_dict(SMALLER)
+            names["frame"] = names["frame"].groupby(["split", "label"]).head(2)
+    assert names["results"]["counts"]["test"]["all"] == 18
+    assert list(names["predictions"].case) == ["missing_text", "complete"] * 3
+    assert len(names["embeddings"]) == 6
+    assert "Most confident mistakes" in names["page"].read_text()
