@@ -6,9 +6,9 @@ the section's values, so that `prompt.sharing` chooses among three.
 
 METHODS = {
     "query": (
-        "mmprompt_jax.methods.querying:Querying",
-        "mmprompt_jax.methods.concatenation:Concatenation",
-        "mmprompt_jax.methods.bottlenecks:Bottlenecks",
+        "mmprompt_jax.methods.query.querying:Querying",
+        "mmprompt_jax.methods.query.concatenation:Concatenation",
+        "mmprompt_jax.methods.query.bottlenecks:Bottlenecks",
     ),
     "dcp": ("mmprompt_jax.methods.dcp:Dcp",),
     "mora": ("mmprompt_jax.methods.mora:Mora",),

@@ -14,8 +14,8 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from mmprompt_jax.config.settings import Natural, Range, Settings
-from mmprompt_jax.methods.frames import FrameReader, has_language_model
 from mmprompt_jax.methods.prompts import layer_range
+from mmprompt_jax.methods.query.frames import FrameReader, has_language_model
 from mmprompt_jax.models.attention import plain_attention
 from mmprompt_jax.models.context import Context, Problem
 from mmprompt_jax.models.embeddings import normal

@@ -5,7 +5,7 @@ from typing import Literal
 from flax import linen as nn
 
 from mmprompt_jax.config.settings import Settings
-from mmprompt_jax.methods.frames import FrameReader, has_language_model
+from mmprompt_jax.methods.query.frames import FrameReader, has_language_model
 from mmprompt_jax.models.context import Context, Problem
 from mmprompt_jax.models.tokens import Tokens
 

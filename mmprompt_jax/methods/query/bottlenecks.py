@@ -9,7 +9,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
 from mmprompt_jax.config.settings import Natural, Settings
-from mmprompt_jax.methods.frames import has_language_model
+from mmprompt_jax.methods.query.frames import has_language_model
 from mmprompt_jax.models.context import Context
 from mmprompt_jax.models.method import Method, Path
 from mmprompt_jax.models.mode import Mode

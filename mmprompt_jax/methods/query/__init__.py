@@ -1,0 +1,1 @@
+"""The methods under `query.*`, which show a language model the frames of other modalities."""
