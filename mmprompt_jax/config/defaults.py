@@ -8,6 +8,8 @@ METHODS = {
     "query": (
         "mmprompt_jax.methods.query.querying:Querying",
         "mmprompt_jax.methods.query.concatenation:Concatenation",
+        "mmprompt_jax.methods.query.flamingo:Flamingo",
+        "mmprompt_jax.methods.query.qformer:QFormer",
         "mmprompt_jax.methods.query.bottlenecks:Bottlenecks",
     ),
     "dcp": ("mmprompt_jax.methods.dcp:Dcp",),

@@ -1,13 +1,17 @@
 """What the methods under `query.*` share, which show a language model other modalities' frames."""
 
 import dataclasses
-from typing import Any, ClassVar, Literal
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+import jax.numpy as jnp
 
 from data_pipelines.batching.collate import Layout
 from data_pipelines.errors import UserError
 from data_pipelines.modalities.features import needs_standardizing
-from mmprompt_jax.config.settings import Settings
-from mmprompt_jax.models.context import Problem
+from mmprompt_jax.config.settings import Range, Settings
+from mmprompt_jax.methods.query.blocks import Rows
+from mmprompt_jax.models.context import Context, Problem
 from mmprompt_jax.models.embeddings import normal
 from mmprompt_jax.models.method import Method, Path
 from mmprompt_jax.models.tokens import NewLinear, Tokens
@@ -51,3 +55,32 @@ class FrameReader(Method):
     def projected(self, name: str, frames: Tokens, width: int) -> Tokens:
         linear = NewLinear(name=f"{name}_input")(frames.states.shape[-1], width)
         return frames.replace(states=linear(frames.states))
+
+
+class LatentReader(FrameReader):
+    """Has a small transformer for each modality, whose learned rows sum up its frames."""
+
+    latents: Annotated[int, Range(1, 256)] = 32  # Learned rows for each modality.
+    depth: Annotated[int, Range(1, 48)] = 6  # The layers of that transformer.
+
+    def applies(self, settings: Settings) -> bool:
+        return has_language_model(settings, is_asked_for=True)
+
+    def inputs(self, context: Context) -> Iterator[tuple[str, Rows, Tokens]]:
+        """Yields each modality's name, learned rows and frames, at the language model's width."""
+        problem, dtype = context.problem, context.mode.dtype
+        names, width = [x.name for x in problem.features], problem.encoders["text"].width
+        if not names:
+            return
+        table = self.param("prompts", normal, (len(names), self.latents, width))
+        for name, rows in zip(names, table, strict=True):
+            frames = context.tokens[name]
+            frames = self.in_order(name, frames) if self.frame_positions else frames
+            frames = self.projected(name, frames.replace(states=frames.states.astype(dtype)), width)
+            rows = jnp.broadcast_to(rows.astype(dtype), (len(context.case), *rows.shape))
+            yield name, rows, frames
+
+
+def shown(rows: Rows, frames: Tokens) -> Tokens:
+    """Returns the rows as tokens, which are padding where there is no frame to sum up."""
+    return Tokens(rows, jnp.broadcast_to(frames.mask.any(-1, keepdims=True), rows.shape[:2]))

@@ -15,14 +15,13 @@ from jaxtyping import Array, Float
 
 from mmprompt_jax.config.settings import Natural, Range, Settings
 from mmprompt_jax.methods.prompts import layer_range
+from mmprompt_jax.methods.query.blocks import Attention, Rows
 from mmprompt_jax.methods.query.frames import FrameReader, has_language_model
 from mmprompt_jax.models.attention import plain_attention
 from mmprompt_jax.models.context import Context, Problem
 from mmprompt_jax.models.embeddings import normal
 from mmprompt_jax.models.encoder import EncoderSpec
 from mmprompt_jax.models.tokens import Linear, NewLinear, Tokens, Tuning
-
-Rows = Float[Array, "B L D"]
 
 
 class Querying(FrameReader):
@@ -83,12 +82,8 @@ class Querying(FrameReader):
             maps = (NewLinear(name=f"{name}_{layer}")(channels, width) for layer in layers)
             return [Partial(read_linearly, linear, frames) for linear in maps]
         frames = self.projected(name, frames, width)
-        read = functools.partial(_read_by_attention, heads=spec.heads)
-        parts = "query", "key", "value", "output"
-        return [
-            Partial(read, [NewLinear(name=f"{name}_{n}_{x}")(width, width) for x in parts], frames)
-            for n in layers
-        ]
+        attentions = (Attention.new(f"{name}_{layer}", spec) for layer in layers)
+        return [Partial(_read_by_attention, attention, frames) for attention in attentions]
 
 
 def read_linearly(linear: Linear, frames: Tokens, rows: Rows) -> Rows:
@@ -104,12 +99,8 @@ def read_linearly(linear: Linear, frames: Tokens, rows: Rows) -> Rows:
     return _unless_absent(linear(pooled[:, :, 0]), frames)
 
 
-def _read_by_attention(maps: Sequence[Linear], frames: Tokens, rows: Rows, heads: int) -> Rows:
-    query, key, value, output = maps
-    projected = query(rows), key(frames.states), value(frames.states)
-    q, k, v = (x.reshape(*x.shape[:2], heads, -1) for x in projected)
-    attended = plain_attention(q, k, v, frames.mask[:, None])
-    return _unless_absent(output(attended.reshape(rows.shape)), frames)
+def _read_by_attention(attention: Attention, frames: Tokens, rows: Rows) -> Rows:
+    return _unless_absent(attention(rows, frames), frames)
 
 
 def _unless_absent(found: Rows, frames: Tokens) -> Rows:
