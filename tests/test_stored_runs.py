@@ -81,7 +81,10 @@ def test_a_finished_run_reports_and_is_not_trained_again(name, root, copy):
     (row,) = reported(workdir)
     assert float(row["score"]) == pytest.approx(expected["test"]["all"], abs=1e-5)
 
-    config = mmprompt_jax.load_config(expected["config"], placed(expected["overrides"], root))
+    overrides = placed(expected["overrides"], root)
+    if expected["config"] == "qap/table":  # The changelog's upgrade step.
+        overrides["optimizer.prompts.learning_rate"] = 3e-4
+    config = mmprompt_jax.load_config(expected["config"], overrides)
     assert_scores(mmprompt_jax.train(config, workdir), expected)
     assert before and checkpoints(workdir) == before
 

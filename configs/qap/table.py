@@ -1,4 +1,4 @@
-"""Your own texts and features, such as audio and video: --config.data.path=FOLDER.
+"""Your own texts beside video, audio, images or features: --config.data.path=FOLDER.
 
 See docs/qap.md.
 """
@@ -12,6 +12,8 @@ def get_config() -> ConfigDict:
     config = load_config("table")  # It hides no validation or test data.
     config.data.template = "{text}"  # Without a [MASK], the labels need not be meaningful words.
     config.backbone.name = "google-bert/bert-base-uncased"
+    config.backbone.image = "facebook/dinov2-small"  # Each is loaded only if data.inputs needs it.
+    config.backbone.audio = "openai/whisper-tiny"
 
     # Missing-aware prompts on top of the query prompts, with some training examples in every case.
     # Resampling would leave only one example in seven complete, and fewer with more modalities.
@@ -22,8 +24,8 @@ def get_config() -> ConfigDict:
     config.missing.train.rate = 0.3
 
     # A short run from a cold start needs far higher rates than FrozenBiLM's fine-tuning.
-    # The gates' is the lowest, so that the text is learned before features can be a short cut.
-    config.optimizer.prompts.learning_rate = 3e-4
+    # The gates' was chosen on honest frames. docs/qap.md says when to lower it.
+    config.optimizer.prompts.learning_rate = 1e-2
     config.optimizer.adapters.learning_rate = 5e-4
     config.optimizer.clip_norm = 1.0
     for group in ("prompts", "adapters", "head"):
