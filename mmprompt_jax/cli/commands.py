@@ -92,7 +92,11 @@ def add_all(commands: Any) -> None:
     parser.add_argument("--shard", metavar="I/N", help="take every Nth run; I counts from 0")
     parser.add_argument("--gpus", help="as in 0,1,2,3: one worker on each of these GPUs")
 
-    add_workdir(add(report, "report", _LOCATIONS))
+    parser = add(report, "report", _LOCATIONS)
+    add_workdir(parser)
+    parser.add_argument(
+        "--against", action="append", metavar="KEY=VALUE", help="the cell to compare others with"
+    )
 
     cache_command.add_arguments(add(cache_command.cache, "cache"))
     cluster_commands.add_arguments(add(cluster, "cluster"))
@@ -255,7 +259,10 @@ def report(args: Args) -> None:
     overrides = parse_overrides(args)
     from mmprompt_jax.reporting import report as reporting
 
-    print(f"Wrote {reporting.report(args.workdir, overrides, args.trust_code)}")
+    for text in (text for text in args.against or () if "=" not in text):
+        raise UserError(f"--against takes KEY=VALUE, as in prompt.kind=input, not {text!r}.")
+    against = dict(text.split("=", 1) for text in args.against or ())
+    print(f"Wrote {reporting.report(args.workdir, overrides, args.trust_code, against)}")
 
 
 def cluster(args: Args) -> int:

@@ -35,10 +35,11 @@ class LossSettings:
 
 @dataclasses.dataclass(frozen=True)
 class CalibrationSettings:
-    """Fitted on validation once training has ended."""
+    """Worked out once training has ended."""
 
-    thresholds: bool = False  # For each class, where an example can have several.
-    temperatures: bool = False  # For each case.
+    thresholds: bool = False  # Fitted on validation for each class, of several to an example.
+    temperatures: bool = False  # Fitted on validation for each case.
+    priors: bool = False  # Of several labels: thresholds from how common each is in training.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +63,8 @@ class TrainSettings:
     batch_size: Count = 256  # Global and exact, whatever the devices.
     max_steps: Natural = 0  # If not 0, the schedule ends here when the epochs would run longer.
     validations_per_epoch: Count = 5
+    # The main metric, which chooses the best checkpoint. auto is the task's own.
+    metric: Literal["auto", "accuracy", "macro_f1", "macro_ap", "auroc", "mae", "loss"] = "auto"
     test: bool = True  # Score the best checkpoint on test at the end.
     init_from: str = ""  # A run whose trained parameters this one starts from.
 

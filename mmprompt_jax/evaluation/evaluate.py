@@ -22,7 +22,7 @@ from mmprompt_jax.runs import calibration, masks, trained
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RESULTS, CannotWrite, Manifest, RunFolder
 from mmprompt_jax.runs.trained import TrainedRun
-from mmprompt_jax.runs.training_rows import TrainingRows
+from mmprompt_jax.runs.training_rows import TrainingRows, prior_logits
 from mmprompt_jax.runtime import processes
 from mmprompt_jax.tasks import scoring
 
@@ -128,9 +128,8 @@ def calibrate(run: TrainedRun, dataset: Dataset) -> TrainedRun:
     manifest, logits = run.manifest, case_logits(run, dataset, "val")
     settings = manifest.settings
     cases = masks.cases_of(settings, logits.index, dataset.modalities, "val", settings.seed)
-    fitted = calibration.fit(
-        settings.calibration, manifest.task, logits, cases, manifest.class_weights
-    )
+    of_training = manifest.class_weights, prior_logits(run.folder)
+    fitted = calibration.fit(settings.calibration, manifest.task, logits, cases, *of_training)
     processes.on_leader(lambda: fitted.save(run.folder))
     return dataclasses.replace(run, calibration=fitted)
 
@@ -206,7 +205,9 @@ def _with_class_names(manifest: Manifest, data_task: Task) -> Task:
 def _with_labels_of(task: Task, data_task: Task, index: Index) -> Index:
     """Numbers the labels as the model does, which other data or an imported run may not."""
     assert index.labels is not None
-    if vars(data_task) == vars(task) or data_task.kind == task.kind == "regression":
+    if data_task.kind == task.kind and (
+        data_task.classes == task.classes or task.kind == "regression"
+    ):
         return index
     if {task.kind, data_task.kind} & {"regression", "multiple_choice"}:
         raise UserError(f"The run's task is {task.kind}, and this data's differs from it.")

@@ -40,6 +40,8 @@ class Layout:
     title: str = ""
     x: str = ""  # The axis that runs along the figure.
     columns: str = ""  # The axis that runs across the table.
+    # The values of the cell that the others are compared with, in place of the plainest.
+    against: Values = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)

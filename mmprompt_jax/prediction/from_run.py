@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from data_pipelines.batching.collate import Batch
 from data_pipelines.batching.shaping import Shape
+from data_pipelines.dataset import Task
 from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.evaluation.forward import forward
 from mmprompt_jax.prediction.description import Description, standard_lengths
@@ -25,7 +26,7 @@ class RunPredictor(Predictor):
         manifest, fitted, layout = run.manifest, run.calibration, run.engine.model.layout
         settings, specs = manifest.settings, {spec.name: spec for spec in manifest.features}
         description = Description(
-            task=manifest.task,
+            task=Task(**vars(manifest.task)),  # Without a benchmark's rules for scoring.
             data=settings.data,
             preprocessor=run.preprocessor.with_features(specs, settings.data.frames),
             layout=layout,

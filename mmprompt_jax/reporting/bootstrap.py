@@ -1,12 +1,16 @@
 """How far a method is ahead of its baseline, with a paired bootstrap interval."""
 
+import contextlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Shaped
 
+from data_pipelines.errors import UserError
 from mmprompt_jax.config import schema, sections
+from mmprompt_jax.config.keys import Key, Typed
+from mmprompt_jax.experiments.grid import Cell, Values, keys_of
 from mmprompt_jax.reporting import results, wording
 from mmprompt_jax.reporting.results import Group, Result
 from mmprompt_jax.tasks import weighted
@@ -52,18 +56,19 @@ def paired_difference(
     return Difference(differences(np.ones((1, len(items)), int)).mean(), low, high, len(pairs))
 
 
-def against_baselines(groups: Sequence[Group]) -> list[tuple[Group, Group, Difference]]:
+def against_baselines(
+    groups: Sequence[Group], against: Values
+) -> list[tuple[Group, Group, Difference]]:
     """Returns each tested group that has a tested baseline, that one, and their difference."""
     found = []
-    for group, baseline in zip(groups, _baselines(groups), strict=True):
+    for group, baseline in zip(groups, _baselines(groups, against), strict=True):
         if baseline is group or not (group.tested and baseline.tested):
             continue
         partners = {result.cell.settings.seed: result for result in baseline.results}
         pairs = [
             (ours, theirs)
             for ours in group.results
-            if (theirs := partners.get(ours.cell.settings.seed))
-            and theirs.manifest.data_fingerprint == ours.manifest.data_fingerprint
+            if (theirs := partners.get(ours.cell.settings.seed)) and _same_test(ours, theirs)
         ]
         if pairs:
             items = results.stored_logits(pairs[0][0].folder).index.items
@@ -72,27 +77,56 @@ def against_baselines(groups: Sequence[Group]) -> list[tuple[Group, Group, Diffe
     return found
 
 
-def _baselines(groups: Sequence[Group]) -> list[Group]:
-    """For each group, the plainest that has no other method and agrees on all that it reads."""
+def matches(group: Group, against: Values) -> bool:
+    """A value may be given as text, and `method` goes by the title in the tables."""
+
+    def has(axis: str, wanted: Any) -> bool:
+        cell = Cell({wording.METHOD: wording.method_of(group.settings)}, group.settings)
+        value = group.place.get(axis, results.value_on(axis, cell))
+        with contextlib.suppress(UserError):
+            return value is not None and value == Key(axis, type(value)).check(Typed(wanted))
+        return False
+
+    return all(has(axis, wanted) for axis, wanted in against.items())
+
+
+def _baselines(groups: Sequence[Group], against: Values) -> list[Group]:
+    """For each group, the plainest that matches `against` and agrees on all else that it reads.
+
+    Without `against` it has no other method. If that names no method, it has the same ones.
+    """
     switches = sections.switches()
     methods = [set(wording.methods_of(group.settings)) for group in groups]
     amounts = [key for key in switches if switches[key].type is int] + ["loss.balance"]
+    named = {key for axis in against for key in keys_of(axis)}
+    any_method = not against or bool(named & {wording.METHOD, *switches})
+    candidates = [n for n, group in enumerate(groups) if matches(group, against)]
     read, additions = [], []
     for group, own in zip(groups, methods, strict=True):
-        free = {wording.METHOD, *switches, *amounts, *sections.idle_keys(group.settings)}
-        read.append([axis for axis in group.place if axis not in free])
+        free = named | sections.idle_keys(group.settings)
+        free |= {wording.METHOD, *switches, *amounts} if any_method else set()
+        read.append([axis for axis in group.place if free.isdisjoint(keys_of(axis))])
         values = schema.values_of(group.settings)
         additions.append((len(own), *(values[key] for key in amounts)))
 
     def baseline(ours: int) -> Group:
-        alike = (
-            n
-            for n, group in enumerate(groups)
-            if methods[n] <= methods[ours] and group.at(read[n]) == groups[ours].at(read[n])
-        )
-        return groups[min([ours, *alike], key=additions.__getitem__)]
+        def agrees(n: int) -> bool:
+            pairs = zip(groups[ours].at(read[n]), groups[n].at(read[n]), strict=True)
+            if against:  # Another method's axes mean nothing to this one.
+                return all(own == its or None in (own, its) for own, its in pairs)
+            return methods[n] <= methods[ours] and all(own == its for own, its in pairs)
+
+        first = sorted(filter(agrees, candidates), key=lambda n: (additions[n], n != ours))
+        return groups[first[0] if first else ours]
 
     return list(map(baseline, range(len(groups))))
+
+
+def _same_test(ours: Result, theirs: Result) -> bool:
+    """Not by the data's fingerprint, which differs between backbones."""
+    a, b = (results.stored_logits(x.folder).index for x in (ours, theirs))
+    same_rows = all(np.array_equal(getattr(a, x), getattr(b, x)) for x in ("ids", "labels"))
+    return same_rows and ours.manifest.task == theirs.manifest.task
 
 
 def _scoring(result: Result) -> weighted.Scoring:

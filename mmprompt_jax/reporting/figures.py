@@ -4,12 +4,13 @@ import dataclasses
 import io
 import itertools
 import textwrap
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import matplotlib.figure
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
@@ -71,7 +72,8 @@ class Figure:
     def render(self) -> dict[str, bytes]:
         """Returns the content of its files, by suffix."""
         found = {}
-        with matplotlib.rc_context(_STYLE):
+        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # Tables have the text.
             figure = self._draw()
             for suffix in ("png", "pdf"):
                 data = io.BytesIO()
@@ -108,6 +110,37 @@ class Figure:
         figure.legend(
             keys.values(), labels, loc="outside upper center", ncols=in_a_row, frameon=False
         )
+        return figure
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Matrix(Figure):
+    """Counts of true classes by predicted ones, shaded by their share of the row."""
+
+    panels: Sequence[Panel] = ()
+    counts: Int[np.ndarray, "rows columns"]
+    rows: Sequence[str]
+    columns: Sequence[str]
+
+    def _draw(self) -> matplotlib.figure.Figure:
+        shares = self.counts / np.maximum(self.counts.sum(1, keepdims=True), 1)
+        side = 1.6 + 0.4 * len(self.rows)
+        figure = matplotlib.figure.Figure((side + 3.4, side), layout="constrained")
+        axes = figure.subplots()
+        image = axes.imshow(100 * shares, cmap="Blues", vmin=0, vmax=100)
+        figure.colorbar(image, label="Share of the true class (%)", shrink=0.8)
+        for row, column in zip(*np.nonzero(self.counts), strict=True):
+            colour, count = (
+                "white" if shares[row, column] > 0.55 else "black",
+                self.counts[row, column],
+            )
+            axes.text(column, row, str(count), color=colour, size=8, ha="center", va="center")
+        # Control characters and lone surrogates cannot be drawn.
+        names = ["".join(x if x.isprintable() else " " for x in name) for name in self.rows]
+        axes.set_yticks(range(len(names)), [x if len(x) <= 30 else f"{x[:29]}…" for x in names])
+        axes.set_xticks(range(len(self.columns)), self.columns)
+        axes.set(xlabel="Predicted class", ylabel="True class")
+        axes.grid(False)
         return figure
 
 

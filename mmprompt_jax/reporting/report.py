@@ -13,8 +13,15 @@ from data_pipelines.errors import UserError
 from data_pipelines.formats import spreadsheet
 from mmprompt_jax.config import Settings, schema
 from mmprompt_jax.experiments import sweep_file
-from mmprompt_jax.experiments.grid import Cell
-from mmprompt_jax.reporting import results, single_run, sweep_figures, sweep_tables, wording
+from mmprompt_jax.experiments.grid import Cell, describe
+from mmprompt_jax.reporting import (
+    bootstrap,
+    results,
+    single_run,
+    sweep_figures,
+    sweep_tables,
+    wording,
+)
 from mmprompt_jax.reporting.figures import Figure
 from mmprompt_jax.reporting.mistakes import Gallery
 from mmprompt_jax.reporting.results import Result, Unfinished
@@ -30,19 +37,25 @@ class Report:
 
 
 def report(
-    workdir: epath.PathLike, overrides: Mapping[str, Any] | None = None, trust_code: bool = False
+    workdir: epath.PathLike,
+    overrides: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
+    against: Mapping[str, Any] | None = None,
 ) -> epath.Path:
     """Writes the report of a run or a sweep into its folder, and returns the page's path.
 
     `overrides` say where a single run's data or backbone has moved. A report needs none of the
-    user's code, but with `trust_code` a single run's is checked and imported.
+    user's code, but with `trust_code` a single run's is checked and imported. `against` has the
+    values of the cell that a sweep's others are compared with.
     """
     folder = RunFolder(workdir)
     if folder.has(sweep_file.SWEEP):
         if overrides:
             raise UserError("A sweep's report reads only its own folder, and takes no settings.")
-        content = of_sweep(folder)
+        content = of_sweep(folder, against)
     elif folder.has(MANIFEST):
+        if against:
+            raise UserError(f"{folder.path} is a single run, with no cells to compare against.")
         content = of_run(folder, overrides or {}, trust_code)
     else:
         raise UserError(
@@ -54,15 +67,27 @@ def report(
     return folder.path / PAGE
 
 
-def of_sweep(folder: RunFolder) -> Report:
+def of_sweep(folder: RunFolder, against: Mapping[str, Any] | None = None) -> Report:
     grid, runs = sweep_file.read(folder)
     cells = list(map(results.read, grid.cells, runs))
     finished = [cell for cell in cells if isinstance(cell, Result)]
     results.check_comparable(finished)
     groups = results.gather(cells)
+    if against and len({bootstrap.matches(group, against) for group in groups}) == 1:
+        named = dict.fromkeys(
+            describe({x: y}) for g in groups for x, y in g.place.items() if y is not None
+        )
+        raise UserError(
+            f"To compare against {describe(against)}, some cells must have that and some not. "
+            f"They have: {', '.join(named)}."
+        )
+    # The user may have narrowed the grid to cells that do not include its own choice.
+    if not against and any(bootstrap.matches(group, grid.layout.against) for group in groups):
+        against = grid.layout.against
     parts: list[Table | Figure] = [sweep_tables.scores(groups, grid.layout)]
     if finished:
-        parts += [sweep_figures.scores(groups, grid.layout), sweep_tables.against_baseline(groups)]
+        parts += [sweep_figures.scores(groups, grid.layout), sweep_tables.published(groups)]
+        parts.append(sweep_tables.against_baseline(groups, against or {}))
         parts += [*sweep_figures.robustness_curves(groups), sweep_tables.cases(groups)]
     parts += [sweep_tables.unfinished(cells), _settings([cell.settings for cell in grid.cells])]
     facts = _facts([cell.settings for cell in grid.cells])
@@ -84,7 +109,10 @@ def of_run(folder: RunFolder, overrides: Mapping[str, Any], trust_code: bool = F
         if manifest.data_fingerprint is None:
             cell = dataclasses.replace(cell, state="imported")
         facts["State"] = f"{cell.state} {cell.cause}"
-    return Report(facts, [*single_run.parts(folder, manifest), _settings([settings])], [cell])
+    parts = list(single_run.parts(folder, manifest))
+    if (published := sweep_tables.published(results.gather([cell]))).rows:
+        parts.insert(1, published)
+    return Report(facts, [*parts, _settings([settings])], [cell])
 
 
 def _facts(settings: Sequence[Settings]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Reads what the cells of a sweep have scored, and gathers each setting's seeds."""
 
 import dataclasses
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,12 +14,13 @@ from mmprompt_jax.experiments import plan
 from mmprompt_jax.experiments.grid import Cell, keys_of
 from mmprompt_jax.reporting import wording
 from mmprompt_jax.reporting.wording import METHOD, METHOD_AXES
-from mmprompt_jax.runs import calibration, masks
+from mmprompt_jax.runs import calibration, masks, training_rows
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RESULTS, Manifest, RunFolder, may_change
 from mmprompt_jax.tasks import scoring
 
-DATA_AXES = ("data.name", "data.path")  # Scores on different data never share a panel.
+# Scores on different data, or by different metrics, never share a panel.
+DATA_AXES = ("data.name", "data.path", "train.metric")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Result:
     def method_share(self) -> float:
         counts = self.stored["parameters"]
         added = counts["trainable"] - counts.get("head", 0) - counts.get("backbone", 0)
-        return added / (counts["trainable"] + counts["frozen"])
+        return added / max(counts["trainable"] + counts["frozen"], 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,10 +106,11 @@ def summarize(
     summary, fitted = stored.summarize(manifest.task, manifest.modalities, cases), None
     if settings.calibration == manifest.settings.calibration:
         fitted = calibration.Calibration.load(folder)
-    elif any(vars(settings.calibration).values()):
+    elif calibration.applies(settings.calibration, manifest.task):
         val = stored_logits(folder, "val")
         val_cases = tested_cases(settings, manifest, val, "val")
-        fitted = calibration.fit(settings.calibration, manifest.task, val, val_cases)
+        of_training = manifest.class_weights, training_rows.prior_logits(folder)
+        fitted = calibration.fit(settings.calibration, manifest.task, val, val_cases, *of_training)
     if fitted:
         summary["calibrated"] = fitted.scores(manifest.task, manifest.modalities, stored, cases)
     return summary
@@ -116,10 +119,10 @@ def summarize(
 def read(cell: Cell, folder: RunFolder) -> Result | Unfinished:
     state = plan.state_of(folder)
     if state != "finished":
-        cause = folder.read_json(plan.FAILURE)["cause"] if state == "failed" else ""
+        cause = str(folder.read_json(plan.FAILURE).get("cause", "")) if state == "failed" else ""
         return Unfinished(cell, folder, state, cause)
-    manifest, stored = folder.read_manifest(), folder.read_current(RESULTS)
-    if stored is None:
+    manifest, stored = folder.read_manifest(), _checked_results(folder)
+    if not folder.is_current(stored.get("checkpoint", "")):
         return Unfinished(cell, folder, "replaced", "Its results are of other checkpoints.")
     wanted, found = plan.training_values(cell.settings), plan.training_values(manifest.settings)
     if changed := [key for key in wanted if wanted[key] != found.get(key) and not may_change(key)]:
@@ -128,11 +131,47 @@ def read(cell: Cell, folder: RunFolder) -> Result | Unfinished:
     if any(flags[name] > x for name, x in vars(manifest.settings.calibration).items()):
         return Unfinished(cell, folder, "started", "Its run is not calibrated yet.")
     split = "test" if cell.settings.train.test and "test" in stored else "val"
-    if split == "test" or any(flags.values()):
+    if split == "test" or calibration.applies(cell.settings.calibration, manifest.task):
         summary = summarize(folder, manifest, cell.settings, split)
     else:  # Validation's logits are stored only for calibration.
         summary = {"scores": stored[split], **{x: stored[x][split] for x in ("metrics", "counts")}}
     return Result(cell, folder, manifest, stored, split, summary)
+
+
+def _checked_results(folder: RunFolder) -> dict[str, Any]:
+    """Returns results.json, if all that a report reads of it has the right shape."""
+    stored, number = folder.read_json(RESULTS), int | float
+    counts, scores = {"all": int, ...: int}, {"all": number | None, ...: number | None}
+    shape: dict[str, Any] = {
+        "metric": str,
+        "best_step": int,
+        "train_seconds": number,
+        "parameters": {"trainable": int, "frozen": int, ...: int},
+        "counts": dict.fromkeys(("val", "test")[: 1 + ("test" in stored)], counts),
+        "metrics": {"val": {"all": {...: number | None}}},
+        "val": scores,
+    }
+    optional = {
+        "checkpoint": str,
+        "seen_in_training": {...: int | None},
+        "case_alone": {...: {"score": number, "baseline": number}},
+        "cut_texts": {...: int},
+    }
+
+    def check(value: Any, shape: Any, path: tuple[str, ...]) -> None:
+        if not isinstance(value, dict if isinstance(shape, dict) else shape):
+            fault = "is missing" if value is ... else f"cannot be {json.dumps(value)[:40]}"
+            raise UserError(
+                f"{folder.path / RESULTS} is damaged: {'.'.join(path)} {fault}. Delete it and "
+                "repeat the train or sweep command, which writes it anew from the checkpoint."
+            )
+        if isinstance(shape, dict):
+            for key in sorted({*value, *shape} - {...}):  # `...` stands for any other key.
+                check(value.get(key, ...), shape.get(key, shape.get(..., object)), (*path, key))
+
+    check(stored, shape | {key: x for key, x in optional.items() if key in stored}, ())
+    check(stored["val"], dict.fromkeys(stored["counts"]["val"], number | None), ("val",))
+    return stored
 
 
 def check_comparable(results: Iterable[Result]) -> None:

@@ -8,10 +8,10 @@ from jaxtyping import Int
 
 from data_pipelines import missing
 from mmprompt_jax.evaluation import robustness
-from mmprompt_jax.reporting import mistakes, results, sweep_figures, wording
+from mmprompt_jax.reporting import confusion, mistakes, results, sweep_figures, wording
 from mmprompt_jax.reporting.figures import Figure, Panel, Series
 from mmprompt_jax.reporting.text_table import Table
-from mmprompt_jax.runs.calibration import Calibration
+from mmprompt_jax.runs.calibration import Calibration, judged
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import HISTORY, RESULTS, Manifest, RunFolder
 from mmprompt_jax.runs.masks import rule_of
@@ -39,16 +39,14 @@ def parts(folder: RunFolder, manifest: Manifest) -> Iterator[Table | Figure | mi
             yield _question_types(manifest, summary["by_type"])
         if manifest.task.kind in ("single_label", "multi_label"):
             yield classes(manifest, stored, cases)
+            assert stored.index.labels is not None
+            yield from confusion.parts(manifest.task, stored.select(cases), stored.index.labels)
         yield mistakes.gallery(manifest, stored, cases, Calibration.load(folder))
 
 
 def classes(manifest: Manifest, stored: CaseLogits, cases: Int[np.ndarray, "N"]) -> Table:
     task, labels = manifest.task, stored.index.labels
     assert labels is not None
-
-    def flags(decisions: np.ndarray) -> np.ndarray:
-        several = decisions.ndim > 1
-        return decisions.astype(bool) if several else decisions[:, None] == range(len(task.classes))
 
     def percent(parts: np.ndarray, defined: np.ndarray) -> list[str]:
         pairs = zip(parts, defined, strict=True)
@@ -58,7 +56,8 @@ def classes(manifest: Manifest, stored: CaseLogits, cases: Int[np.ndarray, "N"])
         seen = (predicted[rows] | truth[rows]).any(0)
         return percent(metrics.f1(predicted[rows], truth[rows], axis=0), seen)
 
-    predicted, truth = flags(objectives.decide(task, stored.select(cases))), flags(labels)
+    predicted = metrics.flags(task, objectives.decide(task, stored.select(cases)))
+    truth = metrics.flags(task, labels)
     hits = (predicted & truth).sum(0)
     columns = {"Class": list(task.classes), "Examples": [f"{n:,}" for n in truth.sum(0)]}
     for name, total in ("Precision", predicted.sum(0)), ("Recall", truth.sum(0)):
@@ -81,11 +80,12 @@ def _cases(
         "every_case": "Simulated",
     }
     kinds = {kind: title for kind, title in kinds.items() if summary.get(kind)}
+    units = dict.fromkeys(kinds, unit) | {"calibrated": wording.Unit(judged(manifest.task))}
     header = ["Case", "Examples", *kinds.values()]
     titles, rows = {"all": "All", **wording.case_titles(manifest.modalities)}, []
     for case, count in summary["counts"].items():
         title = titles[case] + " (not trained)" * (case in manifest.untrained_cases)
-        rows.append([title, f"{count:,}", *(unit.number(summary[x].get(case)) for x in kinds)])
+        rows.append([title, f"{count:,}", *(units[x].number(summary[x].get(case)) for x in kinds)])
     rule = rule_of(manifest.settings, split)
     caption = f"The best checkpoint, at missing type {rule.type} and rate {100 * rule.rate:g}%."
     caption += f" {wording.CALIBRATED}" * ("calibrated" in kinds)

@@ -8,9 +8,10 @@ import numpy as np
 from data_pipelines import missing
 from mmprompt_jax.experiments import grid
 from mmprompt_jax.reporting import bootstrap, paper, wording
-from mmprompt_jax.reporting.results import Group, Result, Unfinished
+from mmprompt_jax.reporting.results import DATA_AXES, Group, Result, Unfinished
 from mmprompt_jax.reporting.text_table import Table
 from mmprompt_jax.reporting.wording import METHOD, METHOD_AXES, NOTHING
+from mmprompt_jax.runs import calibration
 from mmprompt_jax.runs.masks import rule_of
 
 
@@ -27,11 +28,11 @@ def scores(groups: Sequence[Group], layout: grid.Layout) -> Table:
         rows.setdefault(group.at(down), {})[column or NOTHING] = group
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
 
-    def published(group: Group | None) -> str:
+    def in_paper(group: Group | None) -> str:
         score = paper.score(group.settings) if group and group.tested else None
         return "" if score is None else f"{100 * score:.2f}"
 
-    cited = [x for x in columns if any(published(row.get(x)) for row in rows.values())]
+    cited = [x for x in columns if any(in_paper(row.get(x)) for row in rows.values())]
     names = (name for x in groups if x.results for name in x.results[0].manifest.modalities[::-1])
     kept = f"{' / '.join(dict.fromkeys(names))} kept".strip().capitalize()
     labels = [_labels(list(row.values()), down, kept) for row in rows.values()]
@@ -42,28 +43,45 @@ def scores(groups: Sequence[Group], layout: grid.Layout) -> Table:
     for line, row in zip(lines, rows.values(), strict=True):
         for column in columns:
             line.append(_score(row[column]) if column in row else "")
-            line += [published(row.get(column))] * (column in cited)
+            line += [in_paper(row.get(column))] * (column in cited)
     caption = f"{_SPREAD} On the test split, unless marked." + f" {paper.CREDIT}" * bool(cited)
     caveats = (line for group in groups for result in group.results for line in result.caveats)
     caption = " ".join([caption, *dict.fromkeys(caveats)])
     return Table("scores", layout.title or "Scores", caption, header, lines, len(labels[0]))
 
 
-def against_baseline(groups: Sequence[Group]) -> Table:
+def against_baseline(groups: Sequence[Group], against: grid.Values) -> Table:
     axes, rows = list(groups[0].place), []
-    for group, baseline, found in bootstrap.against_baselines(groups):
+    for group, baseline, found in bootstrap.against_baselines(groups, against):
         mean, low, high = (group.unit.number(x, "+") for x in (found.mean, found.low, found.high))
         row = [*_values(group, axes), str(found.seeds), mean, f"{low} to {high}"]
-        rows.append([*row, wording.method_of(baseline.settings)])
+        own = {x: baseline.place[x] for x in axes if against and baseline.at([x]) != group.at([x])}
+        rows.append(
+            [*row, wording.place_title({METHOD: wording.method_of(baseline.settings)} | own)]
+        )
+    chosen = grid.describe(against) or "the least of the methods and of class balance"
     caption = (
-        "The test score less that of the baseline, at the same seeds and masks. That is the run "
-        "with the least of the methods and of class balance that is otherwise the same. The "
+        "The test score less that of the baseline, at the same seeds. That is the run "
+        f"with {chosen} that is otherwise the same. The "
         f"interval is a paired bootstrap of {bootstrap.RESAMPLES:,} resamples of both the test "
         "items and the seeds; with few seeds it understates how much training varies. Where it "
         "holds 0, these runs do not show a difference."
     )
     header = [*map(wording.axis_title, axes), "Seeds", "Difference", "95% interval", "Baseline"]
     return Table("against_baseline", "Against the baseline", caption, header, rows, len(axes))
+
+
+def published(groups: Sequence[Group]) -> Table:
+    axes, rows = list(groups[0].place), []
+    for group in (group for group in groups if group.results and group.tested):
+        for metric, score, source in paper.later_scores(group.settings):
+            unit = group.unit.of(metric)
+            ours = np.array([x.summary["metrics"]["all"].get(metric) for x in group.results], float)
+            rows.append(
+                [*_values(group, axes), source, unit.name, unit.spread(ours), unit.number(score)]
+            )
+    header = [*map(wording.axis_title, axes), "Source", "Metric", "Here", "Published"]
+    return Table("published", "Published scores", paper.SECOND_HAND, header, rows, len(axes) + 2)
 
 
 def cases(groups: Sequence[Group]) -> Table:
@@ -80,7 +98,8 @@ def cases(groups: Sequence[Group]) -> Table:
         minutes = np.median([result.stored["train_seconds"] for result in runs]) / 60
         row = [*_values(group, axes), group.unit.spread(validation)]
         row += [_marked(group, name) if name in first.summary["scores"] else "" for name in names]
-        row += [group.unit.spread(fitted) + " (validation)" * (not group.tested)] * calibrated
+        judged = wording.Unit(calibration.judged(first.manifest.task))
+        row += [judged.spread(fitted) + " (validation)" * (not group.tested)] * calibrated
         row += [f"{first.stored['parameters']['trainable']:,}", share(first), f"{minutes:.1f}"]
         rows.append(row)
     header = [*map(wording.axis_title, axes), "Validation", *names.values()]
@@ -134,7 +153,8 @@ def _is_full(groups: Sequence[Group], across: str) -> bool:
     down = [axis for axis in groups[0].place if axis != across]
     columns = len({group.place[across] for group in groups})
     is_full = columns * len({group.at(down) for group in groups}) == len(groups)
-    return bool(down) and is_full and columns <= 4 and not across.startswith("data.")
+    is_alike = not across.startswith(("data.", *DATA_AXES))
+    return bool(down) and is_full and columns <= 4 and is_alike
 
 
 def _values(group: Group, axes: Sequence[str]) -> list[str]:

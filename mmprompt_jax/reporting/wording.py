@@ -18,14 +18,25 @@ METHOD_AXES = (
     *(name for name, key in sections.switches().items() if key.type is not int),
 )
 BASELINE = "No prompts"
-CALIBRATED = "“Calibrated” is with the thresholds and temperatures fitted on validation."
+CALIBRATED = (
+    "“Calibrated” is with the thresholds and temperatures that calibration.* asks for, and with "
+    "several labels it is the macro-F1."
+)
 NOTHING = "\N{EN DASH}"
 
 _DATASETS = {"mmimdb": "MM-IMDb", "food101": "UPMC Food-101", "hateful_memes": "Hateful Memes"}
-_FRACTIONS = {"accuracy": "accuracy", "macro_f1": "macro-F1", "auroc": "AUROC"}
+_FRACTIONS = {
+    "accuracy": "accuracy",
+    "macro_f1": "macro-F1",
+    "micro_f1": "micro-F1",
+    "macro_ap": "macro-AP",
+    "auroc": "AUROC",
+}
 _AXES = {
     METHOD: "Method",
     "data.name": "Dataset",
+    "backbone.name": "Backbone",
+    "train.metric": "Chosen by",
     "missing.type": "Missing",
     "missing.rate": "Missing rate",
     "missing.train.type": "Missing in training",
@@ -48,8 +59,11 @@ class Unit:
     @property
     def name(self) -> str:
         metric = self.task.metric
-        name = f"{_FRACTIONS[metric]} (%)" if metric in _FRACTIONS else metric.upper()
+        name = f"{_FRACTIONS[metric]} (%)" if metric in _FRACTIONS else metric.replace("mae", "MAE")
         return name + " (lower is better)" * (metric in metrics.LOWER_IS_BETTER)
+
+    def of(self, metric: str) -> "Unit":
+        return Unit(dataclasses.replace(self.task, metric=metric))
 
     def number(self, score: float | None, sign: str = "") -> str:
         if score is None or np.isnan(score):

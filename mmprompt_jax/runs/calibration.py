@@ -1,4 +1,4 @@
-"""A temperature for each case and a decision threshold for each class, fitted on validation."""
+"""A temperature for each case and a decision threshold for each class."""
 
 import dataclasses
 
@@ -10,7 +10,7 @@ from data_pipelines.dataset import Task
 from data_pipelines.errors import UserError
 from mmprompt_jax.config.settings import CalibrationSettings
 from mmprompt_jax.runs.case_logits import CaseLogits
-from mmprompt_jax.runs.folder import CALIBRATION, RunFolder
+from mmprompt_jax.runs.folder import CALIBRATION, TRAINING_ROWS, RunFolder
 from mmprompt_jax.tasks import balance, metrics, scoring
 
 TEMPERATURES = np.geomspace(0.25, 8, 101)
@@ -24,6 +24,7 @@ class Calibration:
     # For probabilities, which class weights are taken out of first. Empty: the same as above.
     unweighted_temperatures: list[float] = dataclasses.field(default_factory=list)
     checkpoint: str = ""  # See `checkpoints.checkpoint_id`.
+    class_weights: tuple[float, ...] = ()  # Any that are taken out of the decisions as well.
 
     def temper(
         self, unweighted: Float[np.ndarray, "N C"], cases: Int[np.ndarray, "N"]
@@ -36,6 +37,7 @@ class Calibration:
         self, logits: Float[np.ndarray, "N C"], cases: Int[np.ndarray, "N"]
     ) -> Float[np.ndarray, "N C"]:
         """Returns the logits that give decisions."""
+        logits = balance.unweighted(logits, self.class_weights)
         return logits / np.take(self.temperatures, cases)[:, None] - self.thresholds
 
     def scores(
@@ -45,10 +47,10 @@ class Calibration:
         stored: CaseLogits,
         cases: Int[np.ndarray, "N"],
     ) -> dict[str, float | None]:
-        """Returns the main score of the fitted decisions, for all examples and for each case."""
+        """Returns the score of the calibrated decisions, for all examples and for each case."""
         margins, labels = self.margins(stored.select(cases), cases), stored.index.labels
         assert labels is not None
-        return scoring.summarize(task, modalities, margins, labels, cases)["scores"]
+        return scoring.summarize(judged(task), modalities, margins, labels, cases)["scores"]
 
     def save(self, folder: RunFolder) -> None:
         folder.write_json(CALIBRATION, dataclasses.asdict(self))
@@ -61,6 +63,17 @@ class Calibration:
             return cls(**{key: x for key, x in stored.items() if key != "format_version"})
         except TypeError as error:
             raise UserError(f"{folder.path / CALIBRATION} is damaged: {error}.") from None
+
+
+def judged(task: Task) -> Task:
+    """Returns the task as calibration is scored. Only an F1 shows what thresholds do."""
+    return dataclasses.replace(task, metric="macro_f1") if task.kind == "multi_label" else task
+
+
+def applies(settings: CalibrationSettings, task: Task) -> bool:
+    """`priors` is idle on other tasks, so that a recipe for any data can have it."""
+    by_priors = settings.priors and task.kind == "multi_label"
+    return by_priors or settings.thresholds or settings.temperatures
 
 
 def check(settings: CalibrationSettings, task: Task) -> None:
@@ -76,6 +89,7 @@ def fit(
     val: CaseLogits,
     cases: Int[np.ndarray, "N"],
     class_weights: tuple[float, ...] = (),
+    prior_logits: Float[np.ndarray, "C"] | None = None,
 ) -> Calibration:
     """`cases` are validation's own. Whatever they hide stays hidden."""
     labels, (_, columns, classes) = val.index.labels, val.logits.shape
@@ -88,8 +102,8 @@ def fit(
         if not settings.temperatures or rows.sum() < MIN_EXAMPLES:
             return 1.0
         logits = balance.unweighted(val.logits[rows, column], weights)
-        losses = [metrics.scores(task, logits / t, labels[rows])["loss"] for t in TEMPERATURES]
-        return float(TEMPERATURES[np.array(losses, float).argmin()])
+        losses = [np.nansum(metrics.losses(task, logits / t, labels[rows])) for t in TEMPERATURES]
+        return float(TEMPERATURES[np.argmin(losses)])
 
     fitted = Calibration(
         [temperature(case) for case in range(case_count)],
@@ -97,16 +111,27 @@ def fit(
         [temperature(case, class_weights) for case in range(case_count) if class_weights],
         val.checkpoint,
     )
+    cuts = np.zeros(classes)
+    if settings.priors and task.kind == "multi_label":
+        if prior_logits is None:
+            raise UserError(
+                f"calibration.priors needs the run's {TRAINING_ROWS}. Repeat its train command."
+            )
+        cuts += prior_logits / 2  # On the true log-odds, and so without the class weights.
+        fitted = dataclasses.replace(
+            fitted,
+            temperatures=fitted.unweighted_temperatures or fitted.temperatures,
+            class_weights=class_weights,
+        )
     if settings.thresholds:
         tempered = fitted.margins(val.select(cases), cases)
-        fitted.thresholds[:] = map(best_threshold, tempered.T, labels.T.astype(bool))
-    return fitted
+        for column in np.flatnonzero(labels.any(0)):
+            cuts[column] = best_threshold(tempered[:, column], labels[:, column].astype(bool))
+    return dataclasses.replace(fitted, thresholds=cuts.tolist())
 
 
 def best_threshold(logits: Float[np.ndarray, "N"], truth: Bool[np.ndarray, "N"]) -> float:
     """Returns the cut with the highest F1, midway between the two examples that it separates."""
-    if not truth.any():
-        return 0.0
     levels = np.unique(logits)
     cuts = np.concatenate([[levels[0] - 1], (levels[:-1] + levels[1:]) / 2])
     said = len(logits) - np.searchsorted(np.sort(logits), cuts)

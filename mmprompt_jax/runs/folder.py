@@ -20,7 +20,7 @@ from data_pipelines.dataset import DataRules, FeatureSpec, Task
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files
 from mmprompt_jax.config import Settings, code, schema
-from mmprompt_jax.tasks.published import with_rules_of
+from mmprompt_jax.tasks.published import scored_by, with_rules_of
 
 FORMAT_VERSION = 1
 
@@ -83,7 +83,8 @@ class Manifest:
     data_rules: DataRules = dataclasses.field(default_factory=DataRules)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "task", with_rules_of(self.settings.data.name, self.task))
+        task = scored_by(self.task, self.settings.train.metric)
+        object.__setattr__(self, "task", with_rules_of(self.settings.data.name, task))
 
     @property
     def untrained_cases(self) -> list[str]:

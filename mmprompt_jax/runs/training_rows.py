@@ -70,6 +70,13 @@ class TrainingRows:
         return cls(keys, int(stored["train_size"]), stored["guesses"])
 
 
+def prior_logits(folder: RunFolder) -> Float[np.ndarray, "C"] | None:
+    """Of several labels, the log-odds of each in a run's training rows; 0 if in none or in all."""
+    if (rows := TrainingRows.load(folder)) is None:
+        return None
+    return np.where(np.abs(rows.guesses[-1]) < np.log(rows.train_size), rows.guesses[-1], 0)
+
+
 def guesses_by_case(task: Task, index: Index, cases: int) -> Float[np.ndarray, "K+1 C"]:
     """Returns the logits of a model that knows only a row's case, and last of one that does not.
 

@@ -1,13 +1,17 @@
 """Scores. All but the errors are fractions, and one that the examples do not define is None."""
 
+from collections.abc import Callable
+
 import numpy as np
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 
 from data_pipelines.dataset import UNKNOWN_ANSWER, Task
 from mmprompt_jax.tasks import objectives
 from mmprompt_jax.tasks.published import EveryClassTask
 
 Scores = dict[str, float | None]
+# From how often each selection holds each example to its score, which is NaN if undefined.
+Scoring = Callable[[Int[np.ndarray, "selections N"]], Float[np.ndarray, "selections"]]
 
 LOWER_IS_BETTER = ("mae", "loss")
 
@@ -16,27 +20,75 @@ def scores(
     task: Task, logits: Float[np.ndarray, "N C"], labels: Shaped[np.ndarray, "N ..."]
 ) -> Scores:
     """Returns every metric of the task, and the mean loss."""
-    predicted, log_p = objectives.decide(task, logits), objectives.log_probabilities(task, logits)
+    predicted = objectives.decide(task, logits)
     found: Scores
-    if task.kind == "multi_label":
-        truth = labels.astype(bool)
-        log_likelihood = np.where(truth, log_p, objectives.log_probabilities(task, -logits))
-        found = f1_scores(predicted, truth, isinstance(task, EveryClassTask))
-        return {**found, "loss": float(-log_likelihood.mean())}
     if task.kind == "regression":
         error = float(np.abs(predicted - labels).mean())
         found = {"mae": error, "correlation": correlation(predicted, labels)}
-        return {**found, **sentiment_scores(predicted, labels), "loss": error / task.spread}
-    found = {"accuracy": float(np.mean(predicted == labels))}
-    if task.kind == "multiple_choice":
-        is_right = np.eye(len(task.classes), dtype=bool)[labels]
-        losses = np.logaddexp(0, np.where(is_right, -logits, logits))
-        return {**found, "loss": float(losses[is_right].mean() + losses[~is_right].mean()) / 2}
-    if len(task.classes) == 2:
-        # By the margin, since probabilities tie once they round to 0 or 1.
-        found["auroc"] = auroc(logits[:, 1] - logits[:, 0], labels == 1)
-    known = np.flatnonzero(labels != UNKNOWN_ANSWER)
-    return {**found, "loss": float(-log_p[known, labels[known]].mean()) if len(known) else None}
+        found |= sentiment_scores(predicted, labels)
+    elif task.kind == "multi_label":
+        found = f1_scores(predicted, flags(task, labels), isinstance(task, EveryClassTask))
+    else:
+        found = {"accuracy": float(np.mean(predicted == labels))}
+    if task.kind == "single_label":
+        if len(task.classes) == 2:
+            # By the margin, since probabilities tie once they round to 0 or 1.
+            found["auroc"] = auroc(logits[:, 1] - logits[:, 0], labels == 1)
+        found["macro_f1"] = f1_scores(flags(task, predicted), flags(task, labels))["macro_f1"]
+    if task.kind in ("single_label", "multi_label"):
+        (precision,) = macro_ap(task, logits, labels)(np.ones((1, len(labels)), int))
+        found["macro_ap"] = None if np.isnan(precision) else float(precision)
+    each = losses(task, logits, labels)
+    return {**found, "loss": None if np.isnan(each).all() else float(np.nanmean(each))}
+
+
+def losses(
+    task: Task, logits: Float[np.ndarray, "N C"], labels: Shaped[np.ndarray, "N ..."]
+) -> Float[np.ndarray, "N"]:
+    """Without class weights. An answer that is not among the classes has NaN."""
+    if task.kind == "regression":
+        return np.abs(objectives.decide(task, logits) - labels) / task.spread
+    if task.kind == "single_label":
+        log_p = objectives.log_probabilities(task, logits)[np.arange(len(labels)), labels]
+        return np.where(labels == UNKNOWN_ANSWER, np.nan, -log_p)
+    truth = flags(task, labels)
+    each = np.logaddexp(0, np.where(truth, -logits, logits).astype(np.float64))
+    if task.kind == "multi_label":
+        return each.mean(1)
+    return (each * np.where(truth, 1, 1 / (len(task.classes) - 1))).sum(1) / 2
+
+
+def flags(task: Task, decisions: Shaped[np.ndarray, "N ..."]) -> Bool[np.ndarray, "N C"]:
+    """Returns labels or decisions with a column for each class."""
+    if decisions.ndim > 1:
+        return decisions.astype(bool)
+    return decisions[:, None] == np.arange(len(task.classes))
+
+
+def macro_ap(
+    task: Task, logits: Float[np.ndarray, "N C"], labels: Shaped[np.ndarray, "N ..."]
+) -> Scoring:
+    """The mean, over the classes that occur, of the mean precision at each of their examples."""
+    ranked = logits if task.kind == "multi_label" else objectives.log_probabilities(task, logits)
+    classes = []
+    for doubts, truth in zip(-ranked.T, flags(task, labels).T, strict=True):
+        if truth.any():
+            order = np.argsort(doubts)
+            hits = order[truth[order]]
+            # Examples that tie pass a threshold together.
+            ends = [np.searchsorted(doubts[x], doubts[hits], "right") - 1 for x in (order, hits)]
+            classes.append((order, hits, *ends))
+
+    def score(counts: Int[np.ndarray, "selections N"]) -> Float[np.ndarray, "selections"]:
+        total, present = np.zeros((2, len(counts)))
+        for order, hits, last_said, last_hit in classes:
+            said, right = (counts[:, x].cumsum(1, dtype=float) for x in (order, hits))
+            precision = right[:, last_hit] / np.maximum(said[:, last_said], 1)
+            total += (counts[:, hits] * precision).sum(1) / np.maximum(right[:, -1], 1)
+            present += right[:, -1] > 0
+        return total / np.where(present, present, np.nan)
+
+    return score
 
 
 def scores_by_kind(

@@ -56,6 +56,8 @@ def table(results: dict[str, Any], split: str) -> str:
         name = case + "*" * (case in results["untrained_cases"])
         rows.append([name, str(count), *(_number(x.get(case)) for x in columns.values())])
     lines = [text_table.plain(rows)]
+    if "calibrated" in columns and "micro_f1" in found["all"] and metric != "macro_f1":
+        lines.append("calibrated: the macro_f1 of the decisions that predict makes.")
     if "simulated" in columns:
         lines.append(f"simulated: the {metric} with every complete example put in that case.")
     if any(case.startswith("without_") for case in found):

@@ -1,25 +1,29 @@
 """The main score of many selections of the same predictions, for masks and for the bootstrap."""
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
 from data_pipelines.dataset import Task
 from mmprompt_jax.tasks import metrics, objectives
+from mmprompt_jax.tasks.metrics import Scoring
 from mmprompt_jax.tasks.published import EveryClassTask
-
-# From how often each selection holds each example to its score, which is NaN if undefined.
-Scoring = Callable[[Int[np.ndarray, "selections N"]], Float[np.ndarray, "selections"]]
 
 
 def scoring(
     task: Task, logits: Float[np.ndarray, "N C"], labels: Shaped[np.ndarray, "N ..."]
 ) -> Scoring:
     """Does once for each example what all selections share, and then only counts."""
-    if task.kind == "multi_label" and task.metric == "macro_f1":
-        return _macro_f1(objectives.decide(task, logits), labels, isinstance(task, EveryClassTask))
+    if task.metric == "macro_f1":
+        said, truth = (metrics.flags(task, x) for x in (objectives.decide(task, logits), labels))
+        return _macro_f1(said, truth, isinstance(task, EveryClassTask))
+    if task.metric == "macro_ap":
+        return metrics.macro_ap(task, logits, labels)
+    if task.metric == "loss":
+        losses = metrics.losses(task, logits, labels)
+        losses, known = np.nan_to_num(losses), 1.0 * ~np.isnan(losses)
+        return lambda counts: counts @ losses / np.where(counts @ known, counts @ known, np.nan)
     if task.metric in ("accuracy", "mae"):
         decided = objectives.decide(task, logits)
         each = np.abs(decided - labels) if task.metric == "mae" else 1.0 * (decided == labels)

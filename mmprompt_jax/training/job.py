@@ -108,7 +108,7 @@ class _Job(Setup):
 
         validation = next(v for v in progress.validations if v["step"] == progress.best_step)
         summaries = {"val": {kind: x for kind, x in validation.items() if kind != "step"}}
-        if self.settings.calibration.thresholds or self.settings.calibration.temperatures:
+        if calibration.applies(self.settings.calibration, manifest.task):
             run = evaluate.calibrate(run, self.dataset)
             summaries["val"] = evaluate.score(run, self.dataset, "val", self.settings.seed)
         if tests:

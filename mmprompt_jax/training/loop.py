@@ -18,6 +18,7 @@ from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runs.checkpoints import Checkpoints, Progress
 from mmprompt_jax.runtime import processes
 from mmprompt_jax.tasks import metrics
+from mmprompt_jax.tasks.published import scored_by
 from mmprompt_jax.training.monitor import Monitor
 from mmprompt_jax.training.step import Report, Stepper
 
@@ -107,7 +108,8 @@ class Loop:
                 raise _Stop
 
         self._settle()
-        progress, task = self.progress, self.stepper.engine.model.task
+        progress = self.progress
+        task = scored_by(self.stepper.engine.model.task, self.settings.train.metric)
         summary = self.validate(self.stepper.state.params, heed_stop)
         progress.validations.append({"step": progress.step, **summary})
         merit = metrics.merit(task, summary["metrics"]["all"])

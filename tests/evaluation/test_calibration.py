@@ -15,7 +15,9 @@ from data_pipelines.dataset import IMAGE_TEXT, Task
 from mmprompt_jax.config.settings import CalibrationSettings
 from mmprompt_jax.runs import calibration
 from mmprompt_jax.runs.case_logits import CaseLogits
+from mmprompt_jax.runs.folder import RunFolder
 from tests import tiny
+from tests.reporting import made_up
 
 
 @settings(max_examples=30)
@@ -41,6 +43,32 @@ def test_temperatures_undo_each_cases_overconfidence_without_seeing_hidden_modal
     assert fitted.temperatures == pytest.approx([1, 3, 0.5], rel=0.12)
 
 
+@pytest.mark.parametrize("temperatures", [False, True])
+@pytest.mark.parametrize("weights", [(), (2.0, 5.0, 0.5)])
+def test_priors_decide_on_the_true_probabilities_and_leave_them(weights, temperatures, tmp_path):
+    task, priors = made_up.TASKS["mmimdb"], np.array([0.6, 0.1, 0.02])
+    val = made_up.case_logits(task, np.random.default_rng(0))
+    cases, logits = val.index.cases, val.select(val.index.cases)
+    plain, fitted = (
+        calibration.fit(asked, task, val, cases, weights, special.logit(priors))
+        for asked in (CalibrationSettings(temperatures=temperatures, priors=x) for x in (0, 1))
+    )
+    dataclasses.replace(fitted, checkpoint="").save(RunFolder(tmp_path))
+    fitted, unweighted = (
+        calibration.Calibration.load(RunFolder(tmp_path)),
+        logits - np.log(weights or 1),
+    )
+    true = plain.temper(unweighted, cases)
+    np.testing.assert_array_equal(fitted.temper(unweighted, cases), true)
+    expected = true + 0.5 * np.log((1 - priors) / priors)
+    np.testing.assert_allclose(fitted.margins(logits, cases), expected, atol=1e-6)
+
+
+def test_priors_are_idle_with_one_label():
+    asked = CalibrationSettings(priors=True)
+    assert [calibration.applies(asked, x) for x in made_up.TASKS.values()] == [1, 0, 0, 0]
+
+
 def test_a_calibrated_run_predicts_what_it_reports_and_keeps_the_fixed_score(table, tmp_path):
     data = shutil.copytree(table, tmp_path / "data")
     for path in data.glob("*.csv"):
@@ -64,3 +92,14 @@ def test_a_calibrated_run_predicts_what_it_reports_and_keeps_the_fixed_score(tab
         assert f1_score(truth, decisions, average="macro") == pytest.approx(reported["all"])
     expected = special.expit(logits / model.run.calibration.temperatures[0])
     np.testing.assert_allclose(found.probabilities, expected, atol=1e-5)
+
+    config.calibration.update(thresholds=False, temperatures=False, priors=True)
+    assert mmprompt_jax.train(config, tmp_path / "run")["resumed_from_step"] == results["steps"]
+    with open(data / "train.csv") as file:
+        seen = [[x in row["label"] for x in model.classes] for row in csv.DictReader(file)]
+    model, priors = mmprompt_jax.load(tmp_path / "run"), np.mean(seen, 0)
+    found = model.predict([data / row["image"] for row in rows], [row["text"] for row in rows])
+    np.testing.assert_allclose(found.probabilities, special.expit(logits), atol=1e-5)
+    assert model.run.calibration.thresholds == pytest.approx(special.logit(priors) / 2)
+    said = [[name in labels for name in model.classes] for labels in found.labels]
+    assert said == (logits + 0.5 * np.log((1 - priors) / priors) > 0).tolist()

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from scipy import special
 from sklearn import metrics as sk
 
-from data_pipelines.dataset import Task
+from data_pipelines.dataset import UNKNOWN_ANSWER, Task
+from data_pipelines.errors import UserError
 from mmprompt_jax.config import to_settings
 from mmprompt_jax.runs.folder import Manifest
 from mmprompt_jax.tasks import metrics, weighted
@@ -41,6 +42,68 @@ def test_single_label_scores_match_scikit_learn(seed, count, classes):
     assert found["accuracy"] == pytest.approx(sk.accuracy_score(labels, chances.argmax(-1)))
     assert found["loss"] == pytest.approx(sk.log_loss(labels, chances, labels=range(classes)))
     assert ("auroc" in found) == (classes == 2)
+    expected = sk.f1_score(labels, chances.argmax(-1), average="macro", zero_division=0)
+    assert found["macro_f1"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("kind", ["single_label", "multi_label"])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_choosable_metrics_match_scikit_learn_on_any_selection(kind, seed):
+    """With ties, a class that never occurs, one that a selection lacks, and unknown answers."""
+    rng, several = np.random.default_rng(seed), kind == "multi_label"
+    logits = rng.integers(-2, 3, (4, 4))[rng.integers(4, size=30)] / 2
+    labels = rng.random((30, 4)) < [0.4, 0.3, 0.1, 0] if several else rng.integers(-1, 3, 30)
+    truth = labels if several else labels[:, None] == range(4)
+    chances = special.expit(logits) if several else special.softmax(logits, -1)
+    said = logits >= 0 if several else logits.argmax(1)[:, None] == range(4)
+    counts = np.stack([np.ones(30, np.uint8), rng.integers(3, size=30) * ~truth[:, 2]])
+
+    def expected(rows):
+        y, p = truth[rows], chances[rows]
+        known = truth[rows].any(1) | several
+        present = np.flatnonzero(y.any(0))
+        pairs = (y.ravel(), p.ravel()) if several else (labels[rows][known], p[known])
+        return {
+            "macro_ap": np.mean([sk.average_precision_score(y[:, c], p[:, c]) for c in present]),
+            "macro_f1": sk.f1_score(y, said[rows], average="macro", zero_division=np.nan),
+            "loss": sk.log_loss(*pairs, labels=range(2 if several else 4)),
+        }
+
+    wanted = [expected(np.repeat(np.arange(30), row)) for row in counts]
+    for metric in wanted[0]:
+        task = Task(kind, tuple("abcd"), metric)
+        assert metrics.scores(task, logits, labels)[metric] == pytest.approx(wanted[0][metric])
+        found = weighted.scoring(task, logits, labels)(counts)
+        assert found == pytest.approx([x[metric] for x in wanted])
+
+
+def test_scores_that_no_example_defines_are_none():
+    task = Task("single_label", tuple("abc"), "macro_ap")
+    found = metrics.scores(task, np.eye(3), np.full(3, UNKNOWN_ANSWER))
+    assert (found["macro_ap"], found["loss"], found["accuracy"]) == (None, None, 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "suitable"),
+    [
+        ("single_label", {"accuracy", "macro_f1", "macro_ap"}),
+        ("multi_label", {"macro_f1", "macro_ap"}),
+        ("multiple_choice", {"accuracy"}),
+        ("regression", {"mae"}),
+    ],
+)
+def test_a_run_takes_the_chosen_metric_only_if_its_task_has_it(kind, suitable):
+    def chosen(metric):
+        task = Task(kind, tuple("abc"), "its own")
+        return Manifest(to_settings({"train.metric": metric}), task, (), "", "", None).task.metric
+
+    assert chosen("auto") == "its own"
+    for metric in ("accuracy", "macro_f1", "macro_ap", "auroc", "mae", "loss"):
+        if metric in suitable | {"loss"}:
+            assert chosen(metric) == metric
+        else:
+            with pytest.raises(UserError, match=f"train.metric={metric} does not suit a {kind}"):
+                chosen(metric)
 
 
 @settings(max_examples=25)

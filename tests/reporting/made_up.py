@@ -45,7 +45,8 @@ def finish(run, modalities=IMAGE_TEXT, task=None, data="data"):
     rng = np.random.default_rng(list(run.name.encode()))
     stored = case_logits(task, rng, modalities, skill=1.0 if prompts else 0.4)
     stored.save(folder, "test")
-    folder.write_manifest(Manifest(settings, task, modalities, "backbone", data, None))
+    folder.write_manifest(manifest := Manifest(settings, task, modalities, "backbone", data, None))
+    task = manifest.task
     results = {"metric": task.metric, "best_step": 1, "train_seconds": 90.0}
     results["parameters"] = {"trainable": 2000 + prompts, "head": 2000, "frozen": 10**6}
     for split in ("val", "test")[: 1 + settings.train.test]:

@@ -84,7 +84,9 @@ def test_each_mistake_has_its_own_picture_and_text(run, table):
         picture = Image.open(io.BytesIO(base64.b64decode(re.search('base64,(.*?)"', card)[1])))
         assert np.mean(picture, (0, 1)) == pytest.approx(tiny.CLASSES[row["label"]], abs=8)
     names = {path.name for path in (run / "figures").iterdir()}
-    assert names == {f"{x}.{kind}" for x in ("learning", "robustness") for kind in ("png", "pdf")}
+    assert names == {
+        f"{x}.{kind}" for x in ("learning", "robustness", "confusion") for kind in ("png", "pdf")
+    }
 
 
 def test_a_run_is_reported_without_its_data_and_before_it_is_finished(run, monkeypatch):
