@@ -23,4 +23,5 @@ def get_config() -> ConfigDict:
     config.head.experts = True
     config.optimizer.head.learning_rate = 2e-3
     config.train.epochs = 30
+    config.calibration.priors = True  # With several labels, 0.5 would seldom choose a rare one.
     return config

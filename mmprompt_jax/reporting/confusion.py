@@ -44,6 +44,7 @@ def parts(
     caption = "Test examples. A row is a true class, and a column the predicted one, by its number."
     if size > MOST_CLASSES:
         caption += f" These are the {MOST_CLASSES} of {size:,} classes with the most mistakes."
+        caption += " The corner counts both right and wrong answers among the others."
     yield Matrix(_NAME, _TITLE, caption, counts=counts, rows=names, columns=numbers)
     rows = [[name, *map("{:,}".format, row)] for name, row in zip(names, counts, strict=True)]
     yield Table(_NAME, _TITLE, "The same in numbers.", ["True class", *numbers], rows, 1)

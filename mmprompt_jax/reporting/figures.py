@@ -127,7 +127,7 @@ class Matrix(Figure):
         side = 1.6 + 0.4 * len(self.rows)
         figure = matplotlib.figure.Figure((side + 3.4, side), layout="constrained")
         axes = figure.subplots()
-        image = axes.imshow(100 * shares, cmap="Blues", vmin=0, vmax=100)
+        image = axes.imshow(100 * shares, cmap="Blues", vmin=0, vmax=100, aspect="auto")
         figure.colorbar(image, label="Share of the true class (%)", shrink=0.8)
         for row, column in zip(*np.nonzero(self.counts), strict=True):
             colour, count = (
