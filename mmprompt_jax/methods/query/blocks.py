@@ -56,7 +56,8 @@ class Norm(NamedTuple):
         return _NewNorm(name=f"{name}_norm")(spec.width)
 
     def __call__(self, rows: Rows) -> Rows:
-        x = jax.nn.standardize(rows.astype(jnp.float32), epsilon=1e-5, algorithm="stable")
+        x = rows.astype(jnp.float32)
+        x = (x - x.mean(-1, keepdims=True)) * jax.lax.rsqrt(x.var(-1, keepdims=True) + 1e-5)
         return (x * self.scale + self.bias).astype(rows.dtype)
 
 
