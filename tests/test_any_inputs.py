@@ -184,6 +184,7 @@ def test_a_language_model_answers_a_fixed_question_about_raw_clips(listings, tmp
     settings = mmprompt_jax.load_config("qap/table", overrides(listings, **changes))
     results = train(settings, tmp_path / "run")
     assert results["test"]["all"] == 1
+    assert results["mean_tokens"] == len(tiny_language.tokenizer().encode(settings.data.template))
     assert list(results["counts"]["test"]) == ["all", *missing.case_names(("sight", "sound"))]
     predictor = mmprompt_jax.load(tmp_path / "run")
     assert "towers" not in predictor.run.engine.model.split(predictor.run.params)[0]["backbone"]

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 
 from mmprompt_jax.assembly.assemble import Model
@@ -14,9 +15,16 @@ ROWS = 8
 
 
 def multiply_accumulates(model: Model, length: int) -> int:
-    """Returns those of all matrix products in a forward pass, for one example of this length."""
-    batch = model.blank_batch(ROWS, length)
-    traced = jax.make_jaxpr(lambda key: model.module.init_with_output(key, batch, Mode())[0])
+    """Returns those of all matrix products in a forward pass, for one example of this length.
+
+    A language model's towers are left out, like whatever made its stored features.
+    """
+    batch, module = model.blank_batch(ROWS, length), model.module
+    module = module.clone(backbone=module.backbone.clone(towers=None))
+    for x in module.problem.features:
+        values = np.zeros((ROWS, x.frames, x.width), np.float32)
+        batch[x.name] = {"values": values, "mask": np.ones(values.shape[:2], bool)}
+    traced = jax.make_jaxpr(lambda key: module.init_with_output(key, batch, Mode())[0])
     return _count(traced(jax.random.key(0)).jaxpr) // ROWS
 
 

@@ -86,7 +86,9 @@ class _Job(Setup):
         if not self.settings.data.template:
             return {}
         model, index = self.engine.model, self.dataset.splits["train"].index
-        length = max(round(model.layout.sizes(index, index.cases).lengths.mean()), 2)
+        # A sound has a length too, so all but the text are hidden.
+        others = sum(1 << bit for bit, name in enumerate(model.modalities) if name != "text")
+        length = max(round(model.layout.sizes(index, index.cases | others).lengths.mean()), 2)
         return {"mean_tokens": length, "multiply_accumulates": multiply_accumulates(model, length)}
 
     def run(self, on_metrics: OnMetrics) -> dict[str, Any]:
