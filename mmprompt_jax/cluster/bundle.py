@@ -18,7 +18,15 @@ from data_pipelines.errors import UserError
 # The checkout, or the folder that the wheel was installed into.
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 
-_SENT = ("*.py", "py.typed", "openmoji/*", "reporting/*.jinja", "reporting/*.csv")
+_SENT = (
+    "*.py",
+    "py.typed",
+    "openmoji/*",
+    "reporting/*.jinja",
+    "reporting/*.csv",
+    "serving/*.html",
+    "exporting/*.txt",
+)
 _PIN = re.compile(r"[\w.-]+==[^\s;#\\]+(\s*;[^#\\]+)?")
 
 

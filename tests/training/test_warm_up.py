@@ -57,10 +57,11 @@ def events(table, tmp_path_factory):
         patch.setattr(compiling.Jitted, "try_out", trying)
         probes.after(engine, "__init__", lambda x, **_: vars(x).update(AS_NVIDIA), patch.setattr)
         mmprompt_jax.train(tiny.config(table), workdir)
+        trained = len(found)
         predictor = mmprompt_jax.load(workdir)
         for _ in range(2):
             predictor.predict(texts=["a loud farm"])
-    return types.SimpleNamespace(all=found, workdir=workdir)
+    return types.SimpleNamespace(all=found, trained=trained, workdir=workdir)
 
 
 def test_the_compiler_is_told_to_leave_out_triton(events):
@@ -74,12 +75,15 @@ def test_the_compiler_is_told_to_leave_out_triton(events):
 
 def test_each_program_compiles_and_runs_once_while_no_loader_does(events):
     loaders, counts = 0, {"compile": 0, "try": 0}
-    for kind, what, _ in events.all:
+    for kind, what, _ in events.all[: events.trained]:
         loaders += what if kind == "loader" else 0
         if kind == "try" or (kind == "compile" and what in ("accumulate", "update", "forward")):
             assert loaders == 0, (kind, what)
             counts[kind] += 1
     assert counts["compile"] == counts["try"] >= 4
+    # Predicting has no loader, so it needs no trial run.
+    predicting = [event[:2] for event in events.all[events.trained :]]
+    assert predicting.count(("compile", "forward")) == 1 and ("loader", 1) not in predicting
 
 
 def test_all_lengths_are_multiples_of_8_and_the_losses_stay(events, finished_run):

@@ -161,8 +161,8 @@ def test_drawn_splits_keep_each_video_whole_and_given_ones_report_those_shared(t
     header = ["id", "text", "audio", "visual", "label"]
     rows = [[n, "cat", n, n // 10, "ab"[n % 2]] for n in range(80)]
     write_csv(tmp_path / "data/train.csv", [header, *rows])
-    for name in ("audio", "visual"):
-        np.savez(tmp_path / f"data/{name}.npz", **{str(n): [n] for n in range(80)})
+    for name, first in ("audio", 0), ("visual", 100):  # Equal arrays would be duplicates.
+        np.savez(tmp_path / f"data/{name}.npz", **{str(n): [first + n] for n in range(80)})
     dataset = prepared(tmp_path)
     videos = [{int(x) // 10 for x in split.index.ids} for split in dataset.splits.values()]
     assert dataset.modalities == ("text", "audio", "visual")
