@@ -12,7 +12,7 @@ demo: .venv/runtime-$(JAX)
 	$(BIN)/python launch.py train --config=configs/demo.py --workdir=runs/demo
 
 test: lint
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/dev
 	$(BIN)/ruff check

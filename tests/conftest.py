@@ -28,6 +28,13 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files start first, so that no worker is left with one of them at the end."""
+    slowest = "preemption", "any_inputs", "sharding", "examples", "stored_runs", "benchmarks"
+    first = {f"test_{name}" for name in (*slowest, "published", "qap_runs", "training", "sweep")}
+    items.sort(key=lambda item: item.path.stem not in first)
+
+
 @pytest.fixture(scope="session")
 def table(tmp_path_factory):
     from tests import tiny
