@@ -137,8 +137,10 @@ class Settings:
 
     def __post_init__(self) -> None:
         names, data = self.backbone, self.data
-        towers = [tower for tower in (names.text, names.image * (not data.template)) if tower]
-        if towers if names.name else len(towers) < 2 and not (data.inputs or data.template):
+        image = "" if data.template else names.image  # A language model may have one beside it.
+        names_both = names.name and (names.text or image)
+        needs_pair = not (names.name or data.inputs or data.template)
+        if names_both or (needs_pair and not (names.text and image)):
             raise UserError(
                 "Set either backbone.name, or both backbone.text and backbone.image, "
                 "and leave the other empty."
