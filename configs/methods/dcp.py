@@ -6,8 +6,8 @@
 from ml_collections import ConfigDict
 
 from mmprompt_jax import load_config
-from mmprompt_jax.experiments import Add, Layout
-from mmprompt_jax.experiments.paper_grids import MISSING_TYPES
+from mmprompt_jax.experiments import Layout
+from mmprompt_jax.experiments.paper_grids import each_missing_type
 
 LAYOUT = Layout("Deep Correlated Prompting")
 BY_DATASET = {"hateful_memes": {"train.validations_per_epoch": 9}}
@@ -25,6 +25,4 @@ def get_config() -> ConfigDict:
     return config
 
 
-def sweep(config: ConfigDict, add: Add) -> None:
-    for missing_type in MISSING_TYPES:
-        add({"missing.type": missing_type}, BY_DATASET.get(config.data.name, {}))
+sweep = each_missing_type(BY_DATASET)

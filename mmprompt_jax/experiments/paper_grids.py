@@ -1,10 +1,12 @@
-"""What the grids in configs/ablations have in common."""
+"""What the grids in configs/ablations and configs/methods have in common."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from mmprompt_jax.config import files, schema, to_settings
+from mmprompt_jax.experiments.grid import Add, Values
 
 DATASETS = ("mmimdb", "food101", "hateful_memes")
 PROMPT_KINDS = ("none", "attention", "input")
@@ -17,6 +19,16 @@ def dataset_defaults(name: str) -> dict[str, Any]:
     config = files.load_config(name if name in (*DATASETS, "demo") else "table")
     values = schema.values_of(to_settings(config))
     return {key: values[key] for key in ("data.max_text_length", "train.validations_per_epoch")}
+
+
+def each_missing_type(by_dataset: Mapping[str, Values]) -> Callable[[ConfigDict, Add], None]:
+    """Returns a config's `sweep` over the missing types, with its dataset's own defaults."""
+
+    def sweep(config: ConfigDict, add: Add) -> None:
+        for missing_type in MISSING_TYPES:
+            add({"missing.type": missing_type}, by_dataset.get(config.data.name, {}))
+
+    return sweep
 
 
 def backbone_depth(config: ConfigDict) -> int:
