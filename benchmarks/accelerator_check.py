@@ -55,7 +55,7 @@ def agreement(workload: Workload, config: dict, overrides: dict) -> dict[str, di
 
     def arguments(engine: Engine) -> tuple:
         shape = Shape(0, rows, engine.budget.round_up(limit if engine.padded else longest))
-        ((_, batch),) = engine.load(split, lambda: [MicroBatch(shape, positions, cases, 1 / 14)])
+        ((_, batch),) = engine.load(split, [MicroBatch(shape, positions, cases, 1 / 14)])
         return stepper.state.params, frozen, batch, engine
 
     plain = dataclasses.replace(stepper.engine, attention="plain", dtype=jnp.float32)

@@ -15,16 +15,20 @@ from benchmarks import workload as workloads
 from benchmarks.random_vilt import RandomVilt
 from benchmarks.turns import Measurement
 from benchmarks.workload import BATCH_SIZE, SEED, Workload
-from data_pipelines.batching import shaping
 from data_pipelines.batching.batches import MicroBatch
+from data_pipelines.batching.dealing import Dealer
 from data_pipelines.batching.memory import MemorySplit
+from data_pipelines.batching.needs import needs_of
 from data_pipelines.batching.sampler import Sampler
-from data_pipelines.dataset import IMAGE_TEXT
+from data_pipelines.batching.shaping import Needs
+from data_pipelines.dataset import IMAGE_TEXT, Split
 from mmprompt_jax.assembly import assemble
+from mmprompt_jax.assembly.engine import Engine
 from mmprompt_jax.runtime import processes
 from mmprompt_jax.training.step import Report, Stepper
 
 WARM_UP_STEPS, TIMED_STEPS = 4, 32
+RUN_STEPS = 680  # Shapes are chosen for the paper's shortest run, on Hateful Memes.
 
 
 def sampler_of(split: MemorySplit) -> Sampler:
@@ -36,21 +40,30 @@ def make_stepper(bench: RandomVilt) -> Stepper:
     engine = bench.engine()
     params = assemble.start_values(engine.model, bench.vilt.weights, SEED)
     frozen = bench.frozen(engine, bench.vilt)
-    return Stepper.create(engine, bench.settings.optimizer, 1000, params, frozen)
+    return Stepper.create(engine, bench.settings.optimizer, RUN_STEPS, params, frozen)
+
+
+def plan(bench: RandomVilt, engine: Engine, sampler: Sampler) -> tuple[Dealer, list[Needs]]:
+    """Returns the shapes that `train` would choose, and the batches of four epochs."""
+    layout, budget = engine.model.layout, engine.budget
+    dealer = sampler.dealer(layout, budget, RUN_STEPS, bench.settings.runtime.max_shapes)
+    needs = needs_of(layout, sampler.index, sampler.cases(epoch=0), budget)
+    return dealer, [needs.take(batch) for epoch in range(4) for batch in sampler.batches(epoch)]
 
 
 def measure(workload: Workload, config: dict, attention: str, whole: bool) -> Measurement:
-    bench, split = RandomVilt(workload, config, {"runtime.attention": attention}), workload.split()
+    bench = RandomVilt(workload, config, {"runtime.attention": attention})
+    workload_split = workload.split()
     processes.start(dataclasses.replace(bench.settings.runtime, compilation_cache=False))
-    stepper, sampler = make_stepper(bench), sampler_of(split)
-    layout, budget = bench.model.layout, stepper.engine.budget
-    shapes = sampler.choose_shapes(layout, budget, bench.settings.runtime.max_shapes)
+    stepper, sampler = make_stepper(bench), sampler_of(workload_split)
+    layout, (dealer, batches) = bench.model.layout, plan(bench, stepper.engine, sampler)
+    split = stepper.engine.hold(workload_split, reads=RUN_STEPS * BATCH_SIZE)
     started = time.perf_counter()
-    stepper.warm_up(shapes, split.index)
+    stepper.warm_up(dealer.shapes, split)
     compile_seconds = time.perf_counter() - started
 
     def micro_batches(steps: range) -> Iterator[MicroBatch]:
-        return sampler.micro_batches(steps, layout, shapes, budget)
+        return sampler.micro_batches(steps, layout, dealer)
 
     platform = jax.default_backend()
     with stepper.reusing_memory():
@@ -67,8 +80,8 @@ def measure(workload: Workload, config: dict, attention: str, whole: bool) -> Me
         matrix_flops = _matrix_flops(4096 if platform == "cpu" else 8192, stepper.engine.dtype)
     return {
         "rate": BATCH_SIZE / seconds,
-        "padding_share": shaping.padding_share(sampler.sample(layout), shapes, budget),
-        "shapes": [[shape.rows, shape.length] for shape in shapes],
+        "padding_share": dealer.padding(batches),
+        "shapes": [[shape.rows, shape.length] for shape in dealer.shapes],
         "compile_seconds": compile_seconds,
         "device_bytes": memory.get("peak_bytes_in_use"),
         "matrix_flops": matrix_flops,
@@ -78,12 +91,10 @@ def measure(workload: Workload, config: dict, attention: str, whole: bool) -> Me
 
 
 def _time_steps(
-    stepper: Stepper, split: MemorySplit, micro_batches: Callable, steps: range, warm_up: int
+    stepper: Stepper, split: Split, micro_batches: Callable, steps: range, warm_up: int
 ) -> float:
     """Includes planning, collating and the copy to the device."""
-    loaded = stepper.engine.load(
-        split, lambda: micro_batches(range(steps.start, steps.stop + warm_up))
-    )
+    loaded = stepper.engine.load(split, micro_batches(range(steps.start, steps.stop + warm_up)))
     report: Report | None = None
     for count in (warm_up, len(steps)):
         started = time.perf_counter()
@@ -95,7 +106,7 @@ def _time_steps(
 
 
 def _time_each_shape(
-    stepper: Stepper, split: MemorySplit, planned: list[MicroBatch]
+    stepper: Stepper, split: Split, planned: list[MicroBatch]
 ) -> Generator[float, None, float]:
     """A whole step takes minutes on a CPU, but a micro-batch's cost depends on its shape alone.
 
@@ -112,7 +123,7 @@ def _time_each_shape(
         return time.perf_counter() - started
 
     def run(micro: MicroBatch) -> None:
-        for _, batch in stepper.engine.load(split, lambda: [micro]):
+        for _, batch in stepper.engine.load(split, [micro]):
             stepper.add(micro.shape, batch)
 
     runs = {micro.shape: functools.partial(run, micro) for micro in planned}

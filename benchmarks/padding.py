@@ -7,32 +7,31 @@ import pathlib
 
 import numpy as np
 
-from benchmarks.ours import sampler_of
+from benchmarks import ours
 from benchmarks.random_vilt import RandomVilt
 from benchmarks.workload import VILT, WORKLOADS, Workload
-from data_pipelines.batching import shaping
-from mmprompt_jax.assembly.engine import ACCELERATOR_TOKENS, CPU_TOKENS
+from mmprompt_jax.assembly.engine import ACCELERATOR, CPU
 from mmprompt_jax.runtime import mesh
 
 DEVICES = (1, 8, 32)
 
 
 def measure(workload: Workload, devices: int, accelerated: bool = True) -> dict:
-    """Returns the share of tokens that are padding, the shapes, and a step's mean micro-batches."""
-    bench, sampler = RandomVilt(workload, VILT), sampler_of(workload.split())
+    """Returns the share of the work that is padding, the shapes, and a step's mean launches."""
+    bench, sampler = RandomVilt(workload, VILT), ours.sampler_of(workload.split())
     engine = dataclasses.replace(
         bench.engine(),
         mesh=mesh.abstract_mesh(devices),
-        tokens=ACCELERATOR_TOKENS if accelerated else CPU_TOKENS,
+        tokens=(ACCELERATOR if accelerated else CPU).tokens,
         accelerated=accelerated,
     )
-    layout, budget = engine.model.layout, engine.budget
-    shapes = sampler.choose_shapes(layout, budget, bench.settings.runtime.max_shapes)
-    batches = sampler.sample(layout)
+    dealer, batches = ours.plan(bench, engine, sampler)
     return {
-        "padding": shaping.padding_share(batches, shapes, budget),
-        "shapes": [[shape.rows, shape.length] for shape in shapes],
-        "launches": float(np.mean([len(shaping.plan(x, shapes, budget)) for x in batches])),
+        "padding": dealer.padding(batches),
+        "shapes": [[shape.rows, shape.length] for shape in dealer.shapes],
+        "launches": float(np.mean([len(dealer.deal(x)) for x in batches])),
+        "tokens": [shape.packs[0].tokens for shape in dealer.shapes],
+        "attention_blocks": [shape.packs[0].blocks for shape in dealer.shapes],
     }
 
 

@@ -6,9 +6,10 @@ import jax
 import numpy as np
 
 from data_pipelines import missing
-from data_pipelines.batching import batches, shaping
+from data_pipelines.batching import batches, fitting
 from data_pipelines.batching.batches import MicroBatch
 from data_pipelines.batching.memory import MemorySplit
+from data_pipelines.batching.needs import needs_of
 from data_pipelines.batching.shaping import Shape
 from data_pipelines.dataset import IMAGE_TEXT, Task
 from mmprompt_jax.assembly import assemble
@@ -65,16 +66,22 @@ def _differentiate(params, frozen, batch, engine, remat):
     return jax.value_and_grad(loss, has_aux=True)(params)
 
 
-def fast(engine, params, frozen, split, shapes=2, remat=False):
-    """Returns logits, loss and gradients from sorted micro-batches, each with a filler row."""
-    sizes = engine.model.layout.sizes(split.index, split.index.cases)
-    budget = dataclasses.replace(engine.budget, overhead=0)
-    chosen = shaping.choose_shapes([sizes], sizes, budget, shapes)
+def packed_batches(engine, split, batch_size=4, steps=1000):
+    """Yields micro-batches of all examples, in shapes for smaller batches, so some have filler."""
+    index, budget = split.index, engine.budget
+    needs = needs_of(engine.model.layout, index, index.cases, budget)
+    dealer = fitting.choose_shapes(needs, needs, batch_size, steps, budget, limit=1)
+    for launch in dealer.deal(needs):
+        micro = MicroBatch.of(launch, np.arange(len(index)), index.cases, needs, budget)
+        yield dataclasses.replace(micro, weight=1 / len(index), dropout_stream=(0, 0))
+
+
+def fast(engine, params, frozen, split, remat=False):
+    """Returns logits, loss and gradients from packed micro-batches."""
     logits, sums = {}, []
-    for shape, members in shaping.plan(sizes, chosen, budget):
-        batch = arrays(engine, split, shape._replace(rows=shape.rows + 1), members)
+    for micro, batch in engine.load(split, packed_batches(engine, split)):
         (loss, rows), grads = _differentiate(params, frozen, batch, engine, remat)
-        logits.update(zip(members, np.asarray(rows), strict=False))
+        logits.update(zip(micro.positions, np.asarray(rows)[micro.rows], strict=True))
         sums.append(jax.device_get((loss, grads)))
     return np.stack([logits[n] for n in sorted(logits)]), *jax.tree.map(lambda *x: sum(x), *sums)
 

@@ -1,17 +1,17 @@
 """Lays examples out as the arrays of one micro-batch."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
-from data_pipelines import missing
 from data_pipelines.batching.shaping import Shape, Sizes
 from data_pipelines.dataset import Example, Index
 from data_pipelines.modalities.features import Features
-from data_pipelines.modalities.kind import Modality
+from data_pipelines.modalities.kind import Modality, Sequences
 from data_pipelines.modalities.text import Text
 
 Batch = dict[str, Any]  # Each modality's arrays under its name, beside "case", "label" and so on.
@@ -33,12 +33,17 @@ class Layout:
         return max(x.limit for x in self.modalities if isinstance(x, Text))
 
     def sizes(self, index: Index, cases: Int[np.ndarray, "N"]) -> Sizes:
-        lengths, none = np.zeros(len(index), int), np.zeros((1, 2), int)
-        for bit, x in enumerate(self.modalities):
-            own, other = (index.sizes.get(key, none) for key in (x.name, x.stand_in))
-            is_absent = (cases >> bit & 1) | (own[:, 0] == 0)
-            lengths = np.maximum(lengths, x.lengths(np.where(is_absent[:, None], other, own)))
-        return Sizes(cases & self.skipped, lengths)
+        lengths = (x.lengths(sizes) for x, sizes, _ in self._shown(index, cases))
+        return Sizes(cases & self.skipped, functools.reduce(np.maximum, lengths))
+
+    def sequences(self, index: Index, cases: Int[np.ndarray, "N"]) -> dict[str, Sequences]:
+        """By encoder, how many sequences it reads of each example, and the longest one's tokens."""
+        found: dict[str, Sequences] = {}
+        for x, sizes, is_absent in self._shown(index, cases):
+            count, tokens = x.sequences(sizes)
+            is_skipped = is_absent & bool(self.skipped and not x.stand_in)
+            found[x.name] = self.candidates * count * ~is_skipped, tokens
+        return found
 
     def longest(self, group: int) -> int:
         """Returns the greatest length that an example of this group can have."""
@@ -64,10 +69,12 @@ class Layout:
     def _used(self, group: int) -> list[tuple[int, Modality]]:
         return [(bit, x) for bit, x in enumerate(self.modalities) if not group >> bit & 1]
 
-
-def possible_sizes(layout: Layout, index: Index, cases: Iterable[int]) -> Sizes:
-    """Returns the sizes of the incomplete examples, and of the complete ones in each case."""
-    complete = index.cases == missing.COMPLETE
-    own = layout.sizes(index, index.cases).take(~complete)
-    hidden = (layout.sizes(index, np.full(len(index), case)).take(complete) for case in cases)
-    return Sizes.join([own, *hidden])
+    def _shown(
+        self, index: Index, cases: Int[np.ndarray, "N"]
+    ) -> Iterator[tuple[Modality, Int[np.ndarray, "N 2"], Bool[np.ndarray, "N"]]]:
+        """Yields each modality with the sizes of it or of its stand-in, and where it is absent."""
+        none = np.zeros((1, 2), int)
+        for bit, x in enumerate(self.modalities):
+            own, other = (index.sizes.get(key, none) for key in (x.name, x.stand_in))
+            is_absent = (cases >> bit & 1 > 0) | (own[:, 0] == 0)
+            yield x, np.where(is_absent[:, None], other, own), is_absent

@@ -2,20 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 from data_pipelines import missing, seeding
-from data_pipelines.batching import shaping
+from data_pipelines.batching import fitting
 from data_pipelines.batching.batches import MicroBatch
-from data_pipelines.batching.collate import Layout, possible_sizes
-from data_pipelines.batching.shaping import Budget, Shape, Sizes
+from data_pipelines.batching.collate import Layout
+from data_pipelines.batching.dealing import Dealer
+from data_pipelines.batching.needs import needs_of, possible_needs
+from data_pipelines.batching.shaping import Budget
 from data_pipelines.dataset import Index
-
-# Shapes are chosen on sample batches with about this many examples in all.
-SAMPLE_EXAMPLES = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,38 +55,28 @@ class Sampler:
             seen[positions, self.cases(epoch)[positions]] = True
         return seen
 
-    def sample(self, layout: Layout) -> list[Sizes]:
-        """Returns the sizes of the first batches."""
-        sizes = layout.sizes(self.index, self.cases(epoch=0))
-        first = self.batches(epoch=0)[: math.ceil(SAMPLE_EXAMPLES / self.batch_size)]
-        return [sizes.take(batch) for batch in first]
-
-    def choose_shapes(self, layout: Layout, budget: Budget, limit: int) -> tuple[Shape, ...]:
-        """Goes by the batches of seed 0, so that the seeds of a sweep share compiled steps."""
-        sample = dataclasses.replace(self, seed=0).sample(layout)
+    def dealer(self, layout: Layout, budget: Budget, steps: int, limit: int) -> Dealer:
+        """Goes by the cases of seed 0, so that the seeds of a sweep share compiled steps."""
+        usual = needs_of(layout, self.index, dataclasses.replace(self, seed=0).cases(0), budget)
         # Which cases occur does not depend on the seed.
         used = set(self.cases(0).tolist())
         if self.resample:  # Hiding more than what makes a group only makes an example shorter.
             used = {*missing.simulated(self.modalities, self.singly), layout.skipped * self.singly}
-        population = possible_sizes(layout, self.index, used)
-        return shaping.choose_shapes(sample, population, budget, limit)
+        possible = possible_needs(layout, self.index, used, budget)
+        return fitting.choose_shapes(usual, possible, self.batch_size, steps, budget, limit)
 
-    def micro_batches(
-        self, steps: range, layout: Layout, shapes: Sequence[Shape], budget: Budget
-    ) -> Iterator[MicroBatch]:
+    def micro_batches(self, steps: range, layout: Layout, dealer: Dealer) -> Iterator[MicroBatch]:
         for step in steps:
             epoch, number = divmod(step, self.steps_per_epoch)
             if number == 0 or step == steps.start:
                 cases, batches = self.cases(epoch), self.batches(epoch)
-                sizes = layout.sizes(self.index, cases)
+                needs = needs_of(layout, self.index, cases, dealer.budget)
             batch = batches[number]
-            planned = shaping.plan(sizes.take(batch), shapes, budget)
-            for done, (shape, members) in enumerate(planned, 1):
-                yield MicroBatch(
-                    shape=shape,
-                    positions=batch[members],
-                    cases=cases[batch[members]],
+            launches = dealer.deal(own := needs.take(batch))
+            for done, launch in enumerate(launches, 1):
+                yield dataclasses.replace(
+                    MicroBatch.of(launch, batch, cases[batch], own, dealer.budget),
                     weight=1 / len(batch),
                     dropout_stream=(self.seed, step),
-                    ends_step=done == len(planned),
+                    ends_step=done == len(launches),
                 )

@@ -11,6 +11,7 @@ from data_pipelines.batching.collate import Batch, Layout
 from data_pipelines.batching.shaping import Shape, Sizes
 from data_pipelines.dataset import Example, Index
 from data_pipelines.modalities.images import ImageRule, cut_patches
+from data_pipelines.modalities.kind import Sequences
 
 MISSING_TEXT, MISSING_IMAGE = 1, 2
 
@@ -25,6 +26,9 @@ class ViltLayout(Layout):
         text = np.where(cases & MISSING_TEXT, len(self.empty_text), index.sizes["text"][:, 0])
         patches = self._grids(index.sizes["image"], (cases & MISSING_IMAGE) > 0).prod(-1)
         return Sizes(np.zeros_like(cases), text + patches + (patches > 0))
+
+    def sequences(self, index: Index, cases: Int[np.ndarray, "N"]) -> dict[str, Sequences]:
+        return {"joint": (1, self.sizes(index, cases).lengths)}
 
     def longest(self, group: int) -> int:
         return self.max_text_length + 1 + self.image_rule.max_patches

@@ -33,6 +33,7 @@ _LOW_BYTES = {
     for mode in ("RGB", "RGBA", "RGBX")
     for order in "BLN"
 } | {"LA;16B": "ARGB"}
+NO_PIXELS = np.zeros((0, 0, 3), np.uint8)  # An image whose patches reach the device another way.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +116,7 @@ def cut_patches(
 ) -> UInt8[np.ndarray, "B P pixels"]:
     patches = np.zeros((len(images), count, side * side * 3), np.uint8)
     for target, image in zip(patches, images, strict=True):
-        if image is not None:
+        if image is not None and image.size:
             down, across = image.shape[0] // side, image.shape[1] // side
             tiles = image.reshape(down, side, across, side * 3).swapaxes(1, 2)
             target[: down * across].reshape(tiles.shape)[...] = tiles

@@ -17,6 +17,7 @@ from data_pipelines.formats import cells, files, tables
 from data_pipelines.formats.cells import BadCell
 
 Arrays = dict[str, np.ndarray]
+Sequences = tuple[Int[np.ndarray, "N"] | int, Int[np.ndarray, "N"] | int]
 Form = Literal["tokens", "pixels", "array"]  # Pixels are uint8 [..., width, 3], and are packed.
 
 
@@ -115,6 +116,10 @@ class Modality:
     def tokens(self, length: int) -> int:
         """Returns how many its encoder computes for a row of a micro-batch of this length."""
         return 0
+
+    def sequences(self, sizes: Int[np.ndarray, "N 2"]) -> Sequences:
+        """Returns how many its encoder reads of each example, and the tokens of the longest."""
+        return 1, np.maximum(self.lengths(sizes), self.tokens(0))
 
     def collate(self, arrays: Sequence[np.ndarray | None], length: int) -> Arrays:
         """Pads to `length`, but never past its own limit. None is an absent or a filler row."""

@@ -79,11 +79,11 @@ class Text(Modality):
         return self.limit if self.is_filled else max(1, min(length, self.limit))
 
     def collate(self, arrays: Sequence[np.ndarray | None], length: int) -> Arrays:
-        texts = [np.zeros(1) if text is None else text for text in arrays]
+        texts = [np.zeros(1, np.int32) if text is None else text for text in arrays]
+        lengths = np.array(list(map(len, texts)), np.int32)
         tokens = np.zeros((len(texts), self.tokens(length)), np.int32)
-        for row, text in zip(tokens, texts, strict=True):
-            row[: len(text)] = text
-        return {"tokens": tokens, "length": np.array(list(map(len, texts)), np.int32)}
+        tokens[np.arange(tokens.shape[1]) < lengths[:, None]] = np.concatenate(texts)
+        return {"tokens": tokens, "length": lengths}
 
     def _tokenize(self, text: str, row: Row) -> tuple[Int[np.ndarray, "T"], bool]:
         # Unlike `encode`, the batch call lets other threads run.

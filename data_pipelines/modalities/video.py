@@ -20,7 +20,7 @@ from PIL import Image
 
 from data_pipelines.formats import media
 from data_pipelines.modalities import images
-from data_pipelines.modalities.kind import Arrays, Form, Media
+from data_pipelines.modalities.kind import Arrays, Form, Media, Sequences
 
 with epy.lazy_imports():  # An export without sound or video does without the package.
     import av
@@ -44,6 +44,9 @@ class Video(Media):
 
     def tokens(self, length: int) -> int:
         return self.frames * (1 + self.rule.max_patches)
+
+    def sequences(self, sizes: Int[np.ndarray, "N 2"]) -> Sequences:
+        return sizes[:, 0].clip(1, self.frames), 1 + self.rule.max_patches
 
     def collate(self, arrays: Sequence[np.ndarray | None], length: int) -> Arrays:
         counts = np.array([0 if x is None else len(x) for x in arrays])

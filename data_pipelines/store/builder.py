@@ -27,7 +27,6 @@ from data_pipelines.store.stored import (
 from data_pipelines.store.tally import Ready
 
 SHARD_BYTES = 2**28
-_TFRECORD_HEADER, _TFRECORD_FOOTER = 12, 4
 
 Splits = Mapping[str, Iterator[Ready]]
 
@@ -94,9 +93,9 @@ class Mmprompt(tfds.core.GeneratorBasedBuilder):
             with tf.io.TFRecordWriter(os.fspath(self.data_path / f"{split}-{shard}")) as writer:
                 for record in itertools.chain([first], serialized):
                     writer.write(record)
-                    offset += _TFRECORD_HEADER
+                    offset += records.TFRECORD_HEADER
                     located.append(Located(shard, offset, len(record), zlib.crc32(record)))
-                    offset += len(record) + _TFRECORD_FOOTER
+                    offset += len(record) + records.TFRECORD_FOOTER
                     if offset >= SHARD_BYTES:
                         break
             lengths.append(len(located) - before)

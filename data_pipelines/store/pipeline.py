@@ -34,7 +34,7 @@ def read(
     def fetch_some(some: list[tuple[int, int]]) -> list[tuple[bytes, int]]:
         return [(fetch(position), case) for position, case in some]
 
-    threads = min(parallel.cores(), _MAX_DECODERS) if is_local else parallel.NETWORK_THREADS
+    threads = decoders() if is_local else parallel.NETWORK_THREADS
     fetched = parallel.ordered_map(
         fetch_some, parallel.batched(requests, _RECORDS_FOR_A_THREAD), threads
     )
@@ -72,14 +72,22 @@ def _traced_pipeline(forms: Forms) -> Callable[..., tf.data.Dataset]:
 
 
 def _pipeline(forms: Forms, serialized: tf.Tensor, wanted: tf.Tensor) -> tf.data.Dataset:
-    options = tf.data.Options()  # Optimising and tuning would take longer than the window lasts.
+    return (
+        tf.data.Dataset.from_tensor_slices((serialized, wanted))
+        .map(functools.partial(records.parse, forms), num_parallel_calls=decoders())
+        .prefetch(decoders())
+        .with_options(options())
+    )
+
+
+def decoders() -> int:
+    return min(parallel.cores(), _MAX_DECODERS)
+
+
+def options() -> tf.data.Options:
+    """Optimising and tuning would take longer than these short pipelines last."""
+    options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
     options.threading.max_intra_op_parallelism = 1
-    decoders = min(parallel.cores(), _MAX_DECODERS)
-    return (
-        tf.data.Dataset.from_tensor_slices((serialized, wanted))
-        .map(functools.partial(records.parse, forms), num_parallel_calls=decoders)
-        .prefetch(decoders)
-        .with_options(options)
-    )
+    return options

@@ -6,13 +6,15 @@ import io
 import json
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
 from etils import epath
+from jaxtyping import Int, UInt8
 
+from data_pipelines import parallel
 from data_pipelines.dataset import BARE, ContentKeys, Dataset, Example, FeatureSpec, Index, Task
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files
@@ -41,6 +43,13 @@ class Located(NamedTuple):
     offset: int
     length: int
     checksum: int
+
+
+class Pool(NamedTuple):
+    """How the patches of one picture are to be laid end to end."""
+
+    side: int
+    gaps: Int[np.ndarray, "n+1"]  # The blank patches before each example, and after the last.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,6 +83,26 @@ class StoredSplit:
 
         is_local = files.is_local(self._folder)
         return pipeline.read(self.record, requests, self._modalities, self._forms, is_local)
+
+    def read_joined(
+        self,
+        positions: Int[np.ndarray, "n"],
+        cases: Int[np.ndarray, "n"],
+        pools: Mapping[str, Pool],
+    ) -> tuple[list[Example], dict[str, UInt8[np.ndarray, "patches pixels"]]]:
+        """Returns the examples with empty images, and for each picture their patches end to end."""
+        from data_pipelines.store import joining
+
+        if files.is_local(self._folder):
+            shards, offsets = self._located[positions, :2].T
+            records: Any = joining.OnDisk(tuple(self._shards), shards, offsets)
+        else:
+            records = list(parallel.ordered_map(self.record, positions, parallel.NETWORK_THREADS))
+        shown = {x: cases >> bit & 1 == 0 for bit, x in enumerate(self._modalities)}
+        try:
+            return joining.read(records, shown, self._forms, pools)
+        except joining.Unreadable:
+            raise _damaged(self._folder) from None
 
     def text(self, position: int, modality: str = "text") -> str:
         from data_pipelines.store import pipeline

@@ -12,7 +12,7 @@ from flax import traverse_util
 
 from data_pipelines import missing
 from data_pipelines.batching.collate import Batch, Layout
-from data_pipelines.batching.shaping import Shape
+from data_pipelines.batching.shaping import Load, Shape
 from data_pipelines.batching.vilt_layout import ViltLayout
 from data_pipelines.dataset import DataRules, FeatureSpec, Task
 from data_pipelines.errors import UserError
@@ -38,8 +38,10 @@ class Model:
     layout: Layout
     dropout: float
     trains_backbone: bool
-    class_weights: tuple[float, ...] = ()  # In the training loss; empty if all are 1.
+    # In the training loss; empty if all are 1. A step takes them as an argument.
+    class_weights: tuple[float, ...] = dataclasses.field(default=(), compare=False)
     singly: bool = False  # See `missing.simulated`.
+    loads: tuple[Load, ...] = ()  # The encoders that can pack their input.
 
     @property
     def simulated(self) -> list[int]:
@@ -143,11 +145,12 @@ def assemble(
         )
     for _, method in methods:
         head, layout = method.head(head, problem, settings), method.layout(layout, problem)
+    loads = tuple(inputs.loads(fusion, kinds, added)) if inputs.is_ours(layout) else ()
     layout = consulting.wrap(layout, methods)
     children = tuple(Child(method.tree or section, method) for section, method in methods)
     module = Network(problem, fusion, head, children)
     dropout, trains_backbone = settings.backbone.dropout, settings.backbone.trainable
-    return Model(module, layout, dropout, trains_backbone, singly=data.has_many_inputs)
+    return Model(module, layout, dropout, trains_backbone, singly=data.has_many_inputs, loads=loads)
 
 
 def start_values(model: Model, pretrained: Params, seed: int) -> Params:

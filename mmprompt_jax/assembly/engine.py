@@ -3,17 +3,19 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Generator, Iterable
-from typing import Any
+import logging
+from collections.abc import Generator, Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from data_pipelines.batching import batches
+from data_pipelines.batching.batches import Loader, MicroBatch
 from data_pipelines.batching.collate import Batch
+from data_pipelines.batching.pictures import HeldSplit
 from data_pipelines.batching.shaping import Budget, Shape
-from data_pipelines.dataset import Index, Split
+from data_pipelines.dataset import Split
 from data_pipelines.errors import UserError
 from mmprompt_jax.assembly.assemble import Model
 from mmprompt_jax.config.settings import RuntimeSettings
@@ -23,12 +25,21 @@ from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runtime import mesh as meshes
 from mmprompt_jax.runtime import processes
 
-# For a model of ViLT's size: the tokens beyond which a micro-batch is no faster, and the cost of
-# launching one, in tokens. On an H200 one takes 1.42 ms, plus 0.95 microseconds a token.
-CPU_TOKENS, CPU_OVERHEAD = 2048, 48
-ACCELERATOR_TOKENS, ACCELERATOR_OVERHEAD = 32768, 1500
-# Matrix units take multiples of this. At other sizes the compiler pads around each product.
-ACCELERATOR_MULTIPLE = 8
+logger = logging.getLogger(__name__)
+
+
+class Pace(NamedTuple):
+    """Of a kind of device, for a model of ViLT's size."""
+
+    tokens: int  # Beyond so many, a micro-batch is no faster.
+    overhead: int  # The cost of launching one, in tokens.
+    multiple: int  # Of the sizes that matrix units take. The compiler pads any other.
+    blocks: int  # The most lengths of attention in one micro-batch that repay their compiling.
+
+
+CPU = Pace(tokens=2048, overhead=48, multiple=1, blocks=3)
+# On an H200 a micro-batch takes 1.42 ms, plus 0.95 microseconds a token.
+ACCELERATOR = Pace(tokens=32768, overhead=1500, multiple=8, blocks=5)
 # Tuning Triton's matrix products for each shape takes many minutes, so cuBLAS does them all.
 NVIDIA_OPTIONS = (("xla_gpu_enable_triton_gemm", False),)
 # What the backward pass keeps for each token and layer, in multiples of the width.
@@ -48,6 +59,9 @@ class Engine:
     accelerated: bool
     compiler_options: tuple[tuple[str, Any], ...] = ()
     padded: bool = False  # Skip no padding: the reference for the fast path.
+    packs: bool = True
+    scans: bool = False  # Over layers that are alike, which compiles sooner and runs slower.
+    held_bytes: int = 0  # The room on each device for the training images.
 
     def __str__(self) -> str:
         kind = self.mesh.abstract_mesh.abstract_device.device_kind
@@ -56,11 +70,14 @@ class Engine:
             f"{self.attention} attention, micro-batches of up to {self.tokens:,} tokens a device."
         )
 
-    @property
+    @functools.cached_property
     def budget(self) -> Budget:
-        overhead = ACCELERATOR_OVERHEAD if self.accelerated else CPU_OVERHEAD
-        multiple = ACCELERATOR_MULTIPLE if self.accelerated else 1
-        return Budget(self.tokens, overhead, self.mesh.size, self.model.layout.row_tokens, multiple)
+        pace = ACCELERATOR if self.accelerated else CPU
+        loads = self.model.loads if self.packs and not self.padded else ()
+        row_tokens, devices = self.model.layout.row_tokens, self.mesh.size
+        return Budget(
+            self.tokens, pace.overhead, devices, row_tokens, pace.multiple, loads, pace.blocks
+        )
 
     @functools.cached_property
     def warm_shapes(self) -> dict[str, set[Shape]]:
@@ -76,9 +93,8 @@ class Engine:
     ) -> Any:
         """Runs the model, with dropout if the batch has keys for it."""
         keys, rate = batch.get("dropout_key"), self.model.dropout
-        mode = Mode(
-            keys, rate, self.dtype, self.attention, remat, self.padded, self.budget.multiple
-        )
+        mode = Mode(keys, rate, self.dtype, self.attention, remat, self.padded)
+        mode = mode.replace(multiple=self.budget.multiple, scan=self.scans)
         # Left alone, accelerators round the operands of a float32 product.
         precision = "highest" if self.dtype == jnp.float32 else "default"
         mesh = self.mesh.abstract_mesh
@@ -94,23 +110,35 @@ class Engine:
 
         return meshes.place_state(jax.tree.map_with_path(cast, frozen), self.mesh)
 
-    def blank(self, shape: Shape, index: Index, training: bool) -> Batch:
+    def blank(self, shape: Shape, split: Split, training: bool) -> Batch:
         """Returns a micro-batch of filler rows, to warm up with."""
         nobody = np.zeros(0, int)
-        micro = batches.MicroBatch(shape, nobody, nobody, weight=float(training))
-        rows = meshes.local_rows(self.mesh, shape.rows)
-        return meshes.place_rows(
-            batches.collate(micro, rows, [], index, self.model.layout), self.mesh
-        )
+        return self._loader(split).one(MicroBatch(shape, nobody, nobody, weight=float(training)))
 
     def load(
-        self, split: Split, micro_batches: Callable[[], Iterable[batches.MicroBatch]]
-    ) -> Generator[tuple[batches.MicroBatch, Batch], None, None]:
+        self, split: Split, micro_batches: Iterable[MicroBatch]
+    ) -> Generator[tuple[MicroBatch, Batch], None, None]:
         """Yields micro-batches that are already on their way to the devices."""
+        with processes.unshared_errors():
+            yield from self._loader(split).each(micro_batches)
+
+    def _loader(self, split: Split) -> Loader:
         local_rows = functools.partial(meshes.local_rows, self.mesh)
         place = functools.partial(meshes.place_rows, mesh=self.mesh)
+        return Loader(split, self.model.layout, self.mesh.size, local_rows, place)
+
+    def hold(self, split: Split, reads: int) -> Split:
+        """Keeps a split's images on every device, if they fit and are read more than twice."""
+        size = HeldSplit.size(self.model.layout, split.index)
+        if not (self.budget.encoders and 0 < size <= self.held_bytes) or reads <= 2 * len(
+            split.index
+        ):
+            return split
+        logger.info("Keeping the training images, %.1f GB, on each device.", size / 1e9)
         with processes.unshared_errors():
-            yield from batches.load(split, self.model.layout, micro_batches, local_rows, place)
+            return HeldSplit.of(
+                split, self.model.layout, lambda x: meshes.place_copies(x, self.mesh)
+            )
 
 
 def make_engine(model: Model, runtime: RuntimeSettings, mesh: jax.sharding.Mesh) -> Engine:
@@ -126,6 +154,8 @@ def make_engine(model: Model, runtime: RuntimeSettings, mesh: jax.sharding.Mesh)
         tokens=runtime.token_budget or _token_budget(device, dtype, specs),
         accelerated=device.platform != "cpu",
         compiler_options=NVIDIA_OPTIONS if _cuda_generation(device) else (),
+        packs=runtime.packing,
+        held_bytes=_held_bytes(runtime.device_data_gb, device),
     )
 
 
@@ -169,7 +199,18 @@ def _token_budget(device: Any, dtype: Any, specs: list[EncoderSpec]) -> int:
     """From the size of the memory and not its use, so that all hosts and launches agree."""
     size = max((spec.depth * spec.width for spec in specs), default=1)
     if device.platform == "cpu":
-        return min(CPU_TOKENS, CPU_TOKENS * 12 * 768 // size)
+        return min(CPU.tokens, CPU.tokens * 12 * 768 // size)
     bytes_per_token = STORED_WIDTHS * size * jnp.dtype(dtype).itemsize
-    fit = (device.memory_stats() or {}).get("bytes_limit", SMALL_MEMORY) // 2 // bytes_per_token
-    return min(ACCELERATOR_TOKENS, 2 ** (max(fit, 1).bit_length() - 1))
+    fit = _memory(device) // 2 // bytes_per_token
+    return min(ACCELERATOR.tokens, 2 ** (max(fit, 1).bit_length() - 1))
+
+
+def _held_bytes(wanted: float | None, device: Any) -> int:
+    """Activations may take half of an accelerator's memory. A CPU has no copy to save."""
+    if wanted is not None:
+        return int(wanted * 1e9)
+    return 0 if device.platform == "cpu" else _memory(device) // 4
+
+
+def _memory(device: Any) -> int:
+    return (device.memory_stats() or {}).get("bytes_limit", SMALL_MEMORY)

@@ -1,9 +1,12 @@
 """Fits a backbone and the inputs to each other."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import tokenizers
 
+from data_pipelines.batching.collate import Layout
+from data_pipelines.batching.shaping import Load
 from data_pipelines.dataset import DataRules, FeatureSpec
 from data_pipelines.errors import UserError, suggest
 from data_pipelines.formats.tables import column_key
@@ -16,7 +19,9 @@ from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.modalities.table import Table
 from data_pipelines.modalities.text import Text, WordedText
 from data_pipelines.modalities.video import Video
-from mmprompt_jax.models.network import Child
+from mmprompt_jax.models.families.language import LanguageModel
+from mmprompt_jax.models.families.whisper import SAMPLES_PER_TOKEN
+from mmprompt_jax.models.network import Child, Fusion
 from mmprompt_jax.models.table import TableTower
 from mmprompt_jax.models.towers import Identity, Towers, tower_name
 from mmprompt_jax.pretrained.parts import Backbone
@@ -78,3 +83,22 @@ def skipped(modalities: Sequence[Modality]) -> int:
     costs = {bit: x.tokens(_USUAL_LENGTH) for bit, x in enumerate(modalities) if not x.stand_in}
     costliest = sorted(costs, key=costs.__getitem__, reverse=True)[:_SKIPPED]
     return sum(1 << bit for bit in costliest if costs[bit] > 1)
+
+
+def is_ours(layout: Layout) -> bool:
+    """A layout or a kind from a method may make anything of an example, or of its neighbours."""
+    parts = layout, *layout.modalities
+    return all(type(x).__module__.startswith("data_pipelines.") for x in parts)
+
+
+def loads(
+    fusion: Fusion, modalities: Sequence[Modality], added: Mapping[str, int]
+) -> Iterator[Load]:
+    towers: Any = fusion.towers if isinstance(fusion, LanguageModel) else fusion
+    bits = {x.name: 1 << bit for bit, x in enumerate(modalities)}
+    sounds = {x.name for x in modalities if isinstance(x, Audio)}
+    for name, spec in fusion.packable.items():
+        # Both ways, a pair takes 12 operations for each channel, and a token 4 for each weight.
+        pair = 3 / (4 * spec.width + (2 + spec.gated) * spec.mlp_width)
+        window = towers.window // SAMPLES_PER_TOKEN if name in sounds else 0
+        yield Load(name, bits.get(name, 0), added.get(name, 0), pair, window)

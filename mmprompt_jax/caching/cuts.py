@@ -19,6 +19,8 @@ from data_pipelines.batching.collate import Batch
 from data_pipelines.batching.shaping import Shape
 from mmprompt_jax.assembly.engine import Engine
 from mmprompt_jax.models.method import Path
+from mmprompt_jax.models.mode import Mode
+from mmprompt_jax.models.network import Network
 from mmprompt_jax.pretrained.parts import Params
 
 TRACED_LENGTH = 4096  # Past every limit on an input's length, so that the trace shows them all.
@@ -168,6 +170,18 @@ def marked(
     return output, {name: values[0] for name, values in marks.items() if len(values) == 1}
 
 
+@dataclasses.dataclass(frozen=True)
+class Marked:
+    """Reads the one value of this name from a network."""
+
+    name: str
+
+    def __call__(self, network: Network, batch: Batch, mode: Mode) -> list[Any]:
+        marks: dict[str, list[Any]] = {}
+        network.features({**batch, "marked": marks, "marks_only": self.name}, mode)
+        return marks[self.name]
+
+
 def blank(engine: Engine, shape: Shape) -> Batch:
     batch = engine.model.layout.collate([{}] * shape.rows, {}, shape)
     return batch | {"case": np.zeros(shape.rows, np.int32), "item": np.zeros(shape.rows, np.uint32)}
@@ -190,7 +204,7 @@ def measurer(engine: Engine, params: Params) -> Callable[[int, int], Mapping[str
 def _any_rows(engine: Engine) -> Engine:
     """As on one device, so that a single row will do and the trace is the same on any mesh."""
     mesh = jax.sharding.AbstractMesh((1, 1), engine.mesh.axis_names, engine.mesh.axis_types)
-    return dataclasses.replace(engine, mesh=mesh, attention="plain")
+    return dataclasses.replace(engine, mesh=mesh, attention="plain", scans=False)
 
 
 def _content(value: Any) -> str:

@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float, Int
 from data_pipelines.batching.collate import Batch, Layout
 from data_pipelines.batching.shaping import Shape, Sizes
 from data_pipelines.dataset import Example, Index, Split
+from data_pipelines.modalities.kind import Sequences
 from mmprompt_jax.caching.cuts import Cut
 from mmprompt_jax.caching.shelf import Content
 from mmprompt_jax.models.tokens import Tokens
@@ -72,6 +73,9 @@ class FedLayout:
         if self._has_one_size:
             return Sizes(np.zeros_like(cases), np.zeros_like(cases))
         return self._rest.sizes(index, cases | self._settled)
+
+    def sequences(self, index: Index, cases: Int[np.ndarray, "N"]) -> dict[str, Sequences]:
+        return {} if self._has_one_size else self._rest.sequences(index, cases | self._settled)
 
     def row_tokens(self, group: int, length: int) -> int:
         return 1 if self._has_one_size else self._rest.row_tokens(group | self._settled, length)

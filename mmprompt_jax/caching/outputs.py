@@ -14,13 +14,13 @@ from flax import traverse_util
 from jax.experimental import multihost_utils
 from jaxtyping import Int
 
-from data_pipelines import inputs
-from data_pipelines.batching import shaping
-from data_pipelines.batching.batches import MicroBatch
-from data_pipelines.batching.collate import Batch, Layout
+from data_pipelines.batching.collate import Layout
+from data_pipelines.batching.needs import needs_of
+from data_pipelines.batching.shaping import Needs
 from data_pipelines.dataset import Dataset, Split
 from data_pipelines.formats import files
-from mmprompt_jax.assembly import compiling
+from data_pipelines.inputs import TOWERS
+from mmprompt_jax.assembly import inputs, passes
 from mmprompt_jax.assembly.engine import Engine
 from mmprompt_jax.caching import contents, cuts, feeding, inventory
 from mmprompt_jax.caching.cuts import Cut
@@ -28,22 +28,13 @@ from mmprompt_jax.caching.filling import Entries, NoRoom, fill
 from mmprompt_jax.caching.shelf import Content, Shelf, key_of
 from mmprompt_jax.config import Settings, sections
 from mmprompt_jax.pretrained.parts import Params
-from mmprompt_jax.runtime import mesh, processes
+from mmprompt_jax.runtime import processes
 
 logger = logging.getLogger(__name__)
 
-MAX_SHAPES = 4
-SHAPE_COST = 16  # A further shape is compiled for each so many full micro-batches of padding.
-SAMPLE = 256
 PROGRESS_SECONDS = 30
 
 Wanted = tuple[Int[np.ndarray, "n"], ...]  # The positions and the cases that will be read.
-
-
-@compiling.jit(static=["name"])
-def _compute(params: Params, batch: Batch, engine: Engine, name: str) -> Any:
-    """The compiler drops all that does not lead to this value."""
-    return mesh.replicate(cuts.marked(engine, params, batch)[1][name], engine.mesh)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,10 +48,7 @@ class FrozenOutputs:
     def feed(self, split: str, wanted: Wanted, training: bool = False) -> tuple[Engine, Split]:
         """Returns what to run in place of the engine and the split; these, if nothing is gained."""
         runtime, model = self.settings.runtime, self.engine.model
-        # A layout or a kind from a method may make anything of an example, or of its neighbours.
-        parts = model.layout, *model.layout.modalities
-        is_ours = all(type(x).__module__.startswith("data_pipelines.") for x in parts)
-        is_ours &= isinstance(model.layout, Layout)
+        is_ours = isinstance(model.layout, Layout) and inputs.is_ours(model.layout)
         if model.trains_backbone or not (runtime.cache_outputs and is_ours):
             return self.engine, self.dataset.splits[split]
         try:
@@ -110,7 +98,7 @@ class FrozenOutputs:
         code = [[pair for pair in x.values if pair[0] != "folder"] for x in towers]
         key = key_of(cut.program, self._weights(cut), self.engine.attention, rules, code)
         kind = next((x.kind for x in settings.data.modalities if x.name == cut.encoder), "")
-        tower = getattr(settings.backbone, inputs.TOWERS.get(kind, "name"))
+        tower = getattr(settings.backbone, TOWERS.get(kind, "name"))
         about = f"{tower or settings.backbone.name} on {kind or 'all inputs'}"
         about += f", before layer {cut.layer}" if cut.layer else ""
         return Shelf(self._root, "output" if cut.layer is None else "layers", key, about)
@@ -200,21 +188,23 @@ class FrozenOutputs:
         self, cut: Cut, split: Split, positions: Int[np.ndarray, "n"], cases: Int[np.ndarray, "n"]
     ) -> Generator[tuple[int, bytes], None, None]:
         """Yields the number of each request with its entry, in the order of computing."""
-        engine, index = self._alone(cut), split.index
-        sizes = engine.model.layout.sizes(index.take(positions), cases)
-        shapes = _shapes(sizes, engine.budget)
-        planned = shaping.plan(sizes, shapes, engine.budget)
-        micros = [MicroBatch(shape, positions[own], cases[own]) for shape, own in planned]
-        blanks = (engine.blank(x, index, training=False) for x in sorted({x for x, _ in planned}))
-        compiling.warm_up(engine, [(_compute, (self.params, x, engine, cut.name)) for x in blanks])
+        engine, splits = self._alone(cut), [x for _, x in sorted(self.dataset.splits.items())]
+        if cut.bit is None:
+            dealer = passes.shapes_for_splits(engine, splits)
+        else:  # Also for all splits, so that they share compiled programs.
+            indexes = (x.index.take(x.index.cases >> cut.bit & 1 == 0) for x in splits)
+            layout, budget = engine.model.layout, engine.budget
+            each = (needs_of(layout, x, np.full(len(x), cases[0]), budget) for x in indexes)
+            dealer = passes.shapes_for(engine, Needs.join(each))
+        computing = passes.Pass(engine, dealer, split, positions, cases, cuts.Marked(cut.name))
         done, told = 0, time.monotonic()
-        with contextlib.closing(engine.load(split, lambda: micros)) as loaded:
-            for (shape, own), (_, batch) in zip(planned, loaded, strict=True):
-                value = jax.device_get(_compute(self.params, batch, engine, cut.name))
-                states = value[:, None] if cut.is_pooled else value.states
-                mask = np.ones(states.shape[:2], bool) if cut.is_pooled else value.mask
-                states, mask = (x.reshape(shape.rows, -1, *x.shape[1:]) for x in (states, mask))
-                yield from zip(own.tolist(), map(feeding.pack, states, mask), strict=False)
+        with contextlib.closing(computing.each(self.params)) as results:
+            for own, value in results:
+                states = value[..., None, :] if cut.is_pooled else value.states
+                mask = np.ones(states.shape[:-1], bool) if cut.is_pooled else value.mask
+                mask = mask.reshape(len(own), -1, mask.shape[-1])
+                states = states.reshape(*mask.shape, -1)
+                yield from zip(own.tolist(), map(feeding.pack, states, mask), strict=True)
                 done += len(own)
                 if time.monotonic() - told > PROGRESS_SECONDS:
                     logger.info("  %s of %s", f"{done:,}", f"{len(positions):,}")
@@ -223,14 +213,3 @@ class FrozenOutputs:
 
 def _with_layout(engine: Engine, layout: Any) -> Engine:
     return dataclasses.replace(engine, model=dataclasses.replace(engine.model, layout=layout))
-
-
-def _shapes(sizes: shaping.Sizes, budget: shaping.Budget) -> Sequence[shaping.Shape]:
-    """Lengths are rounded up to three binary digits, so that splits share compiled programs."""
-    step = 2 ** np.maximum(np.frexp(sizes.lengths)[1] - 3, 0)
-    sizes = shaping.Sizes(sizes.groups, sizes.lengths + -sizes.lengths % step)
-    order = np.lexsort((sizes.lengths, sizes.groups))
-    sample = sizes.take(order[np.linspace(0, len(order) - 1, SAMPLE).astype(int)])
-    padding = (sizes.lengths.max() - sizes.lengths).sum()
-    limit = min(MAX_SHAPES, 1 + padding // (SHAPE_COST * budget.tokens * budget.devices))
-    return shaping.choose_shapes([sample], sizes, budget, limit)

@@ -99,7 +99,9 @@ class RuntimeSettings:
     precision: Literal["auto", "float32", "bfloat16"] = "auto"  # bfloat16 on accelerators.
     attention: Literal["auto", "plain", "cudnn", "splash"] = "auto"
     token_budget: Natural = 0  # Tokens of a micro-batch on each device; 0 fits it to the memory.
-    max_shapes: Count = 8  # Micro-batch shapes to compile for training.
+    packing: bool = True  # Lay the real tokens end to end, in place of padded rows.
+    max_shapes: Count = 8  # The most micro-batch shapes for training. Packing needs at most 2.
+    device_data_gb: Amount | None = None  # For training images; a quarter of an accelerator.
     fsdp: Count = 1  # Devices that share one copy of the backbone.
     checkpoint_steps: Natural = 0  # 0 saves by time and on a new best score only.
     checkpoint_seconds: Amount = 600.0  # 0 never saves by time.

@@ -14,10 +14,11 @@ from data_pipelines.dataset import UNKNOWN_ANSWER, Dataset, Index, Task
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files
 from data_pipelines.store import prepare
+from mmprompt_jax.assembly.passes import shapes_for_splits
 from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.caching.outputs import FrozenOutputs
 from mmprompt_jax.evaluation import robustness
-from mmprompt_jax.evaluation.forward import Scorer, every_case
+from mmprompt_jax.evaluation.every_case import every_case, run_every_case
 from mmprompt_jax.runs import calibration, masks, trained
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RESULTS, CannotWrite, Manifest, RunFolder
@@ -149,7 +150,7 @@ def case_logits(
     outputs = FrozenOutputs(settings, backbone, dataset, run.engine, run.params)
     cases, wanted = every_case(run.engine, dataset.splits[split].index)
     engine, examples = outputs.feed(split, (np.nonzero(wanted)[0], cases[wanted]))
-    logits = Scorer.for_splits(engine, shared).run_every_case(run.params, examples)
+    logits = run_every_case(engine, shapes_for_splits(engine, shared), run.params, examples)
     index, singly = _index(run.manifest, dataset, split), run.engine.model.singly
     found = CaseLogits(index, logits, origin, run.checkpoint, singly)
     # Scores on other data must not replace those that the run's report rests on.

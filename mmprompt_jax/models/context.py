@@ -12,11 +12,13 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from data_pipelines import missing
+from data_pipelines.batching.batches import PACKS
 from data_pipelines.dataset import FeatureSpec, Task
 from data_pipelines.errors import UserError
 from mmprompt_jax.models.encoder import EncoderSpec
 from mmprompt_jax.models.mode import Mode
 from mmprompt_jax.models.tokens import Tokens, Tuning, resized
+from mmprompt_jax.tasks.objectives import Weights
 
 Arrays = Mapping[str, Array]  # Of one modality.
 Batch = Mapping[str, Any]  # `Arrays` by the name of a modality, and "case", "label" and "weight".
@@ -61,7 +63,8 @@ class Context:
     # By name, values from the cache of frozen outputs, as arrays [examples, parts, ...].
     stored: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     marked: dict[str, list[Any]] | None = None  # Collects the values that the cache could hold.
-    class_weights: tuple[float, ...] = ()  # Of the training loss, for a part that adds one like it.
+    marks_only: str = ""  # If set, the name of the one that it collects.
+    class_weights: Weights = ()  # Of the training loss, for a part that adds one like it.
 
     @property
     def case(self) -> Int[Array, "B"]:
@@ -107,6 +110,16 @@ class Context:
         value = jax.lax.stop_gradient(loss)
         self.losses.append(value + (loss - value) / jnp.maximum(weight.sum(), 1e-9))
 
+    def mode_of(self, encoder: str, added: int = 0) -> Mode:
+        """Called by an encoder: returns the mode with its room, if the micro-batch is packed.
+
+        `added` is how many tokens the methods' `fuse` has added to each row.
+        """
+        if encoder not in self.batch.get(PACKS, ()) or self.mode.padded:
+            return self.mode
+        pack, live = self.batch[PACKS][encoder]
+        return self.mode.replace(pack=pack.longer(added), live=live)
+
     def entered(self, tokens: Tokens) -> Tokens:
         """Returns an encoder's input as padded there. Its layers have these places last."""
         length = tokens.mask.shape[1]
@@ -126,11 +139,11 @@ class Context:
         """Called by an encoder: returns what all methods together add to each of its layers."""
         tunings = [Tuning()] * self.problem.encoders[encoder].depth
         for layer in range(len(tunings)):
-            if (name := f"{encoder}/{layer}") in self.stored or self.marked is not None:
+            if (name := f"{encoder}/{layer}") in self.stored or self._is_wanted(name):
                 tunings[layer] = Tuning(before=Partial(functools.partial(self._mark, name)))
         for method in self.methods:
             for layer, tuning in method.tune(encoder, tokens, self).items():
-                tunings[layer] = tunings[layer].then(tuning)
+                tunings[layer] = tunings[layer].then(tuning.replace(tokenwise=method.merges))
         return tunings
 
     def encoded(self, encoder: str, compute: Callable[[], Encoded]) -> Encoded:
@@ -143,10 +156,13 @@ class Context:
             return self._mark(encoder, None)
         return self._mark(encoder, compute())
 
+    def _is_wanted(self, name: str) -> bool:
+        return self.marked is not None and self.marks_only in ("", name)
+
     def _mark(self, name: str, value: Any) -> Any:
         if name in self.stored:
             return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), self.stored[name])
-        if self.marked is not None:
+        if self.marked is not None and self._is_wanted(name):
             value = checkpoint_name(value, "marked")  # A value of its own in the trace.
             self.marked.setdefault(name, []).append(value)
         return value

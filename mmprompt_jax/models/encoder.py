@@ -1,18 +1,20 @@
 """The one transformer encoder behind every backbone."""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
-from mmprompt_jax.models import attention
-from mmprompt_jax.models.mode import Mode
-from mmprompt_jax.models.tokens import Tokens, Tuning, prepend, take
+from mmprompt_jax.models import attention, packing
+from mmprompt_jax.models.mode import Mode, Site, site_key
+from mmprompt_jax.models.packing import Arrangement, States
+from mmprompt_jax.models.tokens import Projection, Tokens, Tuning, prepend, resized, take
 from mmprompt_jax.runtime import mesh
 
 
@@ -54,80 +56,84 @@ def quick_gelu(x: Array) -> Array:
 ACTIVATIONS = {"gelu": gelu, "quick_gelu": quick_gelu, "gelu_pytorch_tanh": jax.nn.gelu}
 
 
+SITES = ("attention", "hidden", "mlp", "weights")  # Of dropout, in each layer.
+
+
 class Layer(nn.Module):
     spec: EncoderSpec
-    number: int
+    normed: bool  # Whether its attention begins with a LayerNorm.
+    rotary: float
+    window: int
     prompts: int  # How many rows methods have put in front of the encoder's input.
 
     @nn.compact
     def __call__(
         self,
-        tokens: Tokens,
+        x: States,
+        rows: Arrangement,
         tuning: Tuning,
+        sites: Mapping[str, Site],
         mode: Mode,
         wanted: Int[Array, "B Q"] | None,
         biases: Float[Array, "buckets H"] | None,
-    ) -> Float[Array, "B Q D"]:
+    ) -> tuple[Arrangement, States]:
         """Returns the new states at the `wanted` positions, or at all of them."""
-        spec, site = self.spec, "/".join(self.path)
+        spec = self.spec
         attention_norm = layer_norm(spec.epsilon, mode.dtype, "attention_norm")
         mlp_norm = layer_norm(spec.epsilon, mode.dtype, "mlp_norm")
+        asking, select = rows.select(wanted)
+        places, dropout = asking.places, asking.by_token(mode).dropout
+        own = packing.within(tuning, asking)
 
         def project(name: str, x: Array, width: int = spec.width) -> Array:
-            own = tokens.places if name in ("key", "value") else places
-            return tuning.projection(name, width, mode.dtype, own)(x)
+            dense = Projection(width, mode.dtype, name=name)
+            if name in ("key", "value"):
+                return dense(x, packing.within(tuning, rows), rows.places)
+            return dense(x, own, places)
 
-        x = mesh.keep_rows(tokens.states)
-        source = attention_norm(x) if spec.pre_norm and (self.number or spec.first_norm) else x
-        x, places = take(x, wanted), take(tokens.places, wanted)
-        query = project("query", take(source, wanted))
-        keys = prepend(tuning.keys, Tokens(project("key", source), tokens.mask))
-        values = prepend(tuning.values, Tokens(project("value", source), tokens.mask))
-        attended = self._attend(query, keys, values.states, places, tokens, mode, biases)
-        x = x + mode.dropout(project("output", attended), f"{site}/attention", places)
+        x = mesh.keep_rows(x)
+        source = attention_norm(x) if self.normed else x
+        projected = (
+            project("query", select(source)),
+            project("key", source),
+            project("value", source),
+        )
+        blocks = attention_blocks(*projected, asking, rows, tuning, mode)
+        attended = asking.join([self._attend(block, sites["weights"], biases) for block in blocks])
+        x = select(x) + dropout(project("output", attended), sites["attention"], places)
         x = x if spec.pre_norm else attention_norm(x)
-        if tuning.after_attention:
-            x = tuning.after_attention(x)
+        if own.after_attention:
+            x = own.after_attention(x)
 
         @jax.checkpoint  # Cheaper to compute again than to store.
         def activate(hidden: Array) -> Array:
             hidden, *gate = jnp.split(hidden.astype(jnp.float32), 1 + spec.gated, axis=-1)
             hidden = math.prod(gate, start=ACTIVATIONS[spec.activation](hidden))
             if spec.mlp_dropout:
-                hidden = mode.dropout(hidden, f"{site}/hidden", places)
+                hidden = dropout(hidden, sites["hidden"], places)
             return hidden.astype(mode.dtype)
 
         source = mlp_norm(x) if spec.pre_norm else x
         hidden = project("mlp_in", source, spec.mlp_width * (1 + spec.gated))
         branch = project("mlp_out", activate(hidden))
-        if tuning.after_mlp:
-            branch = tuning.after_mlp(branch, places)
-        x = x + mode.dropout(branch, f"{site}/mlp", places)
-        return x if spec.pre_norm else mlp_norm(x)
+        if own.after_mlp:
+            branch = own.after_mlp(branch, places)
+        x = x + dropout(branch, sites["mlp"], places)
+        return asking, x if spec.pre_norm else mlp_norm(x)
 
     @nn.nowrap
     def _attend(
-        self,
-        query: Float[Array, "B Q D"],
-        keys: Tokens,
-        values: Float[Array, "B S D"],
-        places: Int[Array, "B Q"],
-        tokens: Tokens,
-        mode: Mode,
-        biases: Float[Array, "buckets H"] | None,
+        self, block: "AttentionBlock", site: Site, biases: Float[Array, "buckets H"] | None
     ) -> Float[Array, "B Q D"]:
-        spec = self.spec
+        spec, (query, keys, values, places, prompt_keys, mode) = self.spec, block
         q, k, v = (x.reshape(*x.shape[:2], spec.heads, -1) for x in (query, keys.states, values))
         # The input keeps the positions that it was pretrained with, so prompts have negative ones.
-        prompt_keys = keys.mask.shape[1] - tokens.mask.shape[1]
         here, there = places - self.prompts, keys.places - self.prompts - prompt_keys
-        if spec.rotary:
-            base = spec.rotary[self.number]
-            q, k = attention.rotate(q, here, base), attention.rotate(k, there, base)
-        window = spec.windows[self.number] if spec.windows else 0
-        drops = spec.attention_dropout and mode.dropout_keys is not None
+        if self.rotary:
+            q, k = attention.rotate(q, here, self.rotary), attention.rotate(k, there, self.rotary)
+        drops = spec.attention_dropout and mode.dropout_keys is not None and mode.dropout_rate
         # The kernels have none of these features, and nothing to gain on a single query.
-        special = spec.causal or drops or window or spec.relative_bias
+        special = spec.causal or drops or self.window or spec.relative_bias
         if mode.attention != "plain" and not special and q.shape[1] > 1:
             attended = attention.fused_attention(mode.attention, q, k, v, keys.mask)
             return attended.reshape(query.shape)
@@ -135,17 +141,45 @@ class Layer(nn.Module):
         mask, ahead = keys.mask[:, None], there[:, None] - here[..., None]
         if spec.causal:
             mask &= ahead <= 0
-        if window:  # Prompts see and are seen from any distance, or they would miss most of a text.
-            mask &= (jnp.abs(ahead) <= window) | (there[:, None] < 0) | (here[..., None] < 0)
+        if self.window:  # Prompts see and are seen from afar, or they would miss most of a text.
+            mask &= (jnp.abs(ahead) <= self.window) | (there[:, None] < 0) | (here[..., None] < 0)
         bias = 0.0 if biases is None else attention.relative_bias(biases, ahead)
 
         def drop_weights(weights: Array) -> Array:
             heads = jnp.arange(spec.heads)[:, None, None]
             coordinates = heads, places[:, None, :, None], keys.places[:, None, None]
-            return mode.dropout_at(weights, "/".join((*self.path, "weights")), *coordinates)
+            return mode.dropout_at(weights, site, *coordinates)
 
         attended = attention.plain_attention(q, k, v, mask, drop_weights if drops else None, bias)
         return attended.reshape(query.shape)
+
+
+class AttentionBlock(NamedTuple):
+    """Padded rows, each of one example."""
+
+    query: Float[Array, "B Q D"]
+    keys: Tokens
+    values: Float[Array, "B S D"]
+    places: Int[Array, "B Q"]  # Of the queries.
+    prompt_keys: int  # How many of the keys a method has put in front.
+    mode: Mode
+
+
+def attention_blocks(
+    query: States,
+    key: States,
+    value: States,
+    asking: Arrangement,
+    rows: Arrangement,
+    tuning: Tuning,
+    mode: Mode,
+) -> Iterator[AttentionBlock]:
+    """The queries are arranged as `asking`, and the rest as `rows`."""
+    prompts = rows.by_block((tuning.keys, tuning.values, mode))
+    parts = asking.split(query), rows.split(key), rows.split(value), asking.blocks, rows.blocks
+    for q, k, v, asks, block, (keys, values, own) in zip(*parts, prompts, strict=True):
+        k, v = prepend(keys, Tokens(k, block.mask)), prepend(values, Tokens(v, block.mask))
+        yield AttentionBlock(q, k, v.states, asks.places, k.mask.shape[1] - block.length, own)
 
 
 class Encoder(nn.Module):
@@ -161,30 +195,82 @@ class Encoder(nn.Module):
     ) -> Float[Array, "B Q D"]:
         """Returns the final states at the `wanted` positions of the input, or at all of them."""
         spec = self.spec
-        layer = nn.remat(Layer) if mode.remat else Layer
         real, tokens = tokens.mask.shape[1], tokens.replace(states=tokens.states.astype(mode.dtype))
-        ends = [(0, 0), (0, -real % mode.multiple), (0, 0)]
-        tokens = jax.tree.map(lambda x: jnp.pad(x, ends[: x.ndim]), tokens)
-        length, biases = tokens.mask.shape[1], None
+        length, biases = real + -real % mode.multiple, None
+        rows, x = packing.arrange(jax.tree.map(lambda x: resized(x, length), tokens), mode)
         if spec.relative_bias:
             shape = attention.BUCKETS, spec.heads
             biases = jnp.asarray(self.param("relative_bias", nn.initializers.zeros, shape))
-        for number, tuning in zip(range(spec.depth), tunings, strict=True):
-            tokens = tuning.enter(tokens)
-            prompts = tokens.mask.shape[1] - length
-            # No later layer reads the last one's other tokens, so it skips their queries and MLP.
-            only = None
-            if (
-                number == spec.depth - 1
-                and wanted is not None
-                and not (mode.padded or tuning.after)
-            ):
-                only = wanted + prompts
-            run = layer(spec, number, prompts, name=f"layer_{number}")
-            states = run(tokens, tuning, mode, only, biases)
-            tokens = tuning.leave(tokens.replace(states=states))
-        if only is None:
-            states = take(tokens.states[:, -length:][:, :real], wanted)
+        # No later layer reads the last one's other tokens, so it skips their queries and MLP.
+        skips = wanted is not None and not (mode.padded or tunings[-1].after)
+        inner = [x.replace(before=None, tokens=None, after=None) for x in tunings]
+        for run in self._runs(tunings, inner, mode.scan and not self.is_initializing(), skips):
+            rows, x = packing.enter(tunings[run[0]], rows, x)
+            prompts = rows.length - length
+            settings = spec, *self._kind(run[0]), prompts
+            names = [f"layer_{number}" for number in run]
+            sites = [{x: site_key("/".join((*self.path, y, x))) for x in SITES} for y in names]
+            if len(run) > 1:
+                params = [self.get_variable("params", name) for name in names]
+                each = zip(params, inner[run[0] : run[-1] + 1], sites, strict=True)
+                x = _scan(Layer(*settings, parent=None), list(each), x, rows, mode, biases)
+            else:
+                is_last = skips and run[0] == spec.depth - 1
+                only = wanted + prompts if is_last and wanted is not None else None
+                layer = (nn.remat(Layer) if mode.remat else Layer)(*settings, name=names[0])
+                rows, x = layer(x, rows, inner[run[0]], sites[0], mode, only, biases)
+            rows, x = packing.leave(tunings[run[-1]], rows, x)
         if spec.pre_norm:
-            states = layer_norm(spec.epsilon, jnp.float32, "final_norm")(states)
-        return states.astype(jnp.float32)
+            x = layer_norm(spec.epsilon, jnp.float32, "final_norm")(x)
+        states = rows.result(x).astype(jnp.float32)
+        return states if skips else take(states[:, -length:][:, :real], wanted)
+
+    @nn.nowrap
+    def _kind(self, number: int) -> tuple[bool, float, int]:
+        spec = self.spec
+        normed = spec.pre_norm and bool(number or spec.first_norm)
+        return (
+            normed,
+            spec.rotary[number] if spec.rotary else 0,
+            spec.windows[number] if spec.windows else 0,
+        )
+
+    @nn.nowrap
+    def _runs(
+        self, tunings: Sequence[Tuning], inner: Sequence[Tuning], scans: bool, skips: bool
+    ) -> list[list[int]]:
+        """Returns the numbers of the layers, with those together that one scan can compute."""
+
+        def likeness(number: int) -> Any:
+            leaves, structure = jax.tree.flatten(inner[number])
+            return self._kind(number), structure, [(x.shape, x.dtype) for x in leaves]
+
+        runs = [[0]]
+        for number, (former, own) in enumerate(itertools.pairwise(tunings), 1):
+            is_apart = former.after or own.before or own.tokens is not None
+            is_apart = is_apart or (skips and number == self.spec.depth - 1)
+            # Any other function may close over one layer's values, or have effects.
+            is_pure = all(x.tokenwise or not x.has_functions for x in (former, own))
+            if scans and is_pure and not is_apart and likeness(number) == likeness(number - 1):
+                runs[-1].append(number)
+            else:
+                runs.append([number])
+        return runs
+
+
+def _scan(
+    layer: Layer,
+    each: Sequence[tuple[Any, Tuning, Mapping[str, Site]]],
+    x: States,
+    rows: Arrangement,
+    mode: Mode,
+    biases: Float[Array, "buckets H"] | None,
+) -> States:
+    """Compiles one layer for several, given the parameters, the tuning and the sites of `each`."""
+
+    def step(x: States, own: tuple) -> tuple[States, None]:
+        _, x = layer.apply({"params": own[0]}, x, rows, *own[1:], mode, None, biases)
+        return cast(States, x), None
+
+    stacked = jax.tree.map(lambda *x: jnp.stack(x), *each)
+    return jax.lax.scan(jax.checkpoint(step) if mode.remat else step, x, stacked)[0]

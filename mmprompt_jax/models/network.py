@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float
 
+from data_pipelines.batching.pictures import JOINED
 from mmprompt_jax.models.context import Batch, Context, Problem
 from mmprompt_jax.models.encoder import EncoderSpec
 from mmprompt_jax.models.method import Path
 from mmprompt_jax.models.mode import Mode
+from mmprompt_jax.models.packing import pick
 
 
 class Output(NamedTuple):
@@ -40,6 +42,11 @@ class Fusion(nn.Module):
     @property
     def width(self) -> int:
         raise NotImplementedError
+
+    @property
+    def packable(self) -> dict[str, EncoderSpec]:
+        """All the encoders that it runs, or none if one of them cannot pack its input."""
+        return self.encoders
 
     @nn.nowrap
     def unfreezes(self, path: Path) -> str | None:
@@ -90,7 +97,11 @@ class Network(nn.Module):
     def context(self, batch: Batch, mode: Mode) -> Context:
         methods = [child.bind(self) for child in self.methods]
         batch = dict(batch)
-        beside = {x: batch.pop(x) for x in ("stored", "marked", "class_weights") if x in batch}
+        known = "stored", "marked", "marks_only", "class_weights"
+        beside = {x: batch.pop(x) for x in known if x in batch}
+        for name, sent in batch.pop(JOINED, {}).items():
+            patches = pick(sent["values"], sent["places"].reshape(len(sent["values"]), -1))
+            batch[name] = {**batch[name], "patches": patches.reshape(*sent["places"].shape, -1)}
         # Inputs that lead only to stored values come as their shapes, with a last axis of 0.
         batch |= jax.tree.map(lambda x: jnp.zeros(x.shape[:-1], x.dtype), batch.pop("unread", {}))
         return Context(self.problem, *self.backbone.unfold(batch, mode), methods, **beside)

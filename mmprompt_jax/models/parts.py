@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from data_pipelines.batching.batches import PACKS
 from mmprompt_jax.models.context import Arrays, Context
 from mmprompt_jax.models.tokens import Tokens
 
@@ -43,6 +44,9 @@ def _each(
 
     batch = jax.tree.map(repeated, {**context.batch, modality: None})
     batch[modality] = {name: x.reshape(-1, *x.shape[2:]) for name, x in parts.items()}
+    if modality in batch.get(PACKS, ()):
+        pack, live = batch[PACKS][modality]
+        batch[PACKS] = {modality: (pack, live & real.ravel())}
     mode = context.mode
     if mode.dropout_keys is not None:  # Each part draws a mask of its own.
         keys = mode.dropout_keys[:, None] + jnp.arange(count, dtype=jnp.uint32) * 0x3779B9

@@ -32,7 +32,7 @@ class Tokens(struct.PyTreeNode):
         """Each token's place among the real tokens of its example."""
         return jnp.cumsum(self.mask, -1) - 1
 
-    def packed(self, length: int) -> "Tokens":
+    def closed_up(self, length: int) -> "Tokens":
         """Moves all padding to the end, which the fused kernels need, and keeps so many places."""
         order = jnp.argsort(~self.mask, axis=1, stable=True)[:, :length]
         return Tokens(take(self.states, order), take(self.mask, order))
@@ -56,6 +56,8 @@ class Tuning(struct.PyTreeNode):
     # and (x, kernel, places) -> (x, kernel).
     deltas: Mapping[str, Hook] = struct.field(default_factory=dict)
     operands: Mapping[str, Hook] = struct.field(default_factory=dict)
+    # Its functions within the layer treat every token alike, so they can take packed ones too.
+    tokenwise: bool = struct.field(pytree_node=False, default=False)
 
     def then(self, later: "Tuning") -> "Tuning":
         """Returns the tuning that does both. The later one's rows go in front."""
@@ -82,30 +84,32 @@ class Tuning(struct.PyTreeNode):
             **{name: both(_in_turn, old[name], new[name]) for name in hooks},
             deltas=each(lambda f, g, x: f(x) + g(x), self.deltas, later.deltas),
             operands=each(lambda f, g, *x: g(*f(*x), x[-1]), self.operands, later.operands),
+            tokenwise=all(x.tokenwise or not x.has_functions for x in (self, later)),
         )
 
-    def enter(self, tokens: Tokens) -> Tokens:
-        return prepend(self.tokens, self.before(tokens) if self.before else tokens)
+    @property
+    def has_functions(self) -> bool:
+        """Whether any runs within the layer."""
+        return bool(self.after_attention or self.after_mlp or self.deltas or self.operands)
 
-    def leave(self, tokens: Tokens) -> Tokens:
-        return self.after(tokens) if self.after else tokens
 
-    def projection(
-        self, name: str, width: int, dtype: Any, places: Int[Array, "B S"] | None = None
-    ) -> Callable[[Array], Array]:
-        """Returns a layer's dense map of this name, as the methods change it.
+class Projection(nn.Module):
+    """A layer's dense map, which methods change by its name."""
 
-        `places` are those of the tokens that it is applied to, and key a method's dropout.
-        """
+    width: int
+    dtype: Any
 
-        def product(x: Array, kernel: Array, *dimensions: Any, **options: Any) -> Array:
-            if name in self.operands:
-                x, kernel = self.operands[name](x, kernel, places)
-            x, kernel = x.astype(dtype), kernel.astype(dtype)
-            return jax.lax.dot_general(x, kernel, *dimensions, **options)
-
-        dense = nn.Dense(width, dtype=dtype, dot_general=product, name=name)
-        return lambda x: dense(x) + self.deltas[name](x) if name in self.deltas else dense(x)
+    @nn.compact
+    def __call__(self, x: Array, tuning: Tuning, places: Int[Array, "B S"] | None = None) -> Array:
+        """`places` are those of the tokens in `x`, and key a method's dropout."""
+        name, shape = str(self.name), (x.shape[-1], self.width)
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
+        bias = self.param("bias", nn.initializers.zeros, shape[1:])
+        y, kernel = x.astype(self.dtype), kernel.astype(self.dtype)
+        if name in tuning.operands:
+            y, kernel = tuning.operands[name](y, kernel, places)
+        y = Linear(kernel, bias)(y.astype(self.dtype))
+        return y + tuning.deltas[name](x) if name in tuning.deltas else y
 
 
 class Linear(NamedTuple):

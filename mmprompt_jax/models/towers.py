@@ -90,7 +90,7 @@ class TextTower(Transformer):
         lengths = tokens.mask.sum(-1)
         wanted = {"first": lengths[:, None] * 0, "last": lengths[:, None] - 1}.get(self.pooling)
         encode = Encoder(self.spec, name="encoder")
-        states = encode(tokens, context.tune(modality, tokens), context.mode, wanted)
+        states = encode(tokens, context.tune(modality, tokens), context.mode_of(modality), wanted)
         if wanted is not None:
             return self._projected(states[:, 0], self.projection_bias)
         if self.pooling == "max":
@@ -113,11 +113,12 @@ class ImageTower(Transformer):
             norm = layer_norm(self.spec.epsilon, jnp.float32, "embedding_norm")
             tokens = tokens.replace(states=norm(tokens.states))
         encode, tunings = Encoder(self.spec, name="encoder"), context.tune(modality, tokens)
+        mode = context.mode_of(modality)
         if not self.image_spec.class_token:
-            pool = AttentionPool(self.spec, context.mode.dtype, name="pool")
-            return self._projected(pool(encode(tokens, tunings, context.mode)))
+            pool = AttentionPool(self.spec, mode.dtype, name="pool")
+            return self._projected(pool(encode(tokens, tunings, mode)))
         first = jnp.zeros((len(tokens.mask), 1), jnp.int32)
-        return self._projected(encode(tokens, tunings, context.mode, first)[:, 0])
+        return self._projected(encode(tokens, tunings, mode, first)[:, 0])
 
 
 class AttentionPool(nn.Module):
@@ -175,6 +176,15 @@ class Towers(Fusion):
     @property
     def encoders(self) -> dict[str, EncoderSpec]:
         return {name: tower.layers for name, tower in self.by_input.items() if tower.layers}
+
+    @property
+    def are_ours(self) -> bool:
+        """A user's tower takes padded rows."""
+        return all(type(x.module).__module__.startswith("mmprompt_jax.") for x in self.towers)
+
+    @property
+    def packable(self) -> dict[str, EncoderSpec]:
+        return self.encoders if self.are_ours else {}
 
     @property
     def width(self) -> int:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
 from data_pipelines import missing, parallel
-from data_pipelines.batching import shaping
+from data_pipelines.batching import ladder
 from data_pipelines.batching.collate import Batch
 from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.shaping import Budget, Shape, Sizes
@@ -236,7 +236,7 @@ class Predictor:
         groups, lengths = self.description.layout.sizes(split.index, split.index.cases)
         # The complete case's shapes can hold any row, and mask what it lacks.
         groups = np.where(np.isin(groups, [x.group for x in self.shapes]), groups, missing.COMPLETE)
-        planned = shaping.plan(Sizes(groups, lengths), self.shapes, self._budget)
+        planned = ladder.plan(Sizes(groups, lengths), self.shapes, self._budget)
         # Each runs while the next is being collated.
         collate = self.description.collate
         running = [self._forward(x, collate(x, split, own), output) for x, own in planned]

@@ -116,6 +116,12 @@ def place_rows(local: PyTree, mesh: AnyMesh) -> PyTree:
     return jax.make_array_from_process_local_data(NamedSharding(mesh, ROWS), local)
 
 
+def place_copies(whole: np.ndarray, mesh: AnyMesh) -> Array:
+    """Returns an array [devices, ...] that has a copy on each, like rows that are all equal."""
+    shape, sharding = (mesh.size, *whole.shape), NamedSharding(mesh, ROWS)
+    return jax.make_array_from_callback(shape, sharding, lambda _: whole[None])
+
+
 def replicate(tree: PyTree, mesh: AnyMesh) -> PyTree:
     """Inside a jitted function, makes a result readable by every host."""
     return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))

@@ -9,17 +9,19 @@ from jaxtyping import Array, Float, Shaped
 
 from data_pipelines.dataset import Task
 
+Weights = tuple[float, ...] | Float[Array, "C"]  # Of the classes; empty if all are 1.
+
 
 def loss(
     task: Task,
     logits: Float[Array, "B C"],
     labels: Shaped[Array, "B ..."],
-    class_weights: tuple[float, ...] = (),
+    class_weights: Weights = (),
 ) -> Float[Array, "B"]:
     """A class's weight multiplies the loss of the examples that have it."""
     if task.kind == "multi_label":
         losses = _binary_cross_entropy(logits, labels.astype(logits.dtype))
-        if class_weights:
+        if len(class_weights):
             losses *= jnp.where(labels, jnp.array(class_weights), 1)
         return losses.mean(-1)
     if task.kind == "regression":
@@ -30,7 +32,7 @@ def loss(
         weights = (is_right + (1 - is_right) / (logits.shape[-1] - 1)) / 2
         return (weights * _binary_cross_entropy(logits, is_right)).sum(-1)
     losses = jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels[:, None], -1)[:, 0]
-    return losses * jnp.array(class_weights)[labels] if class_weights else losses
+    return losses * jnp.array(class_weights)[labels] if len(class_weights) else losses
 
 
 def _binary_cross_entropy(logits: Float[Array, "B C"], truth: Float[Array, "B C"]) -> Array:

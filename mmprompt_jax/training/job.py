@@ -17,10 +17,10 @@ from data_pipelines.store import prepare
 from mmprompt_jax.assembly import assemble
 from mmprompt_jax.assembly.cost import multiply_accumulates
 from mmprompt_jax.assembly.engine import Engine
+from mmprompt_jax.assembly.passes import Pass, shapes_for_splits
 from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.config import schema, to_settings
 from mmprompt_jax.evaluation import evaluate
-from mmprompt_jax.evaluation.forward import Scorer
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runs import calibration, given_data, lock
 from mmprompt_jax.runs.checkpoints import Checkpoints, Progress
@@ -213,15 +213,17 @@ class _Job(Setup):
         seen = np.nonzero(self.sampler.seen(self.steps))
         stepper.engine, train = outputs.feed("train", seen, training=True)
         progress.seconds += time.monotonic() - started
-        scoring, val = outputs.feed("val", (np.arange(len(val_cases)), val_cases))
-        scorer = Scorer.for_splits(scoring, [val, self.dataset.splits["test"]])
+        train = stepper.engine.hold(train, reads=(self.steps - progress.step) * rows)
+        wanted = np.arange(len(val_cases)), val_cases
+        scoring, val = outputs.feed("val", wanted)
+        shapes = shapes_for_splits(scoring, [self.dataset.splits["test"], val])
+        validation = Pass(scoring, shapes, val, *wanted)
 
         # Now, since the first validation comes while the training loader's threads run.
-        scorer.warm_up(merged, val, val_cases)
+        validation.warm_up(merged)
 
         def validate(params: Params, between: Callable[[], None]) -> dict[str, Any]:
-            logits = scorer.run(assemble.merge(frozen, params), val, val_cases, between=between)
-            return self.summarize("val", logits)
+            return self.summarize("val", validation.run(assemble.merge(frozen, params), between))
 
         leads = processes.is_leader()
         monitor = Monitor(self.folder, progress, self.steps, leads, self.check_lock, on_metrics)

@@ -60,14 +60,11 @@ class Loop:
 
     def _train(self, requested: threading.Event) -> None:
         runtime, engine = self.settings.runtime, self.stepper.engine
-        layout, budget = engine.model.layout, engine.budget
-        shapes = self.sampler.choose_shapes(layout, budget, runtime.max_shapes)
-        self.stepper.warm_up(shapes, self.split.index)
+        layout, steps = engine.model.layout, range(self.progress.step, self.stepper.steps)
+        dealer = self.sampler.dealer(layout, engine.budget, steps.stop, runtime.max_shapes)
+        self.stepper.warm_up(dealer.shapes, self.split)
         self.monitor.start_clock()
-        steps = range(self.progress.step, self.stepper.steps)
-        loaded = engine.load(
-            self.split, lambda: self.sampler.micro_batches(steps, layout, shapes, budget)
-        )
+        loaded = engine.load(self.split, self.sampler.micro_batches(steps, layout, dealer))
         poll, timer = processes.Poll(engine.mesh), _Timer(runtime.checkpoint_seconds)
 
         with contextlib.closing(loaded):

@@ -1,30 +1,50 @@
 """The paper's optimiser, with its own rate and decay for each group of parameters."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import optax
-from flax import traverse_util
+from flax import struct, traverse_util
+from jaxtyping import Array, Float, Int
 
 from mmprompt_jax.assembly.assemble import Model
 from mmprompt_jax.config.settings import GroupSettings, OptimizerSettings
 from mmprompt_jax.pretrained.parts import Params
 
 
-def schedule(peak: float, warmup: float, steps: int, fall: str = "linear") -> optax.Schedule:
-    """Rises linearly from 0 over the first `warmup` share of the steps, then falls to 0."""
-    rising = int(warmup * steps)
-    up, falling = optax.linear_schedule(0, peak, rising), max(steps - rising, 1)
-    if fall == "cosine":
-        down = optax.cosine_decay_schedule(peak, falling)
-    else:
-        down = optax.linear_schedule(peak, 0, falling)
-    return optax.join_schedules([up, down], [rising]) if rising else down
+class Numbers(struct.PyTreeNode):
+    """The optimiser of a run. Runs that differ only in its leaves share a compiled update."""
+
+    groups: dict[str, tuple[float, float]]  # The peak rate and the weight decay of each.
+    rising: int  # The steps of the warm-up.
+    falling: int
+    rest: OptimizerSettings = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, model: Model, settings: OptimizerSettings, steps: int) -> "Numbers":
+        own = {name: x for name, x in vars(settings).items() if isinstance(x, GroupSettings)}
+        groups = dict(own)
+        for method in model.methods.values():
+            groups |= method.groups()
+        usual = {name: getattr(OptimizerSettings, name) for name in (*own, "warmup")}
+        rates = {
+            name: (float(x.learning_rate), float(x.weight_decay)) for name, x in groups.items()
+        }
+        rising = int(settings.warmup * steps)
+        return cls(rates, rising, max(steps - rising, 1), dataclasses.replace(settings, **usual))
+
+    def share(self, step: Int[Array, ""]) -> Float[Array, ""]:
+        """Of the peak rate: it rises linearly from 0, and then falls to 0."""
+        done = jnp.clip((step - self.rising) / self.falling, 0, 1)
+        down = (1 + jnp.cos(jnp.pi * done)) / 2 if self.rest.schedule == "cosine" else 1 - done
+        return jnp.where(step < self.rising, step / jnp.maximum(self.rising, 1), down)
 
 
-def make_optimizer(
-    model: Model, settings: OptimizerSettings, steps: int
-) -> optax.GradientTransformation:
+def make_optimizer(model: Model, numbers: Numbers) -> optax.GradientTransformation:
+    settings = numbers.rest
+
     def is_decayed(params: Params) -> Mapping[str, Any]:
         return traverse_util.path_aware_map(
             lambda path, _: settings.decay_biases or path[-1] != "bias", params
@@ -36,19 +56,17 @@ def make_optimizer(
             {path: "frozen" if group == "fixed" else group for path, group in groups.items()}
         )
 
-    def adamw(group: GroupSettings) -> optax.GradientTransformation:
+    def adamw(peak: float, decay: float) -> optax.GradientTransformation:
         return optax.adamw(
-            schedule(group.learning_rate, settings.warmup, steps, settings.schedule),
+            lambda step: peak * numbers.share(step),
             b1=settings.beta1,
             b2=settings.beta2,
             eps=settings.epsilon,
-            weight_decay=group.weight_decay,
+            weight_decay=decay,
             mask=is_decayed,
         )
 
-    groups = {name: x for name, x in vars(settings).items() if isinstance(x, GroupSettings)}
-    for method in model.methods.values():
-        groups |= method.groups()
-    transforms = {"frozen": optax.set_to_zero()} | {name: adamw(x) for name, x in groups.items()}
+    transforms = {name: adamw(*x) for name, x in numbers.groups.items()}
+    transforms["frozen"] = optax.set_to_zero()
     clip = optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity()
     return optax.chain(clip, optax.multi_transform(transforms, labels))

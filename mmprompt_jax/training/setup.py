@@ -20,11 +20,11 @@ from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.store import prepare
 from mmprompt_jax.assembly import assemble, consulting
 from mmprompt_jax.assembly.engine import Engine, make_engine
+from mmprompt_jax.assembly.passes import Pass, shapes_for_splits
 from mmprompt_jax.assembly.resources import Pretrained, Resources
 from mmprompt_jax.caching.outputs import FrozenOutputs
 from mmprompt_jax.config import Settings, sections, to_settings
 from mmprompt_jax.config.schema import AnyConfig
-from mmprompt_jax.evaluation.forward import Scorer
 from mmprompt_jax.models.context import Batch
 from mmprompt_jax.models.method import MEMORY, Method
 from mmprompt_jax.models.network import Network, Output
@@ -123,7 +123,7 @@ class Setup:
 
     def loss(self, trainable: Params, frozen: Params, batch: Batch) -> Float[Array, ""]:
         """Returns the mean training loss of a batch."""
-        return weighted_loss(trainable, frozen, batch, self.engine)
+        return weighted_loss(trainable, frozen, batch, self.engine, self.manifest.class_weights)
 
     def batches(self, epochs: int = 1) -> Iterator[Batch]:
         """Yields the training batches that `train` would, each whole and on the devices.
@@ -145,14 +145,15 @@ class Setup:
                         shape, own, cases[own], 1 / len(own), (self.settings.seed, step)
                     )
 
-        return (batch for _, batch in self.engine.load(split, whole_batches))
+        return (batch for _, batch in self.engine.load(split, whole_batches()))
 
     def score(self, trainable: Params, split: str = "val") -> dict[str, float | None]:
         """Returns the main metric on all of a split, and on each case, under its missing rule."""
         cases = self.cases(split, self.settings.seed)
         params = assemble.merge(self.frozen, mesh.place_state(trainable, self.devices))
-        engine, examples = self.outputs(params).feed(split, (np.arange(len(cases)), cases))
-        logits = Scorer.for_splits(engine, [examples]).run(params, examples, cases)
+        wanted = np.arange(len(cases)), cases
+        engine, examples = self.outputs(params).feed(split, wanted)
+        logits = Pass(engine, shapes_for_splits(engine, [examples]), examples, *wanted).run(params)
         return self.summarize(split, logits)["scores"]
 
     def outputs(self, params: Params) -> FrozenOutputs:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float
 
 from data_pipelines.batching.batches import MicroBatch
 from data_pipelines.batching.shaping import Shape
-from data_pipelines.dataset import Index
+from data_pipelines.dataset import Split
 from mmprompt_jax.assembly import compiling
 from mmprompt_jax.assembly.assemble import merge
 from mmprompt_jax.assembly.engine import Engine
@@ -22,8 +23,9 @@ from mmprompt_jax.config.settings import OptimizerSettings, TrainSettings
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runtime import allocator, mesh
 from mmprompt_jax.tasks import objectives
+from mmprompt_jax.tasks.objectives import Weights
 from mmprompt_jax.training import whole_batch
-from mmprompt_jax.training.optimizer import make_optimizer
+from mmprompt_jax.training.optimizer import Numbers, make_optimizer
 
 
 class State(NamedTuple):
@@ -46,9 +48,13 @@ class Report(NamedTuple):
 
 
 def weighted_loss(
-    params: Params, frozen: Params, batch: Any, engine: Engine, remat: bool = False
+    params: Params,
+    frozen: Params,
+    batch: Any,
+    engine: Engine,
+    weights: Weights = (),
+    remat: bool = False,
 ) -> Float[Array, ""]:
-    weights = engine.model.class_weights
     batch = {**batch, "class_weights": weights}
     logits, penalty = engine.apply(merge(frozen, params), batch, remat)
     losses = objectives.loss(engine.model.task, logits, batch["label"], weights)
@@ -62,19 +68,20 @@ def accumulate(
     frozen: Params,
     batch: dict[str, Array],
     engine: Engine,
+    weights: Weights = (),
     remat: bool = False,
 ) -> Total:
     """Only `params` is differentiated, so no work is ever done for the frozen gradients."""
-    new = Total(*jax.value_and_grad(weighted_loss)(params, frozen, batch, engine, remat))
+    new = Total(*jax.value_and_grad(weighted_loss)(params, frozen, batch, engine, weights, remat))
     return mesh.keep_state(jax.tree.map(jnp.add, total, new), engine.mesh)
 
 
-@compiling.jit(static=["settings", "steps"], donated=["state", "total"])
+@compiling.jit(donated=["state", "total"])
 def update(
-    state: State, total: Total, engine: Engine, settings: OptimizerSettings, steps: int
+    state: State, total: Total, engine: Engine, numbers: Numbers
 ) -> tuple[State, Total, Report]:
     """Applies the summed gradient, and clears the sums for the next step."""
-    optimizer = make_optimizer(engine.model, settings, steps)
+    optimizer = make_optimizer(engine.model, numbers)
     updates, optimizer_state = optimizer.update(total.grads, state.optimizer, state.params)
     params = optax.apply_updates(state.params, updates)
     finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((total.loss, params))]).all()
@@ -86,9 +93,9 @@ def update(
     return mesh.keep_state(results, engine.mesh)
 
 
-@jax.jit(static_argnames=("engine", "settings"))
-def begin(params: Params, engine: Engine, settings: OptimizerSettings) -> tuple[State, Total]:
-    state = State(params, make_optimizer(engine.model, settings, steps=1).init(params))
+@jax.jit(static_argnames="engine")
+def begin(params: Params, engine: Engine, numbers: Numbers) -> tuple[State, Total]:
+    state = State(params, make_optimizer(engine.model, numbers).init(params))
     total = Total(jnp.zeros(()), optax.tree.zeros_like(params))
     return mesh.keep_state((state, total), engine.mesh)
 
@@ -98,7 +105,8 @@ class Stepper:
     """Holds the donated arrays between steps. Nothing here waits for the device."""
 
     engine: Engine
-    settings: OptimizerSettings
+    numbers: Numbers
+    weights: Weights
     steps: int
     frozen: Params
     state: State
@@ -117,12 +125,18 @@ class Stepper:
         batch_size: int = TrainSettings.batch_size,
     ) -> "Stepper":
         """`params` are on the host, and `frozen` as `Engine.place_frozen` returns them."""
-        state, total = begin(mesh.place_state(params, engine.mesh), engine, settings)
-        return cls(engine, settings, steps, frozen, state, total, batch_size)
+        model = engine.model
+        # Ones for a run without class weights, which so shares its programs with those that have.
+        weights = np.float32(model.class_weights or [1] * len(model.task.classes))
+        numbers, weights = mesh.place_state(
+            (Numbers.of(model, settings, steps), weights), engine.mesh
+        )
+        state, total = begin(mesh.place_state(params, engine.mesh), engine, numbers)
+        return cls(engine, numbers, weights, steps, frozen, state, total, batch_size)
 
-    def warm_up(self, shapes: Iterable[Shape], index: Index) -> None:
+    def warm_up(self, shapes: Iterable[Shape], split: Split) -> None:
         """Readies all that a step runs, and leaves the state as it is."""
-        blanks = {shape: self.engine.blank(shape, index, training=True) for shape in shapes}
+        blanks = {shape: self.engine.blank(shape, split, training=True) for shape in shapes}
         batches = list(blanks.values())
         if whole_batch.is_needed(self.engine):
             calls = [(whole_batch.gather, self._gathering(x, 0)) for x in batches]
@@ -168,10 +182,10 @@ class Stepper:
 
     def _accumulating(self, shape: Shape, batch: dict[str, Array]) -> tuple:
         remat = self.engine.needs_remat(shape)
-        return self.total, self.state.params, self.frozen, batch, self.engine, remat
+        return self.total, self.state.params, self.frozen, batch, self.engine, self.weights, remat
 
     def _updating(self) -> tuple:
-        return self.state, self.total, self.engine, self.settings, self.steps
+        return self.state, self.total, self.engine, self.numbers
 
 
 def _until_end(loaded: Iterator[tuple[MicroBatch, Any]]) -> Iterator[tuple[MicroBatch, Any]]:

@@ -70,7 +70,7 @@ def step(cache, engine, split):
     positions, cases = every_case(split)
     length = int(engine.model.layout.sizes(split.index.take(positions), cases).lengths.max())
     micro = MicroBatch(Shape(0, len(cases) + 1, length + 2), positions, cases, 0.1, (0, 0))
-    ((_, batch),) = engine.load(split, lambda: [micro])
+    ((_, batch),) = engine.load(split, [micro])
     return jax.device_get(gradient(*engine.model.split(cache.params), batch, engine))
 
 

@@ -14,7 +14,7 @@ from data_pipelines.store.stored import StoredSplit
 from mmprompt_jax.assembly import assemble
 from mmprompt_jax.caching.outputs import FrozenOutputs
 from mmprompt_jax.cli import main
-from mmprompt_jax.evaluation.forward import forward
+from mmprompt_jax.assembly.passes import forward
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RunFolder
 from tests import harness, test_any_inputs, tiny_language
@@ -104,7 +104,7 @@ def test_video_and_sound_are_cached_for(listings, tmp_path, feeds):
 
     def logits(engine, split):
         length = int(engine.model.layout.sizes(split.index, wanted[1]).lengths.max())
-        ((_, batch),) = engine.load(split, lambda: [MicroBatch(Shape(0, 16, length), *wanted)])
+        ((_, batch),) = engine.load(split, [MicroBatch(Shape(0, 16, length), *wanted)])
         return np.asarray(forward(params, batch, engine, "__call__"))
 
     harness.assert_close(logits(*fed), logits(setup.engine, split))

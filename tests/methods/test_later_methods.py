@@ -100,6 +100,6 @@ def test_the_pool_and_lora_combine_on_clip_and_agree_with_the_padded_twin():
         *harness.random_parameters(engine, pretrained),
         harness.random_split(pretrained),
     )
-    fast = harness.fast(*arguments, shapes=3)
+    fast = harness.fast(*arguments)
     harness.assert_close(fast, harness.padded(*arguments))
     assert all(gradient.any() for gradient in jax.tree.leaves(fast[2]))

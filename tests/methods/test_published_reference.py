@@ -107,7 +107,7 @@ def test_dcp():
 
     dcp = Authors("dcp", CLIP | {"dcp.length": 4, "dcp.layers": 3, "dcp.reduction": 4})
     params, expected = dcp.trees(convert)
-    assert_matches(harness.fast(dcp.engine, params, dcp.frozen, dcp.split, shapes=3), expected)
+    assert_matches(harness.fast(dcp.engine, params, dcp.frozen, dcp.split), expected)
 
 
 def test_mora():
@@ -123,7 +123,7 @@ def test_mora():
     settings = {"rank": 3, "alpha": 0.25, "projections": "query+key+value", "layers": 2}
     mora = Authors("mora", CLIP | {"mora": settings | {"dropout": 0.0}})
     params, expected = mora.trees(convert)
-    assert_matches(harness.fast(mora.engine, params, mora.frozen, mora.split, shapes=1), expected)
+    assert_matches(harness.fast(mora.engine, params, mora.frozen, mora.split), expected)
 
 
 @pytest.fixture(scope="module")

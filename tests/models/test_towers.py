@@ -33,7 +33,7 @@ def test_skipping_absent_towers_changes_nothing_even_with_dropout():
     engine, pretrained = harness.build({**PAIR, "prompt.kind": "attention", "prompt.length": 3})
     arguments = engine, *harness.random_parameters(engine, pretrained)
     split = harness.random_split(pretrained)
-    fast = harness.fast(*arguments, split, shapes=3)
+    fast = harness.fast(*arguments, split)
     harness.assert_close(fast, harness.padded(*arguments, split))
     # Each tower's prompts learn in exactly the cases in which that tower runs.
     learns = {name: g.any((1, 2, 3)).tolist() for name, g in fast[2]["prompts"].items()}

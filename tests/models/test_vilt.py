@@ -26,7 +26,7 @@ def test_the_fast_path_equals_the_padded_twin_with_dropout(
     engine, pretrained = build(table, prompt=prompt, **{"backbone.absent_image": absent_image})
     arguments = engine, *harness.random_parameters(engine, pretrained)
     split = harness.random_split(pretrained)
-    fast = harness.fast(*arguments, split, shapes=1, remat=kind == "input")
+    fast = harness.fast(*arguments, split, remat=kind == "input")
     harness.assert_close(fast, harness.padded(*arguments, split))
     assert fast[2]["prompts"]["joint"].any((1, 2, 3)).all()
 

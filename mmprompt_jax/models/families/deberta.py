@@ -1,7 +1,7 @@
 """DeBERTa-v2's encoder (He et al., 2021): relative positions, a convolution and a mask decoder."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,18 @@ import numpy as np
 from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
+from mmprompt_jax.models import packing
 from mmprompt_jax.models.embeddings import normal
-from mmprompt_jax.models.encoder import EncoderSpec, gelu, layer_norm
+from mmprompt_jax.models.encoder import (
+    AttentionBlock,
+    EncoderSpec,
+    attention_blocks,
+    gelu,
+    layer_norm,
+)
 from mmprompt_jax.models.mode import Mode
-from mmprompt_jax.models.tokens import Tokens, Tuning, prepend, take
+from mmprompt_jax.models.packing import Arrangement, States
+from mmprompt_jax.models.tokens import Projection, Tokens, Tuning, take
 from mmprompt_jax.runtime import mesh
 
 DECODER_PASSES = 2
@@ -43,60 +51,71 @@ class DebertaLayer(nn.Module):
     @nn.compact
     def __call__(
         self,
-        x: Float[Array, "B Q D"],
-        tokens: Tokens,
+        x: States,
+        source: States,
+        rows: Arrangement,
         table: Float[Array, "rows D"],
         tuning: Tuning,
         mode: Mode,
         wanted: Int[Array, "B 1"] | None,
-    ) -> Float[Array, "B Q D"]:
+    ) -> States:
         """Takes queries from `x`, which is at the `wanted` position or at all of them."""
         spec, site = self.spec, "/".join(self.path)
         to_query, to_key, to_value, to_output, mlp_out = (
-            tuning.projection(name, spec.width, mode.dtype)
+            Projection(spec.width, mode.dtype, name=name)
             for name in ("query", "key", "value", "output", "mlp_out")
         )
-        rows = self.deberta.table_rows(tokens.mask.shape[1])
+        asking, _ = rows.select(wanted)
+        places, dropout = asking.places, asking.by_token(mode).dropout
+        own, of_keys = packing.within(tuning, asking), packing.within(tuning, rows)
+        # Only the rows within reach are projected, and only once for the whole micro-batch.
+        # That is why dropout, which belongs to each example, comes after the projection.
+        reach = self.deberta.table_rows(max(block.length for block in rows.blocks))
+        near = table[None, reach.min() : reach.max() + 1]
+        by_offset = {"query": to_query(near, tuning), "key": to_key(near, tuning)}
 
         def heads(y: Array) -> Array:
             return y.reshape(*y.shape[:2], spec.heads, -1)
 
-        def by_offset(
-            project: Callable[[Array], Array], name: str
-        ) -> Float[Array, "#B offsets H E"]:
-            # Only the rows within reach are projected, and only once for the whole micro-batch.
-            # That is why dropout, which belongs to each example, comes after the projection.
-            y = project(table[None, rows.min() : rows.max() + 1])[:, rows - rows.min()]
-            if mode.dropout_keys is not None:
-                y = jnp.broadcast_to(y, (len(x), *y.shape[1:]))
-            return heads(mode.dropout(y, f"{site}/{name}", jnp.asarray(rows)[None]))
+        def attend(block: AttentionBlock, wanted: Int[Array, "B 1"] | None) -> Array:
+            query, keys, values, places, prompts, mode = block  # Prompts' keys have no position.
+            offsets = self.deberta.table_rows(keys.mask.shape[1] - prompts)
 
-        x, places = mesh.keep_rows(x), take(tokens.places, wanted)
-        keys = prepend(tuning.keys, Tokens(to_key(tokens.states), tokens.mask))
-        values = prepend(tuning.values, Tokens(to_value(tokens.states), tokens.mask)).states
+            def relative(name: str) -> Float[Array, "#B offsets H E"]:
+                y = by_offset[name][:, offsets - reach.min()]
+                if mode.dropout_keys is not None:
+                    y = jnp.broadcast_to(y, (len(query), *y.shape[1:]))
+                return heads(mode.dropout(y, f"{site}/{name}", jnp.asarray(offsets)[None]))
 
-        @jax.checkpoint  # Its several arrays of scores would outweigh all else that a layer stores.
-        def attend(q: Array, k: Array, v: Array, offset_q: Array, offset_k: Array) -> Array:
-            prompts = k.shape[1] - tokens.mask.shape[1]  # These keys have no position.
-            relative = _relative(q, k[:, prompts:], offset_q, offset_k, wanted)
-            scores = _products(q, k) + jnp.pad(relative, [(0, 0), (0, 0), (0, 0), (prompts, 0)])
-            scores *= (3 * q.shape[-1]) ** -0.5
-            weights = jax.nn.softmax(jnp.where(keys.mask[:, None, None], scores, -1e30))
-            head, query_place = jnp.arange(spec.heads)[:, None, None], places[:, None, :, None]
-            key_place = keys.places[:, None, None]
-            weights = mode.dropout_at(weights, f"{site}/weights", head, query_place, key_place)
-            return jnp.einsum("bhqs,bshe->bqhe", weights.astype(mode.dtype), v)
+            @jax.checkpoint  # Its arrays of scores would outweigh all else that a layer stores.
+            def weigh(q: Array, k: Array, v: Array, offset_q: Array, offset_k: Array) -> Array:
+                scores = _relative(q, k[:, prompts:], offset_q, offset_k, wanted)
+                scores = _products(q, k) + jnp.pad(scores, [(0, 0), (0, 0), (0, 0), (prompts, 0)])
+                scores *= (3 * q.shape[-1]) ** -0.5
+                weights = jax.nn.softmax(jnp.where(keys.mask[:, None, None], scores, -1e30))
+                head, query_place = jnp.arange(spec.heads)[:, None, None], places[:, None, :, None]
+                key_place = keys.places[:, None, None]
+                weights = mode.dropout_at(weights, f"{site}/weights", head, query_place, key_place)
+                return jnp.einsum("bhqs,bshe->bqhe", weights.astype(mode.dtype), v)
 
-        projected = map(heads, (to_query(x), keys.states, values))
-        attended = attend(*projected, by_offset(to_query, "query"), by_offset(to_key, "key"))
-        x += mode.dropout(to_output(attended.reshape(x.shape)), f"{site}/attention", places)
+            projected = map(heads, (query, keys.states, values))
+            return weigh(*projected, relative("query"), relative("key")).reshape(query.shape)
+
+        x = mesh.keep_rows(x)
+        keys, values = (dense(source, of_keys, rows.places) for dense in (to_key, to_value))
+        blocks = attention_blocks(
+            to_query(x, own, places), keys, values, asking, rows, tuning, mode
+        )
+        attended = asking.join(list(map(attend, blocks, rows.by_block(wanted))))
+        x += dropout(to_output(attended, own, places), f"{site}/attention", places)
         x = layer_norm(spec.epsilon, mode.dtype, "attention_norm")(x)
-        if tuning.after_attention:
-            x = tuning.after_attention(x)
-        branch = mlp_out(_activate(tuning.projection("mlp_in", spec.mlp_width, mode.dtype)(x)))
-        if tuning.after_mlp:
-            branch = tuning.after_mlp(branch, places)
-        x += mode.dropout(branch, f"{site}/mlp", places)
+        if own.after_attention:
+            x = own.after_attention(x)
+        hidden = Projection(spec.mlp_width, mode.dtype, name="mlp_in")(x, own, places)
+        branch = mlp_out(_activate(hidden), own, places)
+        if own.after_mlp:
+            branch = own.after_mlp(branch, places)
+        x += dropout(branch, f"{site}/mlp", places)
         return layer_norm(spec.epsilon, mode.dtype, "mlp_norm")(x)
 
 
@@ -119,36 +138,39 @@ class DebertaEncoder(nn.Module):
 
         # The convolution would otherwise read the padding beside a real token.
         states = jnp.where(tokens.mask[..., None], tokens.states, 0).astype(mode.dtype)
-        tokens = tokens.replace(states=states)
+        rows, x = packing.arrange(tokens.replace(states=states), mode)
         for number, (ordinary, tuning) in enumerate(zip(layers, tunings[:-1], strict=True)):
-            tokens = tuning.enter(tokens)
-            states = ordinary(tokens.states, tokens, table, tuning, mode, None)
+            rows, entered = packing.enter(tuning, rows, x)
+            x = ordinary(entered, entered, rows, table, tuning, mode, None)
             if number == 0 and self.deberta.convolution:
-                states += self._convolve(tokens, mode)
-                states = layer_norm(spec.epsilon, mode.dtype, "convolution_norm")(states)
-            tokens = tuning.leave(tokens.replace(states=states))
+                x += self._convolve(entered, rows, mode)
+                x = layer_norm(spec.epsilon, mode.dtype, "convolution_norm")(x)
+            rows, x = packing.leave(tuning, rows, x)
 
         # The decoder's keys and values are fixed, so no row of it depends on another.
-        tokens = tunings[-1].enter(tokens)
-        prompts = tokens.mask.shape[1] - length
-        x = tokens.states + jnp.pad(absolute[:length], [(prompts, 0), (0, 0)]).astype(mode.dtype)
+        rows, source = packing.enter(tunings[-1], rows, x)
+        prompts = rows.length - length
+        positions = jnp.pad(absolute[:length], [(prompts, 0), (0, 0)]).astype(mode.dtype)
         only = None if mode.padded or tunings[-1].after else wanted + prompts
-        x = take(x, only)
+        asking, select = rows.select(only)
+        x = select(
+            source + rows.packed(jnp.broadcast_to(positions, (len(wanted), *positions.shape)))
+        )
         for _ in range(DECODER_PASSES):
-            x = decoder(x, tokens, table, tunings[-1], mode, only)
+            x = decoder(x, source, rows, table, tunings[-1], mode, only)
             if mode.dropout_keys is not None:
                 mode = mode.replace(dropout_keys=~mode.dropout_keys)
-        if only is None:
-            x = take(tunings[-1].leave(tokens.replace(states=x)).states[:, -length:], wanted)
-        return x.astype(jnp.float32)
+        asking, x = packing.leave(tunings[-1], asking, x)
+        x = asking.result(x).astype(jnp.float32)
+        return take(x[:, -length:], wanted) if only is None else x
 
     @nn.nowrap
-    def _convolve(self, tokens: Tokens, mode: Mode) -> Float[Array, "B S D"]:
+    def _convolve(self, x: States, rows: Arrangement, mode: Mode) -> States:
         """A kernel of three, as one product with each token and its two neighbours."""
-        padded = jnp.pad(tokens.states, [(0, 0), (1, 1), (0, 0)])
-        windows = jnp.concatenate([padded[:, :-2], tokens.states, padded[:, 2:]], axis=-1)
+        padded = jnp.pad(rows.unpacked(x), [(0, 0), (1, 1), (0, 0)])
+        windows = jnp.concatenate([rows.packed(padded[:, :-2]), x, rows.packed(padded[:, 2:])], -1)
         y = nn.Dense(self.spec.width, dtype=mode.dtype, name="convolution")(windows)
-        return _activate(mode.dropout(y, "convolution", tokens.places))
+        return _activate(rows.by_token(mode).dropout(y, "convolution", rows.places))
 
 
 @jax.checkpoint

@@ -30,6 +30,11 @@ class LanguageModel(Fusion):
         return {"text": self.spec}
 
     @property
+    def packable(self) -> dict[str, EncoderSpec]:
+        towers = self.towers or Towers()
+        return self.encoders | towers.packable if towers.are_ours else {}
+
+    @property
     def width(self) -> int:
         return self.spec.width
 
@@ -86,10 +91,11 @@ class LanguageModel(Fusion):
         else:
             encoder = Encoder(spec, name="encoder")
             if not mode.padded:
-                wanted, tokens = take(tokens.places, wanted), tokens.packed(tokens.mask.shape[1])
+                wanted, tokens = take(tokens.places, wanted), tokens.closed_up(tokens.mask.shape[1])
         tunings = context.tune("text", tokens)
         # No more padding is added, since methods find their rows by counting from the end.
-        state = encoder(tokens, tunings, mode.replace(multiple=1), wanted)[:, 0]
+        mode = context.mode_of("text", tokens.mask.shape[1] - length).replace(multiple=1)
+        state = encoder(tokens, tunings, mode, wanted)[:, 0]
         if self.fills_mask:
             state = gelu(nn.Dense(spec.width, dtype=jnp.float32, name="transform")(state))
             state = layer_norm(spec.epsilon, jnp.float32, "transform_norm")(state)
@@ -103,7 +109,8 @@ class LanguageModel(Fusion):
             context.problem, encoders=self.towers.encoders if self.towers else {}
         )
         mode = context.mode.replace(dropout_keys=None)
-        plain = Context(problem, context.batch, mode, stored=context.stored, marked=context.marked)
+        cache = {x: getattr(context, x) for x in ("stored", "marked", "marks_only")}
+        plain = Context(problem, context.batch, mode, **cache)
 
         def encoded(name: str, count: int) -> Tokens:
             return plain.encoded(name, lambda: _in_spans(encode[name](plain), count))

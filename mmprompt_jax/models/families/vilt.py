@@ -49,9 +49,10 @@ class Vilt(Fusion):
         parts = context.fuse(dict(zip(IMAGE_TEXT, typed, strict=True)))
         tokens = Tokens.join(parts.values())
         tokens = tokens.replace(states=tokens.states.astype(mode.dtype))
+        added = tokens.mask.shape[1] - text.mask.shape[1] - image.mask.shape[1]
+        mode = context.mode_of("joint", added)
         if not mode.padded:
-            added = tokens.mask.shape[1] - text.mask.shape[1] - image.mask.shape[1]
-            tokens = tokens.packed(context.batch["slots"].shape[1] + added)
+            tokens = tokens.closed_up(context.batch["slots"].shape[1] + added)
         first = jnp.zeros((len(tokens.mask), 1), jnp.int32)
         encode = Encoder(self.spec, name="encoder")
         return context.encoded(

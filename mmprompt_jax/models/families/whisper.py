@@ -45,7 +45,9 @@ class AudioTower(Transformer):
         x += self.param("positions", normal, (self.positions, self.width))[: places.size]
         tokens = Tokens(mode.dropout(x, "/".join(self.path), places), mask)
         encode = Encoder(self.spec, name="encoder")
-        return Tokens(encode(tokens, context.tune(modality, tokens), mode), mask)
+        return Tokens(
+            encode(tokens, context.tune(modality, tokens), context.mode_of(modality)), mask
+        )
 
 
 def log_mel(
