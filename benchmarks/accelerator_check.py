@@ -1,6 +1,6 @@
 """Checks the fast path on this machine's accelerator. Needs no TensorFlow and no downloads.
 
-1. bfloat16, with and without the fused attention kernel, against padded float32.
+1. bfloat16, packed, with and without the fused attention kernel, against padded float32.
 2. Short runs of `train` itself, with and without that kernel, whose loss must fall.
 """
 
@@ -8,6 +8,7 @@ import argparse
 import dataclasses
 import json
 import logging
+import sys
 import tempfile
 
 import jax
@@ -19,8 +20,10 @@ from benchmarks import workload as workloads
 from benchmarks.ours import make_stepper
 from benchmarks.random_vilt import RandomVilt
 from benchmarks.workload import TINY_VILT, VILT, WORKLOADS, Workload
+from data_pipelines.batching import fitting
 from data_pipelines.batching.batches import MicroBatch
-from data_pipelines.batching.shaping import Shape
+from data_pipelines.batching.needs import needs_of
+from data_pipelines.batching.shaping import Needs, Shape
 from mmprompt_jax.assembly import compiling
 from mmprompt_jax.assembly.engine import Engine, fused_kernel
 from mmprompt_jax.pretrained.parts import Params
@@ -47,15 +50,21 @@ def agreement(workload: Workload, config: dict, overrides: dict) -> dict[str, di
     frozen = jax.device_put(bench.model.split(bench.vilt.weights)[1])
     positions = workloads.stratified(split, 14)
     cases = workloads.draw_cases(split)[positions]
-    longest = int(bench.model.layout.sizes(split.index.take(positions), cases).lengths.max())
     rule = bench.vilt.backbone.image_rule
     assert rule is not None
     limit = workload.max_text_length + 1 + rule.max_patches
     rows = -(-16 // jax.device_count()) * jax.device_count()  # At least two are filler.
 
     def arguments(engine: Engine) -> tuple:
-        shape = Shape(0, rows, engine.budget.round_up(limit if engine.padded else longest))
-        ((_, batch),) = engine.load(split, [MicroBatch(shape, positions, cases, 1 / 14)])
+        budget, source = engine.budget, engine.hold(split, reads=sys.maxsize)
+        micro = MicroBatch(Shape(0, rows, budget.round_up(limit)), positions, cases)
+        if not engine.padded:
+            needs = needs_of(engine.model.layout, split.index.take(positions), cases, budget)
+            roomy = dataclasses.replace(budget, tokens=sys.maxsize)
+            twice = Needs.join([needs] * 2)
+            (launch,) = fitting.choose_shapes(twice, twice, 16, 1, roomy).deal(needs)
+            micro = MicroBatch.of(launch, positions, cases, needs, budget)
+        ((_, batch),) = engine.load(source, [dataclasses.replace(micro, weight=1 / 14)])
         return stepper.state.params, frozen, batch, engine
 
     plain = dataclasses.replace(stepper.engine, attention="plain", dtype=jnp.float32)
@@ -82,7 +91,7 @@ def agreement(workload: Workload, config: dict, overrides: dict) -> dict[str, di
 def short_run(workload: Workload, config: dict, overrides: dict) -> dict[str, float]:
     short = {"train.epochs": 12, "train.batch_size": 64, "train.validations_per_epoch": 1}
     # The demo's data passes the check of settings, and `RandomVilt` supplies its own instead.
-    rest = {"data.name": "demo", "runtime.max_shapes": 2, "optimizer.head.learning_rate": 3e-3}
+    rest = {"data.name": "demo", "optimizer.head.learning_rate": 3e-3}
     bench = RandomVilt(workload, config, {**short, **rest, **overrides})
     with tempfile.TemporaryDirectory() as workdir:
         results = job.train(bench.settings, workdir, bench)

@@ -10,8 +10,8 @@ import numpy as np
 
 from data_pipelines import missing
 from data_pipelines.batching.memory import MemorySplit
+from mmprompt_jax.assembly.passes import Pass, shapes_for_splits
 from mmprompt_jax.assembly.resources import Resources
-from mmprompt_jax.evaluation.forward import Scorer
 from mmprompt_jax.runs import trained
 from mmprompt_jax.runs.folder import RunFolder
 from mmprompt_jax.runtime import processes
@@ -31,10 +31,7 @@ def main() -> None:
     processes.start(manifest.settings.runtime)
     run = trained.open_run(folder, manifest, resources)
     splits = resources.dataset(manifest.settings.data, run.preprocessor).splits
-    scorer, index = (
-        Scorer.for_splits(run.engine, [splits["val"], splits["test"]]),
-        splits["val"].index,
-    )
+    shapes, index = shapes_for_splits(run.engine, [splits["val"]]), splits["val"].index
     complete = np.flatnonzero(index.cases == missing.COMPLETE)
     examples = list(splits["val"].read((row, missing.COMPLETE) for row in complete.tolist()))
     assert index.labels is not None
@@ -45,7 +42,7 @@ def main() -> None:
             {**x, name: examples[donor][name]} for x, donor in zip(examples, donors, strict=True)
         ]
         split = MemorySplit.of(swapped, manifest.modalities, labels)
-        logits = scorer.run(run.params, split, np.full(len(swapped), case))
+        logits = Pass(run.engine, shapes, split, own, np.full(len(own), case)).run(run.params)
         return metrics.scores(manifest.task, logits, labels)[manifest.task.metric]
 
     own, rng = np.arange(len(examples)), np.random.default_rng(0)

@@ -12,7 +12,7 @@ from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.needs import needs_of
 from data_pipelines.batching.shaping import Shape
 from data_pipelines.dataset import IMAGE_TEXT, Task
-from mmprompt_jax.assembly import assemble
+from mmprompt_jax.assembly import assemble, passes
 from mmprompt_jax.assembly.engine import make_engine
 from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.config import to_settings
@@ -94,6 +94,11 @@ def padded(engine, params, frozen, split):
     plain = dataclasses.replace(engine, padded=True)
     (loss, logits), grads = jax.device_get(_differentiate(params, frozen, batch, plain, False))
     return logits, loss, grads
+
+
+def logits_of(engine, params, split, cases):
+    shapes = passes.shapes_for_splits(engine, [split])
+    return passes.Pass(engine, shapes, split, np.arange(len(cases)), cases).run(params)
 
 
 def assert_close(found, expected, tolerance=1e-4):

@@ -17,7 +17,8 @@ from data_pipelines.batching.shaping import Block, Budget, Load, Needs, Pack, Sh
 MARGINS = (0, 1, 2, 3, 4.5)  # In standard deviations.
 SAMPLE_LAUNCHES = 96  # For trying shapes out.
 COMPILING = 4  # A further shape takes as long as so many full micro-batches.
-BLOCK_GAIN = 0.003  # A further block is more to compile and launch, so it must save this share.
+# A further block is more to compile and launch, so it must save this share, and so many tokens.
+BLOCK_GAIN, BLOCK_TOKENS = 0.003, 12
 MOST_PADDED = 4  # The padded inputs may be so many times the budget, which bounds their memory.
 
 
@@ -165,7 +166,9 @@ class _Room:
         total, limits = round_up(max(total, filled * int(real.min()))), {0}
         while len(limits) < self.budget.blocks:
             better = min((limits | {x} for x in sorted(over)), key=work)
-            if work(limits) - work(better) < BLOCK_GAIN * (total + count * load.added):
+            if work(limits) - work(better) < max(
+                BLOCK_GAIN * (total + count * load.added), BLOCK_TOKENS
+            ):
                 break
             limits = better
         chosen = blocks(limits)

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import importlib
 import io
 import json
+import threading
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -91,6 +93,12 @@ class StoredSplit:
         pools: Mapping[str, Pool],
     ) -> tuple[list[Example], dict[str, UInt8[np.ndarray, "patches pixels"]]]:
         """Returns the examples with empty images, and for each picture their patches end to end."""
+        if not len(positions):  # As for warming up, during which TensorFlow has time to load.
+            threading.Thread(
+                target=importlib.import_module, args=[f"{__package__}.joining"]
+            ).start()
+            shapes = {name: (x.gaps[0], 3 * x.side**2) for name, x in pools.items()}
+            return [], {name: np.zeros(shape, np.uint8) for name, shape in shapes.items()}
         from data_pipelines.store import joining
 
         if files.is_local(self._folder):

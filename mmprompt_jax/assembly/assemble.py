@@ -19,7 +19,7 @@ from data_pipelines.errors import UserError
 from data_pipelines.modalities.features import needs_standardizing
 from data_pipelines.modalities.templates import ANSWER_TOKENS, Template
 from data_pipelines.modalities.text import WordedText
-from mmprompt_jax.assembly import consulting, inputs
+from mmprompt_jax.assembly import compiling, consulting, inputs
 from mmprompt_jax.config import Settings, sections
 from mmprompt_jax.models.context import Problem
 from mmprompt_jax.models.families.language import LanguageModel
@@ -163,7 +163,7 @@ def start_values(model: Model, pretrained: Params, seed: int) -> Params:
     return merge(new, model.split(pretrained)[0])
 
 
-@jax.jit(static_argnums=(0, 1))
+@compiling.jit_briefly(static=["model", "known"])
 def _new_parameters(model: Model, known: frozenset[Path], key: jax.Array) -> Params:
     # The compiler drops the forward pass and the known parameters, which are not returned.
     flat = traverse_util.flatten_dict(model.initialise(key))

@@ -7,12 +7,13 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 
-from mmprompt_jax.assembly.engine import Engine
+if TYPE_CHECKING:
+    from mmprompt_jax.assembly.engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -57,11 +58,30 @@ class Jitted:
         return self._jit(engine.compiler_options)
 
 
+Call = tuple[Jitted, tuple]  # With its arguments.
+
+
 def jit(static: Sequence[str] = (), donated: Sequence[str] = ()) -> Callable[[Callable], Jitted]:
     return lambda function: Jitted(function, static, donated)
 
 
-def warm_up(engine: Engine, calls: Sequence[tuple[Jitted, tuple]]) -> None:
+def jit_briefly(static: Sequence[str] = ()) -> Callable[[Callable], Callable]:
+    """For a small program that seldom runs, which a CPU would optimise for longer than it gains."""
+
+    def decorate(function: Callable) -> Callable:
+        @functools.cache
+        def jitted() -> Callable:
+            options = (
+                {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
+            )
+            return jax.jit(function, static_argnames=static, compiler_options=options)
+
+        return functools.wraps(function)(lambda *arguments: jitted()(*arguments))
+
+    return decorate
+
+
+def warm_up(engine: "Engine", calls: Sequence[Call]) -> None:
     """Compiles calls side by side, and on an accelerator runs each once. Changes no argument.
 
     Call it before a loader starts: cuDNN's first use of a shape has crashed while one was running.

@@ -60,7 +60,7 @@ class Engine:
     compiler_options: tuple[tuple[str, Any], ...] = ()
     padded: bool = False  # Skip no padding: the reference for the fast path.
     packs: bool = True
-    scans: bool = False  # Over layers that are alike, which compiles sooner and runs slower.
+    scans: bool = False  # Over layers that are alike.
     held_bytes: int = 0  # The room on each device for the training images.
 
     def __str__(self) -> str:
@@ -155,6 +155,7 @@ def make_engine(model: Model, runtime: RuntimeSettings, mesh: jax.sharding.Mesh)
         accelerated=device.platform != "cpu",
         compiler_options=NVIDIA_OPTIONS if _cuda_generation(device) else (),
         packs=runtime.packing,
+        scans=runtime.scan_layers,
         held_bytes=_held_bytes(runtime.device_data_gb, device),
     )
 

@@ -22,7 +22,7 @@ from data_pipelines.dataset import Split
 from mmprompt_jax.assembly import compiling
 from mmprompt_jax.assembly.engine import Engine
 from mmprompt_jax.pretrained.parts import Params
-from mmprompt_jax.runtime import mesh
+from mmprompt_jax.runtime import allocator, mesh
 
 BATCH, DEVICE_BATCH = 256, 64  # The least that are dealt at once: in all, and for each device.
 IN_FLIGHT = 4
@@ -64,17 +64,17 @@ class Pass:
     cases: Int[np.ndarray, "n"]
     method: Reader = "__call__"
 
-    def warm_up(self, params: Params) -> None:
-        """Does now what the first run would begin with."""
+    def cold_calls(self, params: Params) -> list[compiling.Call]:
+        """Returns what has yet to be warmed up, and leaves that to the caller."""
         engine, warm = self.engine, self.engine.warm_shapes[self.method]
         new = sorted({micro.shape for _, micro in self._planned} - warm)
-        blanks = (engine.blank(shape, self.split, training=False) for shape in new)
-        compiling.warm_up(engine, [(forward, (params, x, engine, self.method)) for x in blanks])
         warm.update(new)
+        blanks = (engine.blank(shape, self.split, training=False) for shape in new)
+        return [(forward, (params, x, engine, self.method)) for x in blanks]
 
     def each(self, params: Params) -> Generator[tuple[Int[np.ndarray, "m"], PyTree], None, None]:
         """Yields the numbers of some of the examples, with their results as arrays [m, ...]."""
-        self.warm_up(params)
+        compiling.warm_up(self.engine, self.cold_calls(params))
         running: collections.deque[tuple[np.ndarray, MicroBatch, PyTree]] = collections.deque()
 
         def collected() -> tuple[np.ndarray, PyTree]:
@@ -84,9 +84,11 @@ class Pass:
             return own, jax.tree.map(lambda x: _rows_of(np.asarray(x), rows, micro.rows), output)
 
         loaded = self.engine.load(self.split, [micro for _, micro in self._planned])
-        with contextlib.closing(loaded):
+        keeping = allocator.keeping_freed_memory(jax.default_backend())
+        with contextlib.closing(loaded), keeping as limit_memory:
             for (own, _), (micro, batch) in zip(self._planned, loaded, strict=True):
                 running.append((own, micro, forward(params, batch, self.engine, self.method)))
+                limit_memory()
                 if len(running) > IN_FLIGHT:
                     yield collected()
         while running:

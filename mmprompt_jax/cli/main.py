@@ -1,6 +1,7 @@
 """Parses the command line and turns failures into messages and exit codes."""
 
 import argparse
+import gc
 import logging
 import os
 import sys
@@ -12,6 +13,8 @@ from mmprompt_jax.cli import commands
 from mmprompt_jax.errors import Stopped, UserError
 
 FAILED, INTERRUPTED, STOPPED = 1, 130, 143
+# Between collections. Imports and tracing make millions of objects, and little garbage.
+GC_ALLOCATIONS = 100_000
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -62,12 +65,14 @@ def _advice(error: Exception) -> str:
 
 def main() -> NoReturn:
     _quiet_console()
+    gc.set_threshold(GC_ALLOCATIONS)
     try:
         status = run(sys.argv[1:])
     except Exception:
         traceback.print_exc()
         status = FAILED
     if status in (0, STOPPED):
+        gc.freeze()  # Or the interpreter spends seconds on objects that it is about to lose.
         sys.exit(status)
     # An orderly exit would wait for reader threads and for other hosts, which may be gone.
     sys.stdout.flush()

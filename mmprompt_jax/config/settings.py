@@ -100,6 +100,7 @@ class RuntimeSettings:
     attention: Literal["auto", "plain", "cudnn", "splash"] = "auto"
     token_budget: Natural = 0  # Tokens of a micro-batch on each device; 0 fits it to the memory.
     packing: bool = True  # Lay the real tokens end to end, in place of padded rows.
+    scan_layers: bool = False  # Compile alike layers as one loop.
     max_shapes: Count = 8  # The most micro-batch shapes for training. Packing needs at most 2.
     device_data_gb: Amount | None = None  # For training images; a quarter of an accelerator.
     fsdp: Count = 1  # Devices that share one copy of the backbone.

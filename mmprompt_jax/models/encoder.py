@@ -1,6 +1,7 @@
 """The one transformer encoder behind every backbone."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -204,8 +205,8 @@ class Encoder(nn.Module):
         # No later layer reads the last one's other tokens, so it skips their queries and MLP.
         skips = wanted is not None and not (mode.padded or tunings[-1].after)
         inner = [x.replace(before=None, tokens=None, after=None) for x in tunings]
-        for run in self._runs(tunings, inner, mode.scan and not self.is_initializing(), skips):
-            rows, x = packing.enter(tunings[run[0]], rows, x)
+        for run in self._runs(tunings, inner, skips):
+            rows, x = packing.enter(tunings[run[0] :], rows, x)
             prompts = rows.length - length
             settings = spec, *self._kind(run[0]), prompts
             names = [f"layer_{number}" for number in run]
@@ -213,7 +214,8 @@ class Encoder(nn.Module):
             if len(run) > 1:
                 params = [self.get_variable("params", name) for name in names]
                 each = zip(params, inner[run[0] : run[-1] + 1], sites, strict=True)
-                x = _scan(Layer(*settings, parent=None), list(each), x, rows, mode, biases)
+                alike = Layer(*settings, parent=None)
+                x = _repeat(alike, x, list(each), mode, rows=rows, biases=biases)
             else:
                 is_last = skips and run[0] == spec.depth - 1
                 only = wanted + prompts if is_last and wanted is not None else None
@@ -237,9 +239,9 @@ class Encoder(nn.Module):
 
     @nn.nowrap
     def _runs(
-        self, tunings: Sequence[Tuning], inner: Sequence[Tuning], scans: bool, skips: bool
+        self, tunings: Sequence[Tuning], inner: Sequence[Tuning], skips: bool
     ) -> list[list[int]]:
-        """Returns the numbers of the layers, with those together that one scan can compute."""
+        """Returns the numbers of the layers, with neighbours together if they are alike."""
 
         def likeness(number: int) -> Any:
             leaves, structure = jax.tree.flatten(inner[number])
@@ -251,26 +253,26 @@ class Encoder(nn.Module):
             is_apart = is_apart or (skips and number == self.spec.depth - 1)
             # Any other function may close over one layer's values, or have effects.
             is_pure = all(x.tokenwise or not x.has_functions for x in (former, own))
-            if scans and is_pure and not is_apart and likeness(number) == likeness(number - 1):
+            is_made = all(self.has_variable("params", f"layer_{n}") for n in (number - 1, number))
+            if is_made and is_pure and not is_apart and likeness(number) == likeness(number - 1):
                 runs[-1].append(number)
             else:
                 runs.append([number])
         return runs
 
 
-def _scan(
-    layer: Layer,
-    each: Sequence[tuple[Any, Tuning, Mapping[str, Site]]],
-    x: States,
-    rows: Arrangement,
-    mode: Mode,
-    biases: Float[Array, "buckets H"] | None,
-) -> States:
-    """Compiles one layer for several, given the parameters, the tuning and the sites of `each`."""
+@jax.jit(static_argnames="layer")
+def _apply(
+    layer: Layer, x: States, own: tuple, rows: Arrangement, mode: Mode, biases: Array | None
+) -> tuple[States, None]:
+    """Is traced once for all alike layers. Takes one's `own` parameters, tuning and sites."""
+    _, x = layer.apply({"params": own[0]}, x, rows, *own[1:], mode, None, biases)
+    return cast(States, x), None
 
-    def step(x: States, own: tuple) -> tuple[States, None]:
-        _, x = layer.apply({"params": own[0]}, x, rows, *own[1:], mode, None, biases)
-        return cast(States, x), None
 
-    stacked = jax.tree.map(lambda *x: jnp.stack(x), *each)
-    return jax.lax.scan(jax.checkpoint(step) if mode.remat else step, x, stacked)[0]
+def _repeat(layer: Layer, x: States, each: Sequence[tuple], mode: Mode, **shared: Any) -> States:
+    step = functools.partial(_apply, layer, mode=mode, **shared)
+    step = jax.checkpoint(step) if mode.remat else step
+    if mode.scan:
+        return jax.lax.scan(step, x, jax.tree.map(lambda *x: jnp.stack(x), *each))[0]
+    return functools.reduce(lambda x, own: step(x, own)[0], each, x)

@@ -15,7 +15,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from data_pipelines.batching.pictures import NOWHERE
-from data_pipelines.batching.shaping import Block, Pack
+from data_pipelines.batching.shaping import BLOCK_GROWTH, Block, Pack
 from mmprompt_jax.models.mode import Mode
 from mmprompt_jax.models.tokens import Tokens, Tuning, prepend, take
 
@@ -69,7 +69,8 @@ class Padded(struct.PyTreeNode):
         """Returns the arrangement of some positions alone, and what takes them from `States`."""
         return jax.tree.map(lambda x: take(x, wanted), self), lambda x: take(x, wanted)
 
-    def prepend(self, prompt: Float[Array, "B L D"], x: States) -> tuple[Self, States]:
+    def prepend(self, prompt: Float[Array, "B L D"], x: States, later: int) -> tuple[Self, States]:
+        """Prompts of `later` more tokens are still to come."""
         return self.of(prepend(prompt, Tokens(x, self.mask)))
 
     def through(self, hook: Callable[[Tokens], Tokens], x: States) -> tuple[Self, States]:
@@ -90,6 +91,9 @@ class Packed(struct.PyTreeNode):
     slot: Int[Array, "G T"]  # And where each token is in that table.
     column: Int[Array, "G T"]
     fits: Bool[Array, "G"]
+    spare: int = struct.field(pytree_node=False, default=0)  # In each block, for later prompts.
+    # The tokens are the table row by row, so that nothing but whole rows has to be gathered.
+    is_full: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
     def of(cls, tokens: Tokens, live: Bool[Array, "B"], pack: Pack) -> tuple[Self, States]:
@@ -109,21 +113,26 @@ class Packed(struct.PyTreeNode):
     ) -> tuple[Self, States]:
         width = tokens.mask.shape[1]
         blocks = tuple(Block(rows, min(length, width)) for rows, length in pack.blocks)
-        limits = np.repeat([x.length for x in blocks], [x.rows for x in blocks])
+        limits = _each_slot(blocks)
         pack = Pack(pack.encoder, min(pack.tokens, int(limits.sum())), blocks)
 
-        mask = pick(tokens.mask.reshape(*rank.shape, width), order)
-        lengths, columns, each = _lengths(mask), jnp.arange(width), jnp.arange(pack.tokens)
-        ends = lengths.cumsum(-1)
-        index = jnp.where(
-            columns < lengths[..., None], (ends - lengths)[..., None] + columns, NOWHERE
-        )
-        passed = each[:, None] >= ends[:, None]
-        slot, column = passed.sum(-1), each - (passed * lengths[:, None]).sum(-1)
-        fits &= (lengths <= limits).all(-1) & (ends[:, -1] <= pack.tokens)
-        slots = Padded(mask | (columns == lengths[..., None]) & (columns == 0), mask.cumsum(-1) - 1)
-        slot = jnp.where(slot < pack.sequences, slot, NOWHERE)
-        self = cls(pack, order, rank, slots, index, slot, column, fits)
+        mask, columns = pick(tokens.mask.reshape(*rank.shape, width), order), jnp.arange(width)
+        lengths = pick(_lengths(tokens.mask).reshape(rank.shape), order)
+        fits &= (lengths <= limits).all(-1) & (lengths.sum(-1) <= pack.tokens)
+        slots = Padded(mask | (lengths[..., None] == 0) & (columns == 0), mask.cumsum(-1) - 1)
+        if is_full := pack.tokens == pack.sequences * width:
+            index, slot, column = _in_order(mask.shape)
+        else:
+            ends, each = (
+                (lengths[:, None] * np.tri(pack.sequences, dtype=int)).sum(-1),
+                jnp.arange(pack.tokens),
+            )
+            index = (ends - lengths)[..., None] + columns
+            index = jnp.where(columns < lengths[..., None], index, NOWHERE)
+            passed = each[:, None] >= ends[:, None]
+            slot, column = passed.sum(-1), each - (passed * lengths[:, None]).sum(-1)
+            slot = jnp.where(slot < pack.sequences, slot, NOWHERE)
+        self = cls(pack, order, rank, slots, index, slot, column, fits, is_full=is_full)
         return self, self.packed(tokens.states)
 
     @property
@@ -137,17 +146,20 @@ class Packed(struct.PyTreeNode):
     @property
     def blocks(self) -> list[Padded]:
         """A slot without a sequence has one token, which attention needs."""
-        return [jax.tree.map(_rows, x) for x in self._cut(self.slots)]
+        return [
+            Padded(_rows(x), _rows(y))
+            for x, y in zip(*map(self._cut, (self.slots.mask, self.slots.places)), strict=True)
+        ]
 
     def split(self, x: States) -> list[Float[Array, "rows length D"]]:
-        ends = itertools.accumulate(rows * length for rows, length in self.pack.blocks[:-1])
-        parts = jnp.split(_move(x, *self._to_blocks), list(ends), axis=1)
-        lengths = (length for _, length in self.pack.blocks)
+        ends = itertools.accumulate(rows * length for rows, length in self._sizes[:-1])
+        parts = jnp.split(x if self.is_full else _move(x, *self._to_blocks), list(ends), axis=1)
+        lengths = (length for _, length in self._sizes)
         return [y.reshape(-1, n, y.shape[-1]) for y, n in zip(parts, lengths, strict=True)]
 
     def join(self, blocks: Sequence[Float[Array, "rows length D"]]) -> States:
-        parts = [x.reshape(len(self.order), -1, x.shape[-1]) for x in blocks]
-        return _move(jnp.concatenate(parts, axis=1), *self._to_blocks[::-1])
+        x = jnp.concatenate([y.reshape(len(self.order), -1, y.shape[-1]) for y in blocks], axis=1)
+        return x if self.is_full else _move(x, *self._to_blocks[::-1])
 
     def by_block(self, tree: Tree) -> list[Tree]:
         tree, ends = jax.tree.map(self._in_slots, tree), self._ends
@@ -159,9 +171,13 @@ class Packed(struct.PyTreeNode):
         return mode.replace(dropout_keys=pick(self._in_slots(mode.dropout_keys), self.slot))
 
     def unpacked(self, x: Array) -> Array:
+        if self.is_full:
+            return _rows(_move(x.reshape(*self.index.shape, *x.shape[2:]), self.rank, self.order))
         return _move(x, *self._to_rows).reshape(-1, self.length, *x.shape[2:])
 
     def packed(self, x: Array) -> Array:
+        if self.is_full:
+            return _flat(self._in_slots(x))
         return _move(x.reshape(len(self.order), -1, *x.shape[2:]), *self._to_rows[::-1])
 
     def select(self, wanted: Int[Array, "B Q"] | None) -> tuple[Self, Callable[[States], States]]:
@@ -174,10 +190,12 @@ class Packed(struct.PyTreeNode):
         blocks = tuple(Block(rows, wanted.shape[-1]) for rows, _ in self.pack.blocks)
         own, slot, column = _in_order(wanted.shape)
         pack = Pack(self.pack.encoder, slot.shape[1], blocks)
-        chosen = self.replace(pack=pack, slots=slots, index=own, slot=slot, column=column)
+        chosen = self.replace(
+            pack=pack, slots=slots, index=own, slot=slot, column=column, spare=0, is_full=True
+        )
         return chosen, lambda x: pick(x, _flat(index))
 
-    def prepend(self, prompt: Float[Array, "B L D"], x: States) -> tuple[Self, States]:
+    def prepend(self, prompt: Float[Array, "B L D"], x: States, later: int) -> tuple[Self, States]:
         """The new tokens go behind all others, and only the tables say that they are in front."""
         rows, added = _flat(self._in_slots(prompt.astype(x.dtype))), prompt.shape[1]
         index, slot, column = _in_order((*self.order.shape, added))
@@ -187,6 +205,8 @@ class Packed(struct.PyTreeNode):
         slots, index = jax.tree.map(lambda *y: jnp.concatenate(y, -1), new, old)
         return self.replace(
             pack=self.pack.longer(added),
+            spare=later % BLOCK_GROWTH,
+            is_full=False,
             slots=slots,
             index=index,
             slot=jnp.concatenate([self.slot, slot], -1),
@@ -194,7 +214,7 @@ class Packed(struct.PyTreeNode):
         ), jnp.concatenate([x, rows], axis=1)
 
     def through(self, hook: Callable[[Tokens], Tokens], x: States) -> tuple[Self, States]:
-        mask = pick(self.slots.mask & (self.index < NOWHERE), self.rank)
+        mask = pick(self.slots.mask, self.rank)
         tokens = hook(Tokens(self.unpacked(x), _rows(mask)))
         pack = self.pack.longer(tokens.mask.shape[1] - self.length)
         return self._filled(tokens, pack, self.order, self.rank, self.fits)
@@ -209,10 +229,15 @@ class Packed(struct.PyTreeNode):
         ends = itertools.accumulate((rows for rows, _ in self.pack.blocks), initial=0)
         return list(itertools.pairwise(ends))
 
-    def _cut(self, tables: Tree) -> list[Tree]:
+    @property
+    def _sizes(self) -> tuple[Block, ...]:
+        return self.pack.longer(self.spare).blocks
+
+    def _cut(self, table: Array, fill: int = 0) -> list[Array]:
+        """Returns each block's part of a table [G, n, S]."""
+        table = jnp.pad(table, [(0, 0), (0, 0), (0, self.spare)], constant_values=fill)
         return [
-            jax.tree.map(lambda x: x[:, a:b, : block.length], tables)  # noqa: B023
-            for (a, b), block in zip(self._ends, self.pack.blocks, strict=True)
+            table[:, a:b, : x.length] for (a, b), x in zip(self._ends, self._sizes, strict=True)
         ]
 
     def _in_slots(self, x: Array) -> Array:
@@ -228,11 +253,10 @@ class Packed(struct.PyTreeNode):
 
     @property
     def _to_blocks(self) -> tuple[Array, Array]:
-        lengths = np.repeat(
-            [x.length for x in self.pack.blocks], [x.rows for x in self.pack.blocks]
-        )
+        lengths = _each_slot(self._sizes)
         starts = jnp.take(np.int32(lengths.cumsum() - lengths), self.slot, fill_value=NOWHERE)
-        return jnp.concatenate(list(map(_flat, self._cut(self.index))), 1), starts + self.column
+        sources = jnp.concatenate(list(map(_flat, self._cut(self.index, NOWHERE))), axis=1)
+        return sources, starts + self.column
 
 
 Arrangement = Padded | Packed
@@ -244,9 +268,11 @@ def arrange(tokens: Tokens, mode: Mode) -> tuple[Arrangement, States]:
     return Packed.of(tokens, mode.live, mode.pack)
 
 
-def enter(tuning: Tuning, rows: Arrangement, x: States) -> tuple[Arrangement, States]:
+def enter(tunings: Sequence[Tuning], rows: Arrangement, x: States) -> tuple[Arrangement, States]:
+    """Takes the tunings of a layer and of those after it."""
+    tuning, later = tunings[0], sum(x.tokens.shape[1] for x in tunings[1:] if x.tokens is not None)
     rows, x = rows.through(tuning.before, x) if tuning.before else (rows, x)
-    return (rows, x) if tuning.tokens is None else rows.prepend(tuning.tokens, x)
+    return (rows, x) if tuning.tokens is None else rows.prepend(tuning.tokens, x, later)
 
 
 def leave(tuning: Tuning, rows: Arrangement, x: States) -> tuple[Arrangement, States]:
@@ -298,9 +324,13 @@ def _lengths(mask: Bool[Array, "... S"]) -> Int[Array, "..."]:
     return jnp.where(mask, jnp.arange(1, mask.shape[-1] + 1), 0).max(-1)
 
 
-def _in_order(shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
+def _each_slot(blocks: Sequence[Block]) -> Int[np.ndarray, "n"]:
+    return np.repeat([x.length for x in blocks], [x.rows for x in blocks])
+
+
+def _in_order(shape: tuple[int, ...]) -> tuple[Any, Any, Any]:
     """Returns `index`, `slot` and `column` for tokens that fill a table [G, n, S]."""
-    each = jnp.broadcast_to(jnp.arange(shape[1] * shape[2]), (shape[0], shape[1] * shape[2]))
+    each = np.tile(np.arange(shape[1] * shape[2], dtype=np.int32), (shape[0], 1))
     return each.reshape(shape), each // shape[2], each % shape[2]
 
 

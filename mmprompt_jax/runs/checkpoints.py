@@ -15,6 +15,7 @@ import orbax.checkpoint as ocp
 from jaxtyping import Array, PyTree, UInt32
 
 from data_pipelines.errors import UserError
+from mmprompt_jax.assembly import compiling
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runs.folder import CHECKPOINTS, RECORD, RESULTS, RunFolder, root_cause
 from mmprompt_jax.runtime import processes
@@ -274,7 +275,7 @@ def _checksums(trees: dict[str, PyTree]) -> dict[str, int]:
     return {name: int(_sum_of_words(tree)) for name, tree in trees.items()}
 
 
-@jax.jit
+@compiling.jit_briefly()
 def _sum_of_words(tree: PyTree) -> UInt32[Array, ""]:
     """Integers add up alike in any order, and so on any number of devices."""
     words = (jax.lax.bitcast_convert_type(leaf, jnp.uint32) for leaf in jax.tree.leaves(tree))

@@ -17,6 +17,7 @@ MOST_KEPT_BYTES = 2 * 2**30
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # From <malloc.h>.
 _KEEP = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
 _USUAL = {_TRIM_THRESHOLD: 64 * 2**20, _MMAP_MAX: 2**16}
+_keepers: list[Callable[[], None]] = []
 
 
 @contextlib.contextmanager
@@ -38,12 +39,15 @@ def keeping_freed_memory(device_platform: str) -> Iterator[Callable[[], None]]:
 
     for option, value in _KEEP.items():
         libc.mallopt(option, value)
+    _keepers.append(limit)
     try:
         yield limit
     finally:
-        for option, value in _USUAL.items():
-            libc.mallopt(option, value)
-        libc.malloc_trim(0)
+        _keepers.remove(limit)
+        if not _keepers:  # A validation ends within training.
+            for option, value in _USUAL.items():
+                libc.mallopt(option, value)
+            libc.malloc_trim(0)
 
 
 def resident_bytes() -> int:

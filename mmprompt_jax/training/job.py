@@ -219,9 +219,6 @@ class _Job(Setup):
         shapes = shapes_for_splits(scoring, [self.dataset.splits["test"], val])
         validation = Pass(scoring, shapes, val, *wanted)
 
-        # Now, since the first validation comes while the training loader's threads run.
-        validation.warm_up(merged)
-
         def validate(params: Params, between: Callable[[], None]) -> dict[str, Any]:
             return self.summarize("val", validation.run(assemble.merge(frozen, params), between))
 
@@ -234,6 +231,7 @@ class _Job(Setup):
                 sampler=self.sampler,
                 split=train,
                 validate=validate,
+                cold_calls=functools.partial(validation.cold_calls, merged),
                 checkpoints=checkpoints,
                 progress=progress,
                 monitor=monitor,

@@ -12,6 +12,7 @@ from typing import Any
 from data_pipelines.batching.sampler import Sampler
 from data_pipelines.dataset import Split
 from data_pipelines.errors import UserError
+from mmprompt_jax.assembly.compiling import Call
 from mmprompt_jax.config import Settings
 from mmprompt_jax.errors import Stopped
 from mmprompt_jax.pretrained.parts import Params
@@ -31,6 +32,8 @@ class Loop:
     split: Split
     # Returns a `summary.summarize`, and calls its second argument between micro-batches.
     validate: Callable[[Params, Callable[[], None]], dict[str, Any]]
+    # Of validation, which first runs while the training loader's threads do.
+    cold_calls: Callable[[], list[Call]]
     checkpoints: Checkpoints
     progress: Progress
     monitor: Monitor
@@ -62,7 +65,7 @@ class Loop:
         runtime, engine = self.settings.runtime, self.stepper.engine
         layout, steps = engine.model.layout, range(self.progress.step, self.stepper.steps)
         dealer = self.sampler.dealer(layout, engine.budget, steps.stop, runtime.max_shapes)
-        self.stepper.warm_up(dealer.shapes, self.split)
+        self.stepper.warm_up(dealer.shapes, self.split, self.cold_calls())
         self.monitor.start_clock()
         loaded = engine.load(self.split, self.sampler.micro_batches(steps, layout, dealer))
         poll, timer = processes.Poll(engine.mesh), _Timer(runtime.checkpoint_seconds)

@@ -134,8 +134,10 @@ class Stepper:
         state, total = begin(mesh.place_state(params, engine.mesh), engine, numbers)
         return cls(engine, numbers, weights, steps, frozen, state, total, batch_size)
 
-    def warm_up(self, shapes: Iterable[Shape], split: Split) -> None:
-        """Readies all that a step runs, and leaves the state as it is."""
+    def warm_up(
+        self, shapes: Iterable[Shape], split: Split, others: Sequence[compiling.Call] = ()
+    ) -> None:
+        """Readies all that a step runs, beside `others`, and leaves the state as it is."""
         blanks = {shape: self.engine.blank(shape, split, training=True) for shape in shapes}
         batches = list(blanks.values())
         if whole_batch.is_needed(self.engine):
@@ -143,7 +145,7 @@ class Stepper:
             compiling.warm_up(self.engine, calls)
             batches = self._with_whole(batches, [0] * len(batches))
         calls = [(accumulate, self._accumulating(*x)) for x in zip(blanks, batches, strict=True)]
-        compiling.warm_up(self.engine, [*calls, (update, self._updating())])
+        compiling.warm_up(self.engine, [*calls, *others, (update, self._updating())])
 
     @contextlib.contextmanager
     def reusing_memory(self) -> Iterator[None]:

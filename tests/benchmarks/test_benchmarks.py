@@ -52,18 +52,20 @@ def test_the_sorted_baseline_sorts_within_batches_and_its_sample_pads_as_much(ro
     assert np.mean([length for _, length in sample]) == pytest.approx(expected.mean(), abs=0.5)
 
 
-def test_an_accelerator_gets_multiples_of_8_and_at_most_7_launches(tmp_path, monkeypatch):
-    monkeypatch.setattr(padding, "DEVICES", (1, 32))
+@pytest.mark.parametrize(("name", "devices"), [("mmimdb", (1, 8, 32)), ("hateful_memes", (32,))])
+def test_accelerators_get_two_shapes_with_little_padding(name, devices, tmp_path, monkeypatch):
+    monkeypatch.setattr(padding, "DEVICES", devices)
+    monkeypatch.setattr(padding, "WORKLOADS", {name: WORKLOADS[name]})
     monkeypatch.setattr(sys, "argv", ["padding", f"--out={tmp_path}/new/padding.json"])
     padding.main()
-    results = json.loads((tmp_path / "new/padding.json").read_text())
-    assert results.keys() == WORKLOADS.keys()
-    for found in results.values():
+    found = json.loads((tmp_path / "new/padding.json").read_text())[name]
+    assert list(found) == list(map(str, devices))
+    for count, plan in zip(devices, found.values(), strict=True):
         # 256 examples with their prompts are over twice what one micro-batch may hold.
-        assert 3 <= found["1"]["launches"] <= 7
-        assert 0 < found["1"]["padding"] < found["32"]["padding"]
-        for devices, plan in found.items():
-            assert all(rows % int(devices) == 0 == length % 8 for rows, length in plan["shapes"])
+        assert (3 if count == 1 else 1) <= plan["launches"] <= 4 and len(plan["shapes"]) <= 2
+        assert 0 < plan["padding"] <= (0.15 if count == 32 else 0.1)
+        assert all(rows % count == 0 == length % 8 for rows, length in plan["shapes"])
+        assert all(tokens % 8 == 0 for tokens in plan["tokens"])
 
 
 def write_letters(path, letter, count):

@@ -12,7 +12,6 @@ from mmprompt_jax.assembly import assemble
 from mmprompt_jax.caching import cuts, outputs
 from mmprompt_jax.config import to_settings
 from mmprompt_jax.config.settings import RuntimeSettings
-from mmprompt_jax.evaluation.forward import Scorer
 from mmprompt_jax.models.method import Method
 from mmprompt_jax.models.network import Child
 from mmprompt_jax.models.tokens import Tuning
@@ -206,7 +205,7 @@ def test_two_hosts_need_not_share_a_cache(towers, tmp_path):
 
 
 def logits(cache, engine, split):
-    return Scorer.for_splits(engine, [split]).run(cache.params, split, split.index.cases)
+    return harness.logits_of(engine, cache.params, split, split.index.cases)
 
 
 def score_on_host(folder):

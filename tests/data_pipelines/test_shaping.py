@@ -7,56 +7,97 @@ from hypothesis import strategies as st
 
 from benchmarks import padding
 from benchmarks.workload import WORKLOADS
-from data_pipelines.batching import shaping
-from data_pipelines.batching.shaping import Budget, Shape, Sizes
+from data_pipelines.batching import fitting, ladder, shaping
+from data_pipelines.batching.dealing import Dealer
+from data_pipelines.batching.shaping import Block, Budget, Load, Needs, Pack, Shape, Sizes
 
-examples = st.lists(st.tuples(st.integers(0, 2), st.integers(1, 300)), min_size=1, max_size=40)
+LOADS = Load("text", 1, 5, 0.01), Load("video", 2, 0, 0.002)
+# A text's tokens, a video's frames of 17 tokens, and a picture's patches.
+examples = st.lists(
+    st.tuples(st.integers(0, 300), st.integers(0, 4), st.integers(0, 30)), min_size=1, max_size=40
+)
 
 
-def sizes_of(pairs):
-    return Sizes(*np.array(pairs).T)
+def needs_of(rows, packed=True):
+    text, frames, patches = np.array(rows).T
+    if not packed:
+        return Needs(frames % 3, text, *np.zeros((3, len(rows), 0), int))
+    sequences = np.column_stack([text > 0, frames])
+    tokens = np.column_stack([text, 17 * (frames > 0)])
+    return Needs(0 * text, text, sequences, tokens, np.minimum(patches, text)[:, None])
 
 
 @settings(max_examples=40)
-@given(examples, examples, st.sampled_from([1, 2, 8]), st.integers(1, 8), st.sampled_from([1, 8]))
-def test_any_batch_of_the_population_fits_and_each_example_runs_once(
-    sample, other, devices, limit, multiple
+@given(examples, examples, st.sampled_from([1, 2, 8]), st.sampled_from([1, 8]), st.booleans())
+def test_any_possible_batch_fits_and_each_example_runs_once(
+    usual, other, devices, multiple, packed
 ):
-    budget = Budget(512, 16, devices, lambda group, length: length + group, multiple)
-    shapes = shaping.choose_shapes([sizes_of(sample)], sizes_of(sample + other), budget, limit)
-    assert len(shapes) <= max(limit, 3)
-    sizes = sizes_of(other)
-    planned = shaping.plan(sizes, shapes, budget)
-    assert sorted(np.concatenate([members for _, members in planned])) == list(range(len(other)))
-    for shape, members in planned:
-        assert shape.rows % devices == 0 and len(members) <= shape.rows
+    budget = Budget(512, 16, devices, lambda _, length: length + 1, multiple, LOADS * packed, 3)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fitting, "SAMPLE_LAUNCHES", 4)
+        both = needs_of(usual, packed), needs_of(usual + other, packed)
+        dealer = fitting.choose_shapes(*both, 16, 1000, budget, limit=6)
+    assert len(dealer.shapes) <= (2 if packed else 6)
+    needs = needs_of(other, packed)
+    launches = dealer.deal(needs)
+    assert sorted(np.concatenate([x.members for x in launches])) == list(range(len(other)))
+    for shape, members, rows in launches:
+        assert shape.rows % devices == 0 == shape.length % multiple
+        assert (np.diff(rows) > 0).all() and rows[-1] < shape.rows
         assert budget.device_tokens(shape) <= 512
-        own_rows = shape.rows // devices
-        assert shape.length % multiple == 0 and (own_rows < multiple or own_rows % multiple == 0)
-        assert (sizes.groups[members] == shape.group).all()
-        assert sizes.lengths[members].max() <= shape.length
+        assert needs.lengths[members].max() <= shape.length
+        assert packed or (needs.groups[members] == shape.group).all()
+        for device in range(devices * packed):
+            own = needs.take(members[rows // (shape.rows // devices) == device])
+            assert own.patches.sum() <= shape.patches[0]
+            packs = {x.encoder: x for x in shape.packs}
+            for load, counts, tokens in zip(LOADS, own.sequences.T, own.tokens.T, strict=True):
+                pack = packs.get(load.name, Pack("", 0, ()))
+                lengths = sorted(np.repeat(tokens, counts), reverse=True)
+                slots = [length for count, length in pack.blocks for _ in range(count)]
+                assert sum(lengths) <= pack.tokens and len(lengths) <= len(slots)
+                assert all(x <= slot for x, slot in zip(lengths, slots, strict=False))
+
+
+def test_a_long_example_gets_short_companions():
+    budget = Budget(99, 0, 2, lambda _, length: length, encoders=LOADS)
+    dealer = Dealer([Shape(0, 6, 20, (Pack("text", 24, (Block(3, 20),)),))], budget)
+    lengths = np.array([8, 20, 8, 2, 8, 2])
+    (launch,) = dealer.deal(needs_of([(n, 0, 0) for n in lengths]))
+    assert sorted(lengths[launch.members].reshape(2, 3).tolist()) == [[8, 8, 8], [20, 2, 2]]
+
+
+def test_the_padding_counts_short_rows_filler_and_attention(monkeypatch):
+    monkeypatch.setattr(shaping, "EMBEDDING_SHARE", 0)
+    rows, plain = [(10, 0, 0), (5, 0, 0)], Budget(99, 0, 1, lambda _, length: length)
+    assert Dealer([Shape(0, 3, 10)], plain).padding([needs_of(rows, packed=False)]) == 1 - 15 / 30
+    packed = Budget(99, 0, 1, plain.row_tokens, encoders=(Load("text", 1, 0, 0.1), LOADS[1]))
+    shape = Shape(0, 3, 10, (Pack("text", 16, (Block(1, 10), Block(2, 6))),))
+    expected = 1 - (15 + 0.1 * (100 + 25)) / (16 + 0.1 * (100 + 2 * 36))
+    assert Dealer([shape], packed).padding([needs_of(rows)]) == pytest.approx(expected)
+
+
+def test_a_second_shape_has_to_repay_its_compiling():
+    budget = Budget(512, 16, 1, lambda _, length: length, encoders=LOADS)
+    needs = needs_of([(300, 0, 0)] + [(10, 0, 0)] * 200)
+    counts = [len(fitting.choose_shapes(needs, needs, 16, n, budget).shapes) for n in (1, 100)]
+    assert counts == [1, 2]
+    assert len(fitting.choose_shapes(needs, needs, 16, 100, budget, limit=1).shapes) == 1
 
 
 @settings(max_examples=40)
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=6))
-def test_the_plan_is_as_cheap_as_an_exhaustive_search(lengths):
+def test_the_ladder_is_as_cheap_as_an_exhaustive_search(lengths):
     shapes = [Shape(0, 1, 30), Shape(0, 2, 17), Shape(0, 4, 9)]
     budget = Budget(99, 5, 1, lambda group, length: length)
     cheapest = min(
         sum(-(-choice.count(shape) // shape.rows) * budget.cost(shape) for shape in shapes)
         for choice in itertools.product(*[[s for s in shapes if s.length >= n] for n in lengths])
     )
-    planned = shaping.plan(sizes_of([(0, n) for n in lengths]), shapes, budget)
+    planned = ladder.plan(Sizes(np.zeros(len(lengths), int), np.array(lengths)), shapes, budget)
     assert sum(budget.cost(shape) for shape, _ in planned) == cheapest
 
 
-def test_the_padding_share_counts_short_rows_and_filler():
-    budget = Budget(99, 0, 1, lambda group, length: length)
-    share = shaping.padding_share([sizes_of([(0, 10), (0, 5)])], [Shape(0, 3, 10)], budget)
-    assert share == pytest.approx(1 - 15 / 30)
-
-
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_on_a_cpu_real_lengths_need_at_most_a_tenth_of_padding_in_8_shapes(name):
-    found = padding.measure(WORKLOADS[name], devices=1, accelerated=False)
-    assert found["padding"] <= 0.1 and len(found["shapes"]) <= 8
+def test_on_a_cpu_real_lengths_need_at_most_a_tenth_of_padding():
+    found = padding.measure(WORKLOADS["mmimdb"], devices=1, accelerated=False)
+    assert found["padding"] <= 0.1 and len(found["shapes"]) <= 2

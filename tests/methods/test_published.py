@@ -16,13 +16,13 @@ from data_pipelines.dataset import IMAGE_TEXT, Row, Task
 from mmprompt_jax import UserError
 from mmprompt_jax.assembly import assemble, consulting
 from mmprompt_jax.config import sections
-from mmprompt_jax.evaluation.forward import Scorer
+from mmprompt_jax.config.settings import OptimizerSettings
 from mmprompt_jax.experiments import grid
 from mmprompt_jax.methods.aoept import Aoept, k_means
 from mmprompt_jax.methods.ragpt import Ragpt
 from mmprompt_jax.models.context import Context, Problem
 from mmprompt_jax.models.encoder import EncoderSpec
-from mmprompt_jax.training.optimizer import schedule
+from mmprompt_jax.training.optimizer import Numbers
 from mmprompt_jax.training.step import Stepper
 from tests import harness, tiny
 from tests.runs.test_resuming import stop_after_call
@@ -116,7 +116,7 @@ def test_the_cache_of_frozen_outputs_leaves_mora_its_stand_ins(table):
     cases, plain = setup.cases("val", 0), (setup.engine, setup.dataset.splits["val"])
     params = setup.engine.place_frozen(params)
     fed = setup.outputs(params).feed("val", (np.arange(len(cases)), cases))
-    logits = [Scorer.for_splits(x, [split]).run(params, split, cases) for x, split in (fed, plain)]
+    logits = [harness.logits_of(x, params, split, cases) for x, split in (fed, plain)]
     harness.assert_close(*logits)
 
 
@@ -283,7 +283,10 @@ def test_on_clips_real_sizes_they_have_the_authors_parameter_counts(name, count,
 
 
 def test_the_cosine_schedule():
-    rates = [float(schedule(1.0, 0.2, 10, "cosine")(n)) for n in (0, 1, 2, 4, 6, 10)]
+    rates = [
+        float(Numbers({}, 2, 8, OptimizerSettings(schedule="cosine")).share(n))
+        for n in (0, 1, 2, 4, 6, 10)
+    ]
     assert rates == pytest.approx([0, 0.5, 1, (1 + 0.5**0.5) / 2, 0.5, 0], abs=1e-6)
 
 

@@ -14,10 +14,10 @@ from sklearn import metrics as reference
 import mmprompt_jax
 from data_pipelines import missing
 from data_pipelines.dataset import IMAGE_TEXT
+from mmprompt_jax.assembly.passes import Pass, shapes_for_splits
 from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.cli import main
 from mmprompt_jax.evaluation import robustness
-from mmprompt_jax.evaluation.forward import Scorer
 from mmprompt_jax.reporting import mistakes, single_run
 from mmprompt_jax.reporting.figures import Figure
 from mmprompt_jax.runs import trained
@@ -41,7 +41,7 @@ def test_a_curve_from_stored_logits_equals_direct_evaluation_at_the_same_masks(r
 
     model = trained.open_run(folder, manifest, resources)
     splits = resources.dataset(manifest.settings.data, model.preprocessor).splits
-    scorer, test = Scorer.for_splits(model.engine, [splits["val"], splits["test"]]), splits["test"]
+    shapes, test = shapes_for_splits(model.engine, [splits["val"], splits["test"]]), splits["test"]
     seen = set()
     for kind in ("text", "image", "both"):
         for point, rate in enumerate(robustness.RATES):
@@ -49,7 +49,9 @@ def test_a_curve_from_stored_logits_equals_direct_evaluation_at_the_same_masks(r
             cases = missing.draw_cases(
                 test.index, IMAGE_TEXT, missing_type=kind, rate=rate, seed=seed, split="test"
             )
-            logits = scorer.run(model.params, test, cases)
+            logits = Pass(model.engine, shapes, test, np.arange(len(cases)), cases).run(
+                model.params
+            )
             np.testing.assert_allclose(stored.select(masks[kind][point, seed]), logits, atol=1e-5)
             direct = reference.accuracy_score(test.index.labels, logits.argmax(1))
             assert curves[kind][point, seed] == pytest.approx(direct)

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 import mmprompt_jax
-from mmprompt_jax.evaluation.forward import Scorer
+from mmprompt_jax.assembly.passes import Pass
 from mmprompt_jax.runs import folder, lock
 from mmprompt_jax.runs.checkpoints import Checkpoints
 from mmprompt_jax.training.step import Stepper
@@ -24,14 +24,14 @@ def terminate(*_):
 
 def stop_in_validation(patch):
     """Returns the list of validations that were carried through all the same."""
-    run, finished = Scorer.run, []
+    run, finished = Pass.run, []
 
     def disturbed(*arguments, **keywords):
         terminate()
         finished.append(run(*arguments, **keywords))
         return finished[-1]
 
-    patch(Scorer, "run", disturbed)
+    patch(Pass, "run", disturbed)
     return finished
 
 

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 
-from data_pipelines.batching import batches
-from data_pipelines.batching.shaping import Shape
+from data_pipelines.batching.pictures import HeldSplit
+from data_pipelines.batching.shaping import Block, Pack, Shape
 from data_pipelines.errors import UserError
 from mmprompt_jax.assembly import assemble
 from mmprompt_jax.config.settings import OptimizerSettings
 from mmprompt_jax.runtime import mesh
 from mmprompt_jax.training import step
+from mmprompt_jax.training.optimizer import Numbers
 from tests import harness, tiny
 
 VILT_B32 = {
@@ -27,36 +28,37 @@ VILT_B32 = {
 
 @pytest.fixture(scope="module")
 def full_size(tmp_path_factory):
-    """ViLT's engine, the shapes of its parameters, and one row of its longest micro-batch."""
+    """ViLT's engine, the shapes of its parameters, and one device's part of a micro-batch."""
     backbone = tiny.write_backbone(tmp_path_factory.mktemp("full") / "backbone", **VILT_B32)
     engine, pretrained = harness.build(
         {"backbone.name": str(backbone), "data.max_text_length": 1024}
     )
-    model, index = engine.model, harness.random_split(pretrained).index
-    shape, nobody = Shape(0, 1, 1024 + 1 + model.layout.image_rule.max_patches), np.zeros(0, int)
-    micro = batches.MicroBatch(shape, nobody, nobody, weight=1.0)
-    row = batches.collate(micro, np.arange(1), [], index, model.layout)
-    return engine, model.split(jax.eval_shape(model.initialise, jax.random.key(0))), row
+    model, split = engine.model, harness.random_split(pretrained)
+    pack = Pack("joint", 1600, (Block(1, 1232), Block(2, 256)))
+    held = HeldSplit.of(split, model.layout, lambda x: x[None])
+    part = engine.blank(Shape(0, 3, 1232, (pack,), (600,)), held, training=True)
+    return engine, model.split(jax.eval_shape(model.initialise, jax.random.key(0))), part
 
 
 @pytest.mark.parametrize(("devices", "fsdp", "attention"), [(32, 1, "plain"), (256, 8, "splash")])
 def test_the_full_size_step_lowers_for_a_tpu_pod(full_size, devices, fsdp, attention):
-    engine, trees, row = full_size
+    engine, trees, part = full_size
     pod = mesh.abstract_mesh(devices, fsdp)
     engine = dataclasses.replace(engine, mesh=pod, dtype=jnp.bfloat16, attention=attention)
     params, frozen = (mesh.placed_shapes(tree, pod) for tree in trees)
     rows = NamedSharding(pod, mesh.ROWS)
     batch = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((devices, *x.shape[1:]), x.dtype, sharding=rows), row
+        lambda x: jax.ShapeDtypeStruct((devices * len(x), *x.shape[1:]), x.dtype, sharding=rows),
+        part,
     )
-    settings = OptimizerSettings()
-    state, total = mesh.placed_shapes(step.begin.eval_shape(params, engine, settings), pod)
+    numbers = Numbers.of(engine.model, OptimizerSettings(), 1000)
+    state, total = mesh.placed_shapes(step.begin.eval_shape(params, engine, numbers), pod)
 
     def export(function, *arguments):
         return jax.export.export(function, platforms=["tpu"])(*arguments)
 
     accumulate = export(step.accumulate, total, params, frozen, batch, engine)
-    update = export(step.update, state, total, engine, settings, 1000)
+    update = export(step.update, state, total, engine, numbers)
 
     assert assemble.count(frozen) > 110e6
     for exported in accumulate, update:

@@ -29,7 +29,7 @@ def events(table, tmp_path_factory):
     found, workdir, engine = [], tmp_path_factory.mktemp("as_nvidia"), engines.Engine
     compile_program, load, try_out = (
         compiler.compile_or_get_cached,
-        batches.load,
+        batches.Loader.each,
         compiling.Jitted.try_out,
     )
 
@@ -53,7 +53,7 @@ def events(table, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiler, "compile_or_get_cached", compiling_)
-        patch.setattr(batches, "load", loading)
+        patch.setattr(batches.Loader, "each", loading)
         patch.setattr(compiling.Jitted, "try_out", trying)
         probes.after(engine, "__init__", lambda x, **_: vars(x).update(AS_NVIDIA), patch.setattr)
         mmprompt_jax.train(tiny.config(table), workdir)
@@ -105,7 +105,7 @@ def test_warming_up_leaves_the_state_bit_for_bit(table):
         return [np.array(x).tobytes() for x in jax.tree.leaves((stepper.state, stepper.total))]
 
     before = snapshot()
-    stepper.warm_up([shape], split.index)
+    stepper.warm_up([shape], split)
     assert snapshot() == before
     stepper.finish()
     assert snapshot() != before
