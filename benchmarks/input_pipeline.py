@@ -1,35 +1,45 @@
-"""Times the input pipeline alone at ViLT's image size, and estimates Food-101's size on disk.
+"""Times the way from prepared files to the device, at ViLT's image size with 70% `both` missing.
 
-    python benchmarks/input_pipeline.py [PHOTOGRAPH ...]
+    python -m benchmarks.input_pipeline [PHOTOGRAPH ...]
 
 By default it uses the three photographs that come with scikit-learn and Matplotlib.
 """
 
 import argparse
 import csv
+import dataclasses
+import functools
 import io
 import json
 import pathlib
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from importlib import resources
 
+import jax
 import numpy as np
 import tensorflow as tf
 import tokenizers
 from PIL import Image, ImageOps
 
-from data_pipelines import missing, parallel
-from data_pipelines.dataset import Split
+from benchmarks.ours import RUN_STEPS
+from benchmarks.random_vilt import RandomVilt
+from benchmarks.workload import BATCH_SIZE, SEED, TINY_VILT, WORKLOADS, draw_cases
+from data_pipelines import parallel
+from data_pipelines.batching.sampler import Sampler
+from data_pipelines.dataset import IMAGE_TEXT, Split
 from data_pipelines.modalities import images
 from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.modalities.text import Text
 from data_pipelines.settings import DataSettings
 from data_pipelines.store import records
 from data_pipelines.store.prepare import prepare
+from mmprompt_jax.assembly.engine import ACCELERATOR
 
 HEIGHT, WIDTH = 384, 512
+STEPS = 12  # In one turn.
 FOOD101_IMAGES = 90_688
 VOCABULARY = pathlib.Path(__file__).parent.parent / "tests/reference/vilt/backbone/tokenizer.json"
 PHOTOGRAPHS = [
@@ -50,18 +60,48 @@ def write_table(folder: pathlib.Path, photographs: list[Image.Image], count: int
                 writer.writerow([f"{row % len(photographs)}.bmp", "a quiet farm " * 5, row % 2])
 
 
-def time_reading(split: Split, cases: np.ndarray, epochs: int) -> dict[str, float]:
-    rng = np.random.default_rng(0)
-    order = np.concatenate([rng.permutation(len(cases)) for _ in range(epochs)])
-    start, start_cpu = time.perf_counter(), time.process_time()
-    reader = split.read(zip(order, cases[order], strict=True))
-    next(reader)
-    first = time.perf_counter() - start
-    count = 1 + sum(1 for _ in reader)
+def loaders(split: Split) -> dict[str, Callable[[range], int]]:
+    """Returns functions that put some steps' batches on the device, and count the examples."""
+    bench = RandomVilt(WORKLOADS["food101"], TINY_VILT, {"runtime.device_data_gb": 100.0})
+    # Batches as for one accelerator, where the loader's speed matters.
+    engine = dataclasses.replace(bench.engine(), tokens=ACCELERATOR.tokens, accelerated=True)
+    masks = functools.partial(draw_cases, split)
+    sampler = Sampler(split.index, IMAGE_TEXT, masks, False, BATCH_SIZE, SEED)
+    layout, held = engine.model.layout, engine.hold(split, reads=sys.maxsize)
+    dealer = sampler.dealer(layout, engine.budget, RUN_STEPS, limit=2)
+
+    def load(source: Split, joined: bool, steps: range) -> int:
+        planned = sampler.micro_batches(steps, layout, dealer)
+        if not joined:
+            planned = (dataclasses.replace(x, shape=x.shape._replace(patches=())) for x in planned)
+        count = 0
+        for micro, batch in engine.load(source, planned):
+            jax.block_until_ready(batch)
+            count += len(micro.positions)
+        return count
+
     return {
-        "examples_per_second_per_core": count / (time.perf_counter() - start) / parallel.cores(),
-        "examples_per_cpu_second": count / (time.process_time() - start_cpu),
-        "seconds_to_first_example": first,
+        "one by one": functools.partial(load, split, False),
+        "joined": functools.partial(load, split, True),
+        "held": functools.partial(load, held, True),
+    }
+
+
+def time_loading(loaders: dict[str, Callable[[range], int]], turns: int) -> dict[str, dict]:
+    totals = {name: np.zeros(3) for name in loaders}
+    for turn in range(turns + 1):
+        for name, load in loaders.items():
+            start, start_cpu = time.perf_counter(), time.process_time()
+            count = load(range(turn * STEPS, (turn + 1) * STEPS))
+            if turn:  # The first traces the pipeline.
+                totals[name] += count, time.perf_counter() - start, time.process_time() - start_cpu
+    return {
+        name: {
+            "examples": int(count),
+            "examples_per_second_per_core": count / seconds / parallel.cores(),
+            "examples_per_cpu_second": count / cpu_seconds,
+        }
+        for name, (count, seconds, cpu_seconds) in totals.items()
     }
 
 
@@ -90,8 +130,9 @@ def to_png(pixels: np.ndarray) -> bytes:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photographs", nargs="*")
-    parser.add_argument("--examples", type=int, default=900)
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--examples", type=int, default=1024)
+    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--only", choices=["one by one", "joined", "held"], help="for a profiler")
     args = parser.parse_args()
     paths = args.photographs or [str(resources.files(package) / x) for package, x in PHOTOGRAPHS]
     photographs = [ImageOps.fit(images.decode(path), (WIDTH, HEIGHT)) for path in paths]
@@ -104,14 +145,10 @@ def main() -> None:
         dataset = prepare(DataSettings(path=folder, cache_dir=f"{folder}/cache"), preprocessor)
         split = dataset.splits["train"]
         size = sum(path.stat().length for path in dataset.folder.glob("*train*")) / args.examples
-        list(split.read([(0, 0)]))  # Traces the pipeline, once in a process.
-        masked = missing.draw_cases(
-            split.index, dataset.modalities, missing_type="both", rate=0.7, seed=0, split="train"
-        )
+        ways = {name: x for name, x in loaders(split).items() if args.only in (None, name)}
         results = {
             "cores": parallel.cores(),
-            "complete": time_reading(split, split.index.cases, args.epochs),
-            "70% both missing": time_reading(split, masked, args.epochs),
+            **time_loading(ways, args.turns),
             "food101_gigabytes": size * FOOD101_IMAGES / 1e9,
         }
     pixels = [np.asarray(photograph) for photograph in photographs]

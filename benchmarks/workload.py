@@ -9,7 +9,7 @@ from jaxtyping import Int
 
 from data_pipelines import missing
 from data_pipelines.batching.memory import MemorySplit
-from data_pipelines.dataset import IMAGE_TEXT, Task
+from data_pipelines.dataset import IMAGE_TEXT, Split, Task
 
 BATCH_SIZE = 256
 EXAMPLES = 32 * BATCH_SIZE
@@ -81,7 +81,7 @@ WORKLOADS = {
 }
 
 
-def draw_cases(split: MemorySplit, seed: int = SEED) -> Int[np.ndarray, "N"]:
+def draw_cases(split: Split, seed: int = SEED) -> Int[np.ndarray, "N"]:
     return missing.draw_cases(
         split.index, IMAGE_TEXT, missing_type="both", rate=0.7, seed=seed, split="train"
     )

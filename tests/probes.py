@@ -58,6 +58,11 @@ def hurry_lease():
 
 def watch_files():
     after(StoredSplit, "record", lambda split, position: note("read", [len(split.index), position]))
+    after(
+        StoredSplit,
+        "read_joined",
+        lambda split, positions, *_: [note("read", [len(split.index), int(x)]) for x in positions],
+    )
     after(RunFolder, "write_bytes", lambda _, name, data: note("wrote", name))
     after(builder, "write", lambda *_: note("prepared"))
 

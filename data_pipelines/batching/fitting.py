@@ -15,6 +15,8 @@ from data_pipelines.batching.dealing import Dealer
 from data_pipelines.batching.shaping import Block, Budget, Load, Needs, Pack, Shape
 
 MARGINS = (0, 1, 2, 3, 4.5)  # In standard deviations.
+# How many examples the cheaper shape may be too short for.
+LONGER_IN_A_BATCH, LONGER_SHARES = (0, 0.05, 0.1, 0.2, 0.5, 1, 3), (0.05, 0.2, 0.5)
 SAMPLE_LAUNCHES = 96  # For trying shapes out.
 COMPILING = 4  # A further shape takes as long as so many full micro-batches.
 # A further block is more to compile and launch, so it must save this share, and so many tokens.
@@ -72,9 +74,7 @@ class _Fitter:
         spent = cost(wide) * worth
         if not may_add or not len(lengths) or spent <= COMPILING * self.budget.tokens:
             return [wide]
-        longer = np.array(
-            [*np.array([0, 0.05, 0.1, 0.2, 0.5, 1, 3]) / self.batch, 0.05, 0.2, 0.5]
-        ).clip(0, 1)
+        longer = np.append(np.divide(LONGER_IN_A_BATCH, self.batch), LONGER_SHARES).clip(0, 1)
         cuts = np.unique(np.quantile(lengths, 1 - longer, method="higher")).tolist()
         cut = min(cuts, key=lambda x: cost(wide, self._fit(x, 2)))
         narrow = min((self._fit(cut, x) for x in MARGINS), key=lambda x: cost(wide, x))
@@ -164,11 +164,10 @@ class _Room:
 
         total = self._enough(sequences * tokens, all_sequences * all_tokens, self.margin)
         total, limits = round_up(max(total, filled * int(real.min()))), {0}
+        least_gain = max(BLOCK_GAIN * (total + count * load.added), BLOCK_TOKENS)
         while len(limits) < self.budget.blocks:
             better = min((limits | {x} for x in sorted(over)), key=work)
-            if work(limits) - work(better) < max(
-                BLOCK_GAIN * (total + count * load.added), BLOCK_TOKENS
-            ):
+            if work(limits) - work(better) < least_gain:
                 break
             limits = better
         chosen = blocks(limits)

@@ -9,8 +9,6 @@ from jaxtyping import Int
 
 # Embeddings are made in padded rows before they are packed, for about this share of a token's work.
 EMBEDDING_SHARE = 0.005
-# Where prompts join in layer after layer, blocks grow by so many tokens at once, to compile less.
-BLOCK_GROWTH = 48
 
 
 class Block(NamedTuple):
@@ -103,12 +101,9 @@ class Budget:
         return sum(pack.tokens for _, pack in self._with_added(shape)) or self.padded_tokens(shape)
 
     def attention(self, shape: Shape) -> float:
-        """Returns its work in packed encoders, with about the room that waits for prompts."""
-        return sum(
-            x.pair * rows * (length + min(x.added, BLOCK_GROWTH / 4)) ** 2
-            for x, pack in self._with_added(shape)
-            for rows, length in pack.blocks
-        )
+        """Returns its work in packed encoders."""
+        packs = self._with_added(shape)
+        return sum(x.pair * rows * length**2 for x, pack in packs for rows, length in pack.blocks)
 
     def work(self, shape: Shape) -> float:
         embeddings = EMBEDDING_SHARE * self.padded_tokens(shape) * bool(shape.packs)

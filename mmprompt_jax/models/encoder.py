@@ -206,7 +206,7 @@ class Encoder(nn.Module):
         skips = wanted is not None and not (mode.padded or tunings[-1].after)
         inner = [x.replace(before=None, tokens=None, after=None) for x in tunings]
         for run in self._runs(tunings, inner, skips):
-            rows, x = packing.enter(tunings[run[0] :], rows, x)
+            rows, x = packing.enter(tunings[run[0]], rows, x)
             prompts = rows.length - length
             settings = spec, *self._kind(run[0]), prompts
             names = [f"layer_{number}" for number in run]

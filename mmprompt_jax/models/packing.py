@@ -15,7 +15,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from data_pipelines.batching.pictures import NOWHERE
-from data_pipelines.batching.shaping import BLOCK_GROWTH, Block, Pack
+from data_pipelines.batching.shaping import Block, Pack
 from mmprompt_jax.models.mode import Mode
 from mmprompt_jax.models.tokens import Tokens, Tuning, prepend, take
 
@@ -69,8 +69,7 @@ class Padded(struct.PyTreeNode):
         """Returns the arrangement of some positions alone, and what takes them from `States`."""
         return jax.tree.map(lambda x: take(x, wanted), self), lambda x: take(x, wanted)
 
-    def prepend(self, prompt: Float[Array, "B L D"], x: States, later: int) -> tuple[Self, States]:
-        """Prompts of `later` more tokens are still to come."""
+    def prepend(self, prompt: Float[Array, "B L D"], x: States) -> tuple[Self, States]:
         return self.of(prepend(prompt, Tokens(x, self.mask)))
 
     def through(self, hook: Callable[[Tokens], Tokens], x: States) -> tuple[Self, States]:
@@ -91,7 +90,6 @@ class Packed(struct.PyTreeNode):
     slot: Int[Array, "G T"]  # And where each token is in that table.
     column: Int[Array, "G T"]
     fits: Bool[Array, "G"]
-    spare: int = struct.field(pytree_node=False, default=0)  # In each block, for later prompts.
     # The tokens are the table row by row, so that nothing but whole rows has to be gathered.
     is_full: bool = struct.field(pytree_node=False, default=False)
 
@@ -123,10 +121,8 @@ class Packed(struct.PyTreeNode):
         if is_full := pack.tokens == pack.sequences * width:
             index, slot, column = _in_order(mask.shape)
         else:
-            ends, each = (
-                (lengths[:, None] * np.tri(pack.sequences, dtype=int)).sum(-1),
-                jnp.arange(pack.tokens),
-            )
+            ends = (lengths[:, None] * np.tri(pack.sequences, dtype=int)).sum(-1)
+            each = jnp.arange(pack.tokens)
             index = (ends - lengths)[..., None] + columns
             index = jnp.where(columns < lengths[..., None], index, NOWHERE)
             passed = each[:, None] >= ends[:, None]
@@ -146,15 +142,13 @@ class Packed(struct.PyTreeNode):
     @property
     def blocks(self) -> list[Padded]:
         """A slot without a sequence has one token, which attention needs."""
-        return [
-            Padded(_rows(x), _rows(y))
-            for x, y in zip(*map(self._cut, (self.slots.mask, self.slots.places)), strict=True)
-        ]
+        masks, places = (map(_rows, self._cut(x)) for x in (self.slots.mask, self.slots.places))
+        return list(map(Padded, masks, places))
 
     def split(self, x: States) -> list[Float[Array, "rows length D"]]:
-        ends = itertools.accumulate(rows * length for rows, length in self._sizes[:-1])
+        ends = itertools.accumulate(rows * length for rows, length in self.pack.blocks[:-1])
         parts = jnp.split(x if self.is_full else _move(x, *self._to_blocks), list(ends), axis=1)
-        lengths = (length for _, length in self._sizes)
+        lengths = (length for _, length in self.pack.blocks)
         return [y.reshape(-1, n, y.shape[-1]) for y, n in zip(parts, lengths, strict=True)]
 
     def join(self, blocks: Sequence[Float[Array, "rows length D"]]) -> States:
@@ -191,11 +185,11 @@ class Packed(struct.PyTreeNode):
         own, slot, column = _in_order(wanted.shape)
         pack = Pack(self.pack.encoder, slot.shape[1], blocks)
         chosen = self.replace(
-            pack=pack, slots=slots, index=own, slot=slot, column=column, spare=0, is_full=True
+            pack=pack, slots=slots, index=own, slot=slot, column=column, is_full=True
         )
         return chosen, lambda x: pick(x, _flat(index))
 
-    def prepend(self, prompt: Float[Array, "B L D"], x: States, later: int) -> tuple[Self, States]:
+    def prepend(self, prompt: Float[Array, "B L D"], x: States) -> tuple[Self, States]:
         """The new tokens go behind all others, and only the tables say that they are in front."""
         rows, added = _flat(self._in_slots(prompt.astype(x.dtype))), prompt.shape[1]
         index, slot, column = _in_order((*self.order.shape, added))
@@ -205,7 +199,6 @@ class Packed(struct.PyTreeNode):
         slots, index = jax.tree.map(lambda *y: jnp.concatenate(y, -1), new, old)
         return self.replace(
             pack=self.pack.longer(added),
-            spare=later % BLOCK_GROWTH,
             is_full=False,
             slots=slots,
             index=index,
@@ -229,16 +222,10 @@ class Packed(struct.PyTreeNode):
         ends = itertools.accumulate((rows for rows, _ in self.pack.blocks), initial=0)
         return list(itertools.pairwise(ends))
 
-    @property
-    def _sizes(self) -> tuple[Block, ...]:
-        return self.pack.longer(self.spare).blocks
-
-    def _cut(self, table: Array, fill: int = 0) -> list[Array]:
+    def _cut(self, table: Array) -> list[Array]:
         """Returns each block's part of a table [G, n, S]."""
-        table = jnp.pad(table, [(0, 0), (0, 0), (0, self.spare)], constant_values=fill)
-        return [
-            table[:, a:b, : x.length] for (a, b), x in zip(self._ends, self._sizes, strict=True)
-        ]
+        blocks = zip(self._ends, self.pack.blocks, strict=True)
+        return [table[:, start:end, :length] for (start, end), (_, length) in blocks]
 
     def _in_slots(self, x: Array) -> Array:
         return _move(x.reshape(*self.rank.shape, *x.shape[1:]), self.order, self.rank)
@@ -253,9 +240,9 @@ class Packed(struct.PyTreeNode):
 
     @property
     def _to_blocks(self) -> tuple[Array, Array]:
-        lengths = _each_slot(self._sizes)
+        lengths = _each_slot(self.pack.blocks)
         starts = jnp.take(np.int32(lengths.cumsum() - lengths), self.slot, fill_value=NOWHERE)
-        sources = jnp.concatenate(list(map(_flat, self._cut(self.index, NOWHERE))), axis=1)
+        sources = jnp.concatenate(list(map(_flat, self._cut(self.index))), axis=1)
         return sources, starts + self.column
 
 
@@ -268,11 +255,9 @@ def arrange(tokens: Tokens, mode: Mode) -> tuple[Arrangement, States]:
     return Packed.of(tokens, mode.live, mode.pack)
 
 
-def enter(tunings: Sequence[Tuning], rows: Arrangement, x: States) -> tuple[Arrangement, States]:
-    """Takes the tunings of a layer and of those after it."""
-    tuning, later = tunings[0], sum(x.tokens.shape[1] for x in tunings[1:] if x.tokens is not None)
+def enter(tuning: Tuning, rows: Arrangement, x: States) -> tuple[Arrangement, States]:
     rows, x = rows.through(tuning.before, x) if tuning.before else (rows, x)
-    return (rows, x) if tuning.tokens is None else rows.prepend(tuning.tokens, x, later)
+    return (rows, x) if tuning.tokens is None else rows.prepend(tuning.tokens, x)
 
 
 def leave(tuning: Tuning, rows: Arrangement, x: States) -> tuple[Arrangement, States]:

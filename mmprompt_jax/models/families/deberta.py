@@ -140,7 +140,7 @@ class DebertaEncoder(nn.Module):
         states = jnp.where(tokens.mask[..., None], tokens.states, 0).astype(mode.dtype)
         rows, x = packing.arrange(tokens.replace(states=states), mode)
         for number, (ordinary, tuning) in enumerate(zip(layers, tunings[:-1], strict=True)):
-            rows, entered = packing.enter(tunings[number:], rows, x)
+            rows, entered = packing.enter(tuning, rows, x)
             x = ordinary(entered, entered, rows, table, tuning, mode, None)
             if number == 0 and self.deberta.convolution:
                 x += self._convolve(entered, rows, mode)
@@ -148,7 +148,7 @@ class DebertaEncoder(nn.Module):
             rows, x = packing.leave(tuning, rows, x)
 
         # The decoder's keys and values are fixed, so no row of it depends on another.
-        rows, source = packing.enter(tunings[-1:], rows, x)
+        rows, source = packing.enter(tunings[-1], rows, x)
         prompts = rows.length - length
         positions = jnp.pad(absolute[:length], [(prompts, 0), (0, 0)]).astype(mode.dtype)
         only = None if mode.padded or tunings[-1].after else wanted + prompts
