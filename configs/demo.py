@@ -24,5 +24,4 @@ def get_config() -> ConfigDict:
     config.train.epochs = 3
     config.train.batch_size = 32
     config.train.validations_per_epoch = 1
-    config.runtime.max_shapes = 3  # More would cost a short run more time than they save.
     return config

@@ -39,7 +39,7 @@ class Lora(Method):
             pairs = zip(PROJECTIONS, down[layer], up[layer], strict=True)
             return {name: Partial(_low_rank, a, b) for name, a, b in pairs}
 
-        return {layer: Tuning(deltas=deltas(layer)) for layer in range(spec.depth)}
+        return {layer: Tuning(deltas=deltas(layer), tokenwise=True) for layer in range(spec.depth)}
 
 
 def _low_rank(

@@ -143,7 +143,7 @@ class Context:
                 tunings[layer] = Tuning(before=Partial(functools.partial(self._mark, name)))
         for method in self.methods:
             for layer, tuning in method.tune(encoder, tokens, self).items():
-                tunings[layer] = tunings[layer].then(tuning.replace(tokenwise=method.merges))
+                tunings[layer] = tunings[layer].then(tuning)
         return tunings
 
     def encoded(self, encoder: str, compute: Callable[[], Encoded]) -> Encoded:

@@ -205,7 +205,7 @@ class Encoder(nn.Module):
         # No later layer reads the last one's other tokens, so it skips their queries and MLP.
         skips = wanted is not None and not (mode.padded or tunings[-1].after)
         inner = [x.replace(before=None, tokens=None, after=None) for x in tunings]
-        for run in self._runs(tunings, inner, skips):
+        for run in self._runs(tunings, inner, mode, skips):
             rows, x = packing.enter(tunings[run[0]], rows, x)
             prompts = rows.length - length
             settings = spec, *self._kind(run[0]), prompts
@@ -239,7 +239,7 @@ class Encoder(nn.Module):
 
     @nn.nowrap
     def _runs(
-        self, tunings: Sequence[Tuning], inner: Sequence[Tuning], skips: bool
+        self, tunings: Sequence[Tuning], inner: Sequence[Tuning], mode: Mode, skips: bool
     ) -> list[list[int]]:
         """Returns the numbers of the layers, with neighbours together if they are alike."""
 
@@ -249,7 +249,7 @@ class Encoder(nn.Module):
 
         runs = [[0]]
         for number, (former, own) in enumerate(itertools.pairwise(tunings), 1):
-            is_apart = former.after or own.before or own.tokens is not None
+            is_apart = mode.padded or former.after or own.before or own.tokens is not None
             is_apart = is_apart or (skips and number == self.spec.depth - 1)
             # Any other function may close over one layer's values, or have effects.
             is_pure = all(x.tokenwise or not x.has_functions for x in (former, own))

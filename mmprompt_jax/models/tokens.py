@@ -56,7 +56,7 @@ class Tuning(struct.PyTreeNode):
     # and (x, kernel, places) -> (x, kernel).
     deltas: Mapping[str, Hook] = struct.field(default_factory=dict)
     operands: Mapping[str, Hook] = struct.field(default_factory=dict)
-    # Its functions within the layer treat every token alike, so they can take packed ones too.
+    # Its functions within the layer are pure and treat all tokens alike, so may take packed ones.
     tokenwise: bool = struct.field(pytree_node=False, default=False)
 
     def then(self, later: "Tuning") -> "Tuning":

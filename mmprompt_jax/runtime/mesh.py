@@ -71,7 +71,7 @@ def state_shardings(tree: PyTree, mesh: AnyMesh) -> PyTree:
     ways = mesh.shape["fsdp"]
 
     def sharding(path: jax.tree_util.KeyPath, leaf: Any) -> NamedSharding:
-        axes = [axis for axis, size in enumerate(np.shape(leaf)) if size % ways == 0]
+        axes = [axis for axis, size in enumerate(leaf.shape) if size % ways == 0]
         in_backbone = jax.tree_util.DictKey("backbone") in path
         if ways == 1 or not in_backbone or leaf.ndim < 2 or not axes:
             return NamedSharding(mesh, PartitionSpec())

@@ -128,9 +128,8 @@ class Stepper:
         model = engine.model
         # Ones for a run without class weights, which so shares its programs with those that have.
         weights = np.float32(model.class_weights or [1] * len(model.task.classes))
-        numbers, weights = mesh.place_state(
-            (Numbers.of(model, settings, steps), weights), engine.mesh
-        )
+        numbers = jax.tree.map(np.asarray, Numbers.of(model, settings, steps))
+        numbers, weights = mesh.place_state((numbers, weights), engine.mesh)
         state, total = begin(mesh.place_state(params, engine.mesh), engine, numbers)
         return cls(engine, numbers, weights, steps, frozen, state, total, batch_size)
 

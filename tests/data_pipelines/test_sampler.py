@@ -45,12 +45,11 @@ def test_an_epoch_has_every_example_once_and_each_step_weighs_one():
 
 def test_rows_keep_their_own_inputs_and_labels():
     for _, arrays in load(range(6)):
-        real = arrays["weight"] > 0
-        for name in arrays.keys() & IMAGE_TEXT:
-            first = arrays[name]["tokens" if name == "text" else "patches"].reshape(len(real), -1)[
-                :, 0
-            ]
-            np.testing.assert_array_equal(first[real], arrays["label"][real])
+        for bit, (name, key) in enumerate([("text", "tokens"), ("image", "patches")]):
+            shown = (arrays["weight"] > 0) & (arrays["case"] >> bit & 1 == 0)
+            first = arrays[name][key].reshape(len(shown), -1)[:, 0]
+            np.testing.assert_array_equal(first, arrays["label"] * shown)
+            np.testing.assert_array_equal(arrays[batches.PACKS][name][1], shown)
 
 
 def test_starting_midway_gives_the_same_steps():

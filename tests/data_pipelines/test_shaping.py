@@ -79,7 +79,7 @@ def test_the_padding_counts_short_rows_filler_and_attention(monkeypatch):
 
 def test_a_second_shape_has_to_repay_its_compiling():
     budget = Budget(512, 16, 1, lambda _, length: length, encoders=LOADS)
-    needs = needs_of([(300, 0, 0)] + [(10, 0, 0)] * 200)
+    needs = needs_of([(90, 0, 0)] + [(10, 0, 0)] * 200)
     counts = [len(fitting.choose_shapes(needs, needs, 16, n, budget).shapes) for n in (1, 100)]
     assert counts == [1, 2]
     assert len(fitting.choose_shapes(needs, needs, 16, 100, budget, limit=1).shapes) == 1

@@ -76,7 +76,7 @@ def test_blocks_and_the_final_norm_use_epsilon_1e_6(table):
     tokens = Tokens(NEAR_CONSTANT, np.ones((1, 3), bool))
     _, seen = Encoder(spec).apply(
         {"params": weights},
-        *(tokens, [Tuning()] * 2, Mode()),
+        *(tokens, [Tuning()] * 2, Mode(padded=True)),
         capture_intermediates=lambda module, _: (
             module.name.endswith("norm") if module.name else False
         ),

@@ -99,7 +99,7 @@ def test_the_chosen_metric_picks_the_checkpoint(metric, best, monkeypatch):
     loop = Loop(
         to_settings({"train.metric": metric}),
         stub(engine=engine, state=stub(params=None)),
-        *(None, None, lambda *_: {"metrics": {"all": scores.pop(0)}, "scores": {}}, None),
+        *(None, None, lambda *_: {"metrics": {"all": scores.pop(0)}, "scores": {}}, list, None),
         *(Progress(), stub(validation=lambda *_: None), None),
     )
     for loop.progress.step in (1, 2, 3):

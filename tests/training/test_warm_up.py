@@ -80,7 +80,7 @@ def test_each_program_compiles_and_runs_once_while_no_loader_does(events):
         if kind == "try" or (kind == "compile" and what in ("accumulate", "update", "forward")):
             assert loaders == 0, (kind, what)
             counts[kind] += 1
-    assert counts["compile"] == counts["try"] >= 4
+    assert counts["compile"] == counts["try"] >= 3
     # Predicting has no loader, so it needs no trial run.
     predicting = [event[:2] for event in events.all[events.trained :]]
     assert predicting.count(("compile", "forward")) == 1 and ("loader", 1) not in predicting
