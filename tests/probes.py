@@ -61,7 +61,9 @@ def watch_files():
     after(
         StoredSplit,
         "read_joined",
-        lambda split, positions, *_: [note("read", [len(split.index), int(x)]) for x in positions],
+        lambda split, requests, _: [
+            note("read", [len(split.index), int(x)]) for own in requests for x in own.positions
+        ],
     )
     after(RunFolder, "write_bytes", lambda _, name, data: note("wrote", name))
     after(builder, "write", lambda *_: note("prepared"))

@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Generator, Iterable
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -19,6 +21,7 @@ from data_pipelines.store.stored import StoredSplit
 PACKS = "packed rows"  # A batch's key for each encoder's `Pack`, with the rows that it reads.
 AHEAD = 8
 WORKERS = 4
+WINDOW = 16384  # Examples that are planned at once, and read by one pipeline.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +86,12 @@ def collate(
     return arrays
 
 
+class _Read(NamedTuple):
+    micro: MicroBatch
+    examples: list[Example]
+    sent: Mapping[str, pictures.Sent]
+
+
 @dataclasses.dataclass(frozen=True)
 class Loader:
     """Reads only the rows that this host's devices hold."""
@@ -96,41 +105,75 @@ class Loader:
     def each(
         self, micro_batches: Iterable[MicroBatch]
     ) -> Generator[tuple[MicroBatch, Batch], None, None]:
-        with ThreadPoolExecutor(WORKERS) as builders:
-            pending: collections.deque[Future[tuple[MicroBatch, Batch]]] = collections.deque()
-            for micro in micro_batches:
-                pending.append(builders.submit(lambda x: (x, self.one(x)), micro))
-                if len(pending) > AHEAD:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
+        """One thread plans and reads, and several build and place."""
+        stream = itertools.chain.from_iterable(map(self._read, _windows(micro_batches)))
+
+        def build(reading: Future[_Read | None]) -> tuple[MicroBatch, Batch] | None:
+            read = reading.result()
+            return read and (read.micro, self._build(*read))
+
+        with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(WORKERS) as builders:
+            started = (
+                builders.submit(build, reader.submit(next, stream, None)) for _ in itertools.count()
+            )
+            pending = collections.deque(itertools.islice(started, AHEAD))
+            while built := pending.popleft().result():
+                pending.append(next(started))
+                yield built
 
     def one(self, micro: MicroBatch) -> Batch:
-        split, rows = self.split, self.local_rows(micro.shape.rows)
-        own, seats = _among(micro, rows)
-        positions, cases = micro.positions[own], micro.cases[own]
-        if not (micro.shape.patches and isinstance(split, StoredSplit | pictures.HeldSplit)):
-            requests = zip(positions.tolist(), cases.tolist(), strict=True)
-            examples = list(split.read(requests)) if len(own) else []
-            return self.place(collate(micro, rows, examples, split.index, self.layout))
+        (read,) = self._read([micro])
+        return self._build(*read)
 
-        each, wanted = micro.shape.rows // self.devices, pictures.joinable(self.layout)
-        examples, joined = pictures.read_joined(
-            split, wanted, micro.shape.patches, positions, cases, seats // each, len(rows) // each
+    def _read(self, micros: Sequence[MicroBatch]) -> Iterator[_Read]:
+        split, shares = self.split, list(map(self._share, micros))
+        if micros[0].shape.patches and isinstance(split, StoredSplit | pictures.HeldSplit):
+            joined = pictures.read_joined(split, pictures.joinable(self.layout), shares)
+            yield from (_Read(micro, *x) for micro, x in zip(micros, joined, strict=True))
+            return
+        requests = [
+            y for x in shares for y in zip(x.positions.tolist(), x.cases.tolist(), strict=True)
+        ]
+        examples = split.read(requests) if requests else iter(())
+        for micro, share in zip(micros, shares, strict=True):
+            yield _Read(micro, list(itertools.islice(examples, len(share.cases))), {})
+
+    def _share(self, micro: MicroBatch) -> pictures.Share:
+        rows, each = self.local_rows(micro.shape.rows), micro.shape.rows // self.devices
+        own, seats = _among(micro, rows)
+        wanted = micro.positions[own], micro.cases[own]
+        return pictures.Share(*wanted, seats // each, len(rows) // each, micro.shape.patches)
+
+    def _build(
+        self, micro: MicroBatch, examples: list[Example], sent: Mapping[str, pictures.Sent]
+    ) -> Batch:
+        rows = self.local_rows(micro.shape.rows)
+        batch, (_, seats) = (
+            collate(micro, rows, examples, self.split.index, self.layout),
+            _among(micro, rows),
         )
-        batch = collate(micro, rows, examples, split.index, self.layout)
-        batch[pictures.JOINED] = {}
-        for name in joined.keys() & batch.keys():
-            values, *where = joined[name]
+        for name in sorted(sent.keys() & batch.keys()):
+            values, *where = sent[name]
             starts, counts = (_filled(x, seats, len(rows))[:, None] for x in where)
             patch = np.arange(batch[name].pop("patches").shape[1])
             places = np.where(patch < counts, starts + patch, pictures.NOWHERE).astype(np.int32)
-            batch[pictures.JOINED][name] = {"values": values, "places": places}
+            batch.setdefault(pictures.JOINED, {})[name] = {"values": values, "places": places}
         batch = self.place(batch)
-        if isinstance(split, pictures.HeldSplit):
-            for name, arrays in batch[pictures.JOINED].items():
-                arrays["values"] = split.values[name]
+        if isinstance(self.split, pictures.HeldSplit):
+            for name, arrays in batch.get(pictures.JOINED, {}).items():
+                arrays["values"] = self.split.values[name]
         return batch
+
+
+def _windows(micro_batches: Iterable[MicroBatch]) -> Iterator[list[MicroBatch]]:
+    window, count = [], 0
+    for micro in micro_batches:
+        window.append(micro)
+        if (count := count + len(micro.positions)) >= WINDOW:
+            yield window
+            window, count = [], 0
+    if window:
+        yield window
 
 
 def _among(

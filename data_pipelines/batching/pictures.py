@@ -4,8 +4,9 @@ Either way a batch has, under `JOINED`, each picture's `values` and each row's `
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int, UInt8
@@ -17,7 +18,7 @@ from data_pipelines.dataset import Example, Index, Split
 from data_pipelines.modalities.audio import Audio
 from data_pipelines.modalities.features import Features
 from data_pipelines.modalities.images import NO_PIXELS, Picture, cut_patches
-from data_pipelines.store.stored import Pool, StoredSplit
+from data_pipelines.store.stored import Request, StoredSplit
 
 JOINED = "joined patches"
 NOWHERE = 2**30  # The place of a patch of padding.
@@ -40,38 +41,48 @@ def patch_counts(
     return counts
 
 
-def read_joined(
-    split: "StoredSplit | HeldSplit",
-    pictures: Mapping[int, Picture],
-    rooms: Iterable[int],
-    positions: Int[np.ndarray, "n"],
-    cases: Int[np.ndarray, "n"],
-    hands: Int[np.ndarray, "n"],
-    devices: int,
-) -> tuple[list[Example], dict[str, tuple[Any, Int[np.ndarray, "n"], Int[np.ndarray, "n"]]]]:
-    """Returns the examples with empty images, and each picture's values, starts and counts.
+class Share(NamedTuple):
+    """What this host reads of one micro-batch."""
 
-    `hands` says which of so many devices gets each example, in ascending order.
-    """
-    counts = patch_counts(pictures, split.index, positions, cases).T
+    positions: Int[np.ndarray, "n"]
+    cases: Int[np.ndarray, "n"]
+    hands: Int[np.ndarray, "n"]  # Which of its devices gets each example, ascending.
+    devices: int
+    rooms: tuple[int, ...]  # For each picture's patches, on one device.
+
+
+class Sent(NamedTuple):
+    """The patches of one picture."""
+
+    values: UInt8[np.ndarray, "devices room pixels"] | None  # None if the devices hold them.
+    starts: Int[np.ndarray, "n"]  # Of each example, on its device.
+    counts: Int[np.ndarray, "n"]
+
+
+def read_joined(
+    split: "StoredSplit | HeldSplit", pictures: Mapping[int, Picture], shares: Sequence[Share]
+) -> Iterator[tuple[list[Example], dict[str, Sent]]]:
+    """Yields each share's examples, with empty images, and their patches."""
+    sides = {x.name: x.rule.patch for x in pictures.values()}
+    counts = [patch_counts(pictures, split.index, x.positions, x.cases).T for x in shares]
     if isinstance(split, HeldSplit):
-        examples = list(split.read(zip(positions.tolist(), cases.tolist(), strict=True)))
-        return examples, {
-            x.name: (None, split.starts[x.name][positions], own)
-            for x, own in zip(pictures.values(), counts, strict=True)
-        }
-    pools, starts = {}, {}
-    for x, own, room in zip(pictures.values(), counts, rooms, strict=True):
-        before, room = own.cumsum() - own, max(room, 1)
-        starts[x.name] = before - before[np.searchsorted(hands, hands)]
-        begins = hands * room + starts[x.name]
-        gaps = np.append(begins, devices * room) - np.append(0, begins + own)
-        pools[x.name] = Pool(x.rule.patch, gaps)
-    examples, values = split.read_joined(positions, cases, pools)
-    return examples, {
-        name: (values[name].reshape(devices, -1, values[name].shape[-1]), starts[name], own)
-        for name, own in zip(pools, counts, strict=True)
-    }
+        for x, own in zip(shares, counts, strict=True):
+            starts = (split.starts[name][x.positions] for name in sides)
+            sent = dict(zip(sides, map(Sent, itertools.repeat(None), starts, own), strict=True))
+            yield list(split.read(zip(x.positions.tolist(), x.cases.tolist(), strict=True))), sent
+        return
+    requests, planned = [], []
+    for x, own in zip(shares, counts, strict=True):
+        before, rooms = own.cumsum(-1) - own, np.maximum(x.rooms, 1)[:, None]
+        on_device = before - before[:, np.searchsorted(x.hands, x.hands)]
+        begins = x.hands * rooms + on_device
+        gaps = np.hstack([begins, x.devices * rooms]) - np.hstack([0 * rooms, begins + own])
+        requests.append(Request(x.positions, x.cases, dict(zip(sides, gaps, strict=True))))
+        planned.append((x.devices, on_device, own))
+    read = split.read_joined(requests, sides)
+    for (devices, *where), (examples, patches) in zip(planned, read, strict=True):
+        values = (x.reshape(devices, -1, x.shape[-1]) for x in patches.values())
+        yield examples, dict(zip(sides, map(Sent, values, *where), strict=True))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,21 +1,21 @@
-"""The tf.data pipeline that reads, masks, decodes and joins the images of a whole micro-batch.
+"""The tf.data pipeline whose elements are whole micro-batches: read, masked, decoded and joined.
 
-It is one call that runs no Python, so loaders on many cores do not queue for the interpreter.
+It runs no Python, so its threads never queue for the interpreter, and it can be dropped at any
+moment without a hang. Starting one takes up to 0.1 s, so it is given many micro-batches at once.
 """
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
 import tensorflow as tf
-from jaxtyping import Bool, Int, UInt8
+from jaxtyping import Bool, Int
 
-from data_pipelines.dataset import Example
 from data_pipelines.modalities.images import NO_PIXELS
 from data_pipelines.store import pipeline, records
-from data_pipelines.store.stored import Forms, Pool
+from data_pipelines.store.stored import Forms, Joined, Request
 
 Unreadable = (
     tf.errors.DataLossError,  # A record fails its checksum.
@@ -23,101 +23,117 @@ Unreadable = (
     tf.errors.InvalidArgumentError,  # The file ends before the record.
     tf.errors.OutOfRangeError,
 )
+_AT_ONCE = 4  # Micro-batches. The records within each are decoded side by side too.
 
 
 class OnDisk(NamedTuple):
-    files: tuple[str, ...]
+    files: Sequence[str]
     shards: Int[np.ndarray, "n"]
     offsets: Int[np.ndarray, "n"]
 
 
 def read(
     source: OnDisk | list[bytes],
-    shown: Mapping[str, Bool[np.ndarray, "n"]],
+    requests: Sequence[Request],
+    sides: Mapping[str, int],
+    modalities: Sequence[str],
     forms: Forms,
-    pools: Mapping[str, Pool],
-) -> tuple[list[Example], dict[str, UInt8[np.ndarray, "patches pixels"]]]:
-    """Returns the examples with empty images, and the patches of each pool."""
-    is_on_disk = isinstance(source, OnDisk)
+) -> Iterator[Joined]:
+    """`source` has the records of all the requests, and `sides` those of each picture's patches."""
     if isinstance(source, OnDisk):
-        places = tf.constant(source.files), source.shards, source.offsets - records.TFRECORD_HEADER
+        places = source.files, source.shards, source.offsets - records.TFRECORD_HEADER
     else:
-        places = tf.constant(source, tf.string), *[np.arange(len(source))] * 2
-    count = len(places[1])
-    always, none = np.ones(count, bool), Pool(1, np.zeros(count + 1, int))
-    wanted = [shown.get(name, always) & (form == "tokens" or name in pools) for name, form in forms]
-    sides, gaps = zip(*(pools.get(name, none) for name, _ in forms), strict=True)
-    tensors = map(tf.constant, (*places[1:], np.stack(wanted, 1), np.stack(gaps, 1)))
-    others, lengths, *joined = _traced(forms, sides, is_on_disk)(places[0], *tensors)
+        places = source, np.arange(len(source)), np.zeros(len(source), int)
 
-    loaded = (safetensors.numpy.load(x) if x else {} for x in others.numpy())
-    examples = [
-        {name: x for name, x in arrays.items() if shown.get(name, always)[row]}
-        for row, arrays in enumerate(loaded)
-    ]
-    # Unlike `numpy()`, this does not copy.
-    arrays = dict(zip(dict(forms), map(np.from_dlpack, joined), strict=True))
-    for (name, form), own in zip(forms, lengths.numpy().T, strict=True):
-        for example, end, length in zip(examples, own.cumsum().tolist(), own.tolist(), strict=True):
-            if length:
-                example[name] = arrays[name][end - length : end] if form == "tokens" else NO_PIXELS
-    return list(examples), {name: arrays[name] for name in pools}
+    def shown(name: str, cases: Int[np.ndarray, "n"]) -> Bool[np.ndarray, "n"]:
+        return cases & (1 << modalities.index(name) if name in modalities else 0) == 0
+
+    names, cases = list(dict(forms)), np.concatenate([x.cases for x in requests])
+    wanted = np.stack([shown(name, cases) for name in names], axis=1)
+    gaps = [[x.gaps.get(name, np.zeros(len(x.cases) + 1, int)) for name in names] for x in requests]
+    starts = np.cumsum([0, *(len(x.cases) for x in requests)])
+    make = _traced(forms, tuple(sides.get(x, 0) for x in names), isinstance(source, OnDisk))
+    numbers = *places[1:], wanted, np.concatenate(gaps, axis=1).T, starts
+    dataset = make(tf.constant(places[0], tf.string), *map(tf.constant, numbers))
+
+    for request, (others, lengths, *joined) in zip(requests, dataset, strict=True):
+        loaded = (safetensors.numpy.load(x) if x else {} for x in others.numpy())
+        examples = [
+            {name: x for name, x in own.items() if shown(name, case)}
+            for own, case in zip(loaded, request.cases, strict=True)
+        ]
+        arrays = dict(zip(names, map(np.from_dlpack, joined), strict=True))  # Without a copy.
+        for name, own in zip(names, lengths.numpy().T, strict=True):
+            for example, end, n in zip(examples, own.cumsum().tolist(), own.tolist(), strict=True):
+                if n:
+                    example[name] = NO_PIXELS if name in sides else arrays[name][end - n : end]
+        yield Joined(list(examples), {name: arrays[name] for name in sides})
 
 
 @functools.cache
-def _traced(forms: Forms, sides: tuple[int, ...], is_on_disk: bool) -> Callable[..., Any]:
+def _traced(forms: Forms, sides: tuple[int, ...], on_disk: bool) -> Callable[..., tf.data.Dataset]:
     records.hide_accelerators()
     numbers, table = tf.TensorSpec([None], tf.int64), [None, len(forms)]
     signature = numbers, numbers, tf.TensorSpec(table, tf.bool), tf.TensorSpec(table, tf.int64)
-    traced = tf.function(lambda *x: _join(forms, sides, is_on_disk, *x), autograph=False)
-    return traced.get_concrete_function(tf.TensorSpec([None], tf.string), *signature)
+    traced = tf.function(lambda *x: _pipeline(forms, sides, on_disk, *x), autograph=False)
+    return traced.get_concrete_function(tf.TensorSpec([None], tf.string), *signature, numbers)
 
 
-def _join(
+def _pipeline(
     forms: Forms,
     sides: tuple[int, ...],
-    is_on_disk: bool,
+    on_disk: bool,
     sources: tf.Tensor,
     numbers: tf.Tensor,
     offsets: tf.Tensor,
     wanted: tf.Tensor,
     gaps: tf.Tensor,
-) -> tuple[tf.Tensor, ...]:
-    """Returns each record's "features" and lengths, and then each form's arrays end to end."""
+    starts: tf.Tensor,
+) -> tf.data.Dataset:
+    """An element has each record's "features" and lengths, and each form's arrays end to end."""
 
-    def decode(source: tf.Tensor, offset: tf.Tensor, wanted: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        record = _record_at(source, offset) if is_on_disk else source
-        others, *arrays = records.parse(forms, record, wanted, sides)
-        for number, (_, form) in enumerate(forms):
-            if form == "tokens":
-                arrays[number] = arrays[number][: tf.where(wanted[number], tf.int32.max, 0)]
-        return others[None], tf.stack([tf.shape(x)[0] for x in arrays])[None], *arrays
+    def decode(row: tf.Tensor) -> list[tf.Tensor]:
+        source, own = sources[numbers[row]], wanted[row]
+        record = _record_at(source, offsets[row]) if on_disk else source
+        others, *arrays = records.parse(forms, record, own, sides)
+        for n in (n for n, side in enumerate(sides) if not side):
+            arrays[n] = arrays[n][: tf.where(own[n], tf.int32.max, 0)]
+        return [others[None], tf.stack([tf.shape(x)[0] for x in arrays])[None], *arrays]
 
-    decoded = (
-        tf.data.Dataset.from_tensor_slices((tf.gather(sources, numbers), offsets, wanted))
-        .map(decode, num_parallel_calls=pipeline.decoders())
+    def join(micro: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        first, count = starts[micro], tf.cast(starts[micro + 1] - starts[micro], tf.int32)
+
+        # Lists hold on to their parts, so each pixel is copied only once more, at the end.
+        def with_gap(lists: list[tf.TensorArray], row: tf.Tensor) -> list[tf.TensorArray]:
+            own, lists = gaps[first + micro + tf.cast(row, tf.int64)], list(lists)
+            for n, side in ((n, side) for n, side in enumerate(sides) if side):
+                lists[2 + n] = lists[2 + n].write(
+                    2 * row, tf.zeros([own[n], 3 * side**2], tf.uint8)
+                )
+            return lists
+
+        def append(row: tf.Tensor, lists: list[tf.TensorArray]) -> tuple:
+            parts = decode(first + tf.cast(row, tf.int64))
+            added = zip(with_gap(lists, row), parts, [0, 0, *sides], strict=True)
+            return row + 1, [x.write(2 * row + 1 if side else row, y) for x, y, side in added]
+
+        def empty(dtype: tf.DType, size: tf.Tensor, *shape: int) -> tf.TensorArray:
+            return tf.TensorArray(dtype, size, infer_shape=False, element_shape=[None, *shape])
+
+        lists = [empty(tf.string, count), empty(tf.int32, count, len(forms))]
+        lists += [
+            empty(tf.uint8, 2 * count + 1, 3 * x**2) if x else empty(tf.int32, count) for x in sides
+        ]
+        _, lists = tf.while_loop(
+            lambda row, _: row < count, append, (0, lists), parallel_iterations=pipeline.decoders()
+        )
+        return tuple(x.concat() for x in with_gap(lists, count))
+
+    return (
+        tf.data.Dataset.range(tf.size(starts, tf.int64) - 1)
+        .map(join, num_parallel_calls=_AT_ONCE)
         .with_options(pipeline.options())
     )
-    specs = decoded.element_spec
-
-    def blanks(row: tf.Tensor) -> list[tf.Tensor]:
-        sizes = tf.unstack(tf.pad(gaps[row], [(2, 0)]), len(specs))
-        return [tf.zeros([n, *x.shape[1:]], x.dtype) for n, x in zip(sizes, specs, strict=True)]
-
-    # Lists hold on to their parts, so each pixel is copied only once more, when they are joined.
-    def append(state: tuple, parts: tuple[tf.Tensor, ...]) -> tuple:
-        row, lists = state
-        added = zip(lists, parts, blanks(row + 1), strict=True)
-        return row + 1, tuple(x.write(2 * row + 1, y).write(2 * row + 2, z) for x, y, z in added)
-
-    def new_list(first: tf.Tensor) -> tf.TensorArray:
-        size, shape = 2 * tf.size(numbers) + 1, [None, *first.shape[1:]]
-        return tf.TensorArray(first.dtype, size, infer_shape=False, element_shape=shape).write(
-            0, first
-        )
-
-    _, lists = decoded.reduce((0, tuple(map(new_list, blanks(0)))), append)
-    return tuple(x.concat() for x in lists)
 
 
 def _record_at(file: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:

@@ -61,7 +61,7 @@ def parse(
             return tf.cast(fields[name], tf.int32)
         stored, side = (fields[name], fields[f"{name}_size"]), sides[number] if sides else 0
         return tf.cond(
-            wanted[number] & (fields[name] != b""),
+            wanted[number] & (tf.strings.length(fields[name]) > 0),
             lambda: _unpack_patches(*stored, side) if side else unpack_image(*stored),
             lambda: tf.zeros([0, 3 * side**2], tf.uint8),
         )
@@ -103,4 +103,4 @@ def _unpack_patches(packed: tf.Tensor, size: tf.Tensor, side: int) -> tf.Tensor:
 def _rows_of_bands(packed: tf.Tensor) -> list[tf.Tensor]:
     """Returns the bytes of all bands' first rows, of their second rows, and so on."""
     differences = tf.io.decode_raw(tf.io.decode_compressed(packed, "ZSTD"), tf.uint8)
-    return list(itertools.accumulate(tf.split(differences, _BAND)))
+    return list(itertools.accumulate(tf.unstack(tf.reshape(differences, [_BAND, -1]), _BAND)))

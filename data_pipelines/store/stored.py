@@ -47,11 +47,17 @@ class Located(NamedTuple):
     checksum: int
 
 
-class Pool(NamedTuple):
-    """How the patches of one picture are to be laid end to end."""
+class Request(NamedTuple):
+    """For the examples of one micro-batch, with each picture's patches laid end to end."""
 
-    side: int
-    gaps: Int[np.ndarray, "n+1"]  # The blank patches before each example, and after the last.
+    positions: Int[np.ndarray, "n"]
+    cases: Int[np.ndarray, "n"]
+    gaps: Mapping[str, Int[np.ndarray, "n+1"]]  # Blank patches before each, and after the last.
+
+
+class Joined(NamedTuple):
+    examples: list[Example]  # Their images are empty.
+    patches: Mapping[str, UInt8[np.ndarray, "patches pixels"]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,28 +93,32 @@ class StoredSplit:
         return pipeline.read(self.record, requests, self._modalities, self._forms, is_local)
 
     def read_joined(
-        self,
-        positions: Int[np.ndarray, "n"],
-        cases: Int[np.ndarray, "n"],
-        pools: Mapping[str, Pool],
-    ) -> tuple[list[Example], dict[str, UInt8[np.ndarray, "patches pixels"]]]:
-        """Returns the examples with empty images, and for each picture their patches end to end."""
+        self, requests: Sequence[Request], sides: Mapping[str, int]
+    ) -> Iterator[Joined]:
+        """Takes the side of each picture's patches."""
+        positions = np.concatenate([x.positions for x in requests])
         if not len(positions):  # As for warming up, during which TensorFlow has time to load.
             threading.Thread(
                 target=importlib.import_module, args=[f"{__package__}.joining"]
             ).start()
-            shapes = {name: (x.gaps[0], 3 * x.side**2) for name, x in pools.items()}
-            return [], {name: np.zeros(shape, np.uint8) for name, shape in shapes.items()}
+            for gaps in (x.gaps for x in requests):
+                yield Joined(
+                    [], {x: np.zeros((gaps[x][0], 3 * sides[x] ** 2), np.uint8) for x in sides}
+                )
+            return
         from data_pipelines.store import joining
 
-        if files.is_local(self._folder):
-            shards, offsets = self._located[positions, :2].T
-            records: Any = joining.OnDisk(tuple(self._shards), shards, offsets)
-        else:
-            records = list(parallel.ordered_map(self.record, positions, parallel.NETWORK_THREADS))
-        shown = {x: cases >> bit & 1 == 0 for bit, x in enumerate(self._modalities)}
+        def from_bucket(request: Request) -> Joined:
+            records = parallel.ordered_map(self.record, request.positions, parallel.NETWORK_THREADS)
+            (joined,) = joining.read(list(records), [request], sides, self._modalities, self._forms)
+            return joined
+
+        if not files.is_local(self._folder):
+            yield from parallel.ordered_map(from_bucket, requests, threads=2)
+            return
+        on_disk = joining.OnDisk(self._shards, *self._located[positions, :2].T)
         try:
-            return joining.read(records, shown, self._forms, pools)
+            yield from joining.read(on_disk, requests, sides, self._modalities, self._forms)
         except joining.Unreadable:
             raise _damaged(self._folder) from None
 
