@@ -62,7 +62,7 @@ def agreement(workload: Workload, config: dict, overrides: dict) -> dict[str, di
             needs = needs_of(engine.model.layout, split.index.take(positions), cases, budget)
             roomy = dataclasses.replace(budget, tokens=sys.maxsize)
             twice = Needs.join([needs] * 2)
-            (launch,) = fitting.choose_shapes(twice, twice, 16, 1, roomy).deal(needs)
+            (launch,) = fitting.choose_shapes(twice, twice, 2 * 14, 1, roomy).deal(needs)
             micro = MicroBatch.of(launch, positions, cases, needs, budget)
         ((_, batch),) = engine.load(source, [dataclasses.replace(micro, weight=1 / 14)])
         return stepper.state.params, frozen, batch, engine

@@ -80,7 +80,7 @@ class _Group:
         demands = self._demands(needs)
         order = np.lexsort((-needs.lengths, -(needs.sequences * needs.tokens).sum(1)))
         demands = demands[order]
-        fits = (demands[:, None] <= self.rooms).all(-1)
+        fits = np.all(demands[:, None] <= self.rooms, axis=-1)
         if not fits.any(1).all():
             raise ValueError(f"An example fits none of {self.shapes}.")
         counts, may_swap = self._fewest(demands.sum(0)), len(self.shapes) > 1

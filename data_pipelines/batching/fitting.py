@@ -152,7 +152,8 @@ class _Room:
             over[x] = min(count, self._enough(*longer, 1 + self.margin / 2))
 
         def blocks(limits: Iterable[int]) -> tuple[Block, ...]:
-            found, length = [], longest
+            found: list[Block] = []
+            length = longest
             for limit in sorted(limits, reverse=True):
                 if (rows := over[limit] - sum(x.rows for x in found)) > 0:
                     found.append(Block(rows, length))

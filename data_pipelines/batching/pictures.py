@@ -91,7 +91,7 @@ class HeldSplit:
 
     index: Index
     modalities: tuple[str, ...]
-    examples: list[Example]
+    examples: Sequence[Example]
     starts: Mapping[str, Int[np.ndarray, "N"]]
     values: Mapping[str, Any]
 

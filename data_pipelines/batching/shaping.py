@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -60,12 +60,12 @@ class Needs(NamedTuple):
     tokens: Int[np.ndarray, "N encoders"]  # In the longest of them.
     patches: Int[np.ndarray, "N pictures"]
 
-    def take(self, positions: np.ndarray) -> Self:
-        return self._make(x[positions] for x in self)
+    def take(self, positions: np.ndarray) -> "Needs":
+        return Needs(*(x[positions] for x in self))
 
-    @classmethod
-    def join(cls, parts: Iterable[Self]) -> Self:
-        return cls._make(map(np.concatenate, zip(*parts, strict=True)))
+    @staticmethod
+    def join(parts: Iterable["Needs"]) -> "Needs":
+        return Needs(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 class Load(NamedTuple):

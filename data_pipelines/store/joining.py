@@ -40,6 +40,7 @@ def read(
     forms: Forms,
 ) -> Iterator[Joined]:
     """`source` has the records of all the requests, and `sides` those of each picture's patches."""
+    places: tuple
     if isinstance(source, OnDisk):
         places = source.files, source.shards, source.offsets - records.TFRECORD_HEADER
     else:

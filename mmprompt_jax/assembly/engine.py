@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import logging
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +26,8 @@ from mmprompt_jax.runtime import mesh as meshes
 from mmprompt_jax.runtime import processes
 
 logger = logging.getLogger(__name__)
+
+Reader = str | Callable[..., Any]  # A method of `Network`, or a function that takes one.
 
 
 class Pace(NamedTuple):
@@ -80,7 +82,7 @@ class Engine:
         )
 
     @functools.cached_property
-    def warm_shapes(self) -> dict[str, set[Shape]]:
+    def warm_shapes(self) -> dict[Reader, set[Shape]]:
         """By method of the model, the shapes that are ready to score with."""
         return collections.defaultdict(set)
 
@@ -89,7 +91,7 @@ class Engine:
         return self.budget.device_tokens(shape) > self.tokens
 
     def apply(
-        self, params: Params, batch: Batch, remat: bool = False, method: str = "__call__"
+        self, params: Params, batch: Batch, remat: bool = False, method: Reader = "__call__"
     ) -> Any:
         """Runs the model, with dropout if the batch has keys for it."""
         keys, rate = batch.get("dropout_key"), self.model.dropout
@@ -156,7 +158,7 @@ def make_engine(model: Model, runtime: RuntimeSettings, mesh: jax.sharding.Mesh)
         compiler_options=NVIDIA_OPTIONS if _cuda_generation(device) else (),
         packs=runtime.packing,
         scans=runtime.scan_layers,
-        held_bytes=_held_bytes(runtime.device_data_gb, device),
+        held_bytes=_held_bytes(runtime.device_data_gb, device, model),
     )
 
 
@@ -206,11 +208,15 @@ def _token_budget(device: Any, dtype: Any, specs: list[EncoderSpec]) -> int:
     return min(ACCELERATOR.tokens, 2 ** (max(fit, 1).bit_length() - 1))
 
 
-def _held_bytes(wanted: float | None, device: Any) -> int:
-    """Activations may take half of an accelerator's memory. A CPU has no copy to save."""
+def _held_bytes(wanted: float | None, device: Any, model: Model) -> int:
+    """They share a quarter of an accelerator with the weights. A CPU has no copy to save."""
     if wanted is not None:
         return int(wanted * 1e9)
-    return 0 if device.platform == "cpu" else _memory(device) // 4
+    if device.platform == "cpu":
+        return 0
+    specs = model.module.backbone.packable.values()
+    weights = sum(x.depth * x.width * (4 * x.width + 2 * x.mlp_width) for x in specs)
+    return _memory(device) // 4 - weights * (16 if model.trains_backbone else 4)
 
 
 def _memory(device: Any) -> int:

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -20,7 +19,7 @@ from data_pipelines.batching.needs import needs_of, possible_needs
 from data_pipelines.batching.shaping import Needs
 from data_pipelines.dataset import Split
 from mmprompt_jax.assembly import compiling
-from mmprompt_jax.assembly.engine import Engine
+from mmprompt_jax.assembly.engine import Engine, Reader
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runtime import allocator, mesh
 
@@ -28,8 +27,6 @@ BATCH, DEVICE_BATCH = 256, 64  # The least that are dealt at once: in all, and f
 IN_FLIGHT = 4
 MOST_SHAPES = 4
 MOST_PADDING = 0.3  # Past this, shapes of its own may pay for a pass.
-
-Reader = str | Callable[..., Any]  # A method of `Network`, or a function that takes one.
 
 
 @compiling.jit(static=["method"])

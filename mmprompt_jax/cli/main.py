@@ -13,8 +13,6 @@ from mmprompt_jax.cli import commands
 from mmprompt_jax.errors import Stopped, UserError
 
 FAILED, INTERRUPTED, STOPPED = 1, 130, 143
-# Between collections. Imports and tracing make millions of objects, and little garbage.
-GC_ALLOCATIONS = 100_000
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -58,14 +56,14 @@ def _advice(error: Exception) -> str:
     if isinstance(error, RuntimeError) and str(error).startswith("RESOURCE_EXHAUSTED"):
         return (
             "A device ran out of memory. "
-            "Lower runtime.token_budget, or share the backbone with runtime.fsdp."
+            "Lower runtime.token_budget or runtime.device_data_gb, "
+            "or share the backbone with runtime.fsdp."
         )
     return ""
 
 
 def main() -> NoReturn:
     _quiet_console()
-    gc.set_threshold(GC_ALLOCATIONS)
     try:
         status = run(sys.argv[1:])
     except Exception:

@@ -102,7 +102,7 @@ class RuntimeSettings:
     packing: bool = True  # Lay the real tokens end to end, in place of padded rows.
     scan_layers: bool = False  # Compile alike layers as one loop.
     max_shapes: Count = 8  # The most micro-batch shapes for training. Packing needs at most 2.
-    device_data_gb: Amount | None = None  # For training images; a quarter of an accelerator.
+    device_data_gb: Amount | None = None  # For the training images; by default, what fits.
     fsdp: Count = 1  # Devices that share one copy of the backbone.
     checkpoint_steps: Natural = 0  # 0 saves by time and on a new best score only.
     checkpoint_seconds: Amount = 600.0  # 0 never saves by time.

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -212,7 +212,7 @@ class Encoder(nn.Module):
             names = [f"layer_{number}" for number in run]
             sites = [{x: site_key("/".join((*self.path, y, x))) for x in SITES} for y in names]
             if len(run) > 1:
-                params = [self.get_variable("params", name) for name in names]
+                params: list[Any] = [self.get_variable("params", name) for name in names]
                 each = zip(params, inner[run[0] : run[-1] + 1], sites, strict=True)
                 alike = Layer(*settings, parent=None)
                 x = _repeat(alike, x, list(each), mode, rows=rows, biases=biases)
@@ -266,12 +266,12 @@ def _apply(
     layer: Layer, x: States, own: tuple, rows: Arrangement, mode: Mode, biases: Array | None
 ) -> tuple[States, None]:
     """Is traced once for all alike layers. Takes one's `own` parameters, tuning and sites."""
-    _, x = layer.apply({"params": own[0]}, x, rows, *own[1:], mode, None, biases)
-    return cast(States, x), None
+    result: Any = layer.apply({"params": own[0]}, x, rows, *own[1:], mode, None, biases)
+    return result[1], None
 
 
 def _repeat(layer: Layer, x: States, each: Sequence[tuple], mode: Mode, **shared: Any) -> States:
-    step = functools.partial(_apply, layer, mode=mode, **shared)
+    step: Any = functools.partial(_apply, layer, mode=mode, **shared)
     step = jax.checkpoint(step) if mode.remat else step
     if mode.scan:
         return jax.lax.scan(step, x, jax.tree.map(lambda *x: jnp.stack(x), *each))[0]

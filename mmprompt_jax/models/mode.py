@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from data_pipelines.batching.shaping import Pack
 
-Site = str | UInt32[Array, ""]  # A name, or its `site_key`.
+Site = str | np.uint32 | UInt32[Array, ""]  # A name, or its `site_key`.
 
 
 class Mode(struct.PyTreeNode):

@@ -102,7 +102,7 @@ class Packed(struct.PyTreeNode):
         rank = (lengths[:, None] + ahead > lengths[..., None]).sum(-1, dtype=jnp.int32)
         rank = jnp.where(lengths > 0, rank, NOWHERE)
         holds = rank[:, None] == jnp.arange(pack.sequences)[:, None]
-        order = jnp.where(holds.any(-1), holds.argmax(-1), NOWHERE)
+        order = jnp.where(holds.any(-1), (holds * jnp.arange(rank.shape[1])).sum(-1), NOWHERE)
         return cls._filled(tokens, pack, order, rank, (lengths > 0).sum(-1) <= pack.sequences)
 
     @classmethod

@@ -127,7 +127,7 @@ class Stepper:
         """`params` are on the host, and `frozen` as `Engine.place_frozen` returns them."""
         model = engine.model
         # Ones for a run without class weights, which so shares its programs with those that have.
-        weights = np.float32(model.class_weights or [1] * len(model.task.classes))
+        weights = np.array(model.class_weights or [1] * len(model.task.classes), np.float32)
         numbers = jax.tree.map(np.asarray, Numbers.of(model, settings, steps))
         numbers, weights = mesh.place_state((numbers, weights), engine.mesh)
         state, total = begin(mesh.place_state(params, engine.mesh), engine, numbers)
