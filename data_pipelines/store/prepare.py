@@ -17,13 +17,14 @@ from data_pipelines.modalities import feature_files
 from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.reading import open_source
 from data_pipelines.settings import DataSettings, cache_root
+from data_pipelines.sources import labels
 from data_pipelines.sources.benchmarks import hateful_memes
 from data_pipelines.sources.rows import BadRows, Opened
 from data_pipelines.store import cache, overview, stored, survey, version_1
 from data_pipelines.store.overview import summarize
 from data_pipelines.store.tally import Tally
 
-__all__ = ["check", "find", "open_source", "prepare", "summarize", "unlabelled_help"]
+__all__ = ["check", "find", "open_source", "prepare", "summarize", "task_of", "unlabelled_help"]
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,15 @@ logger = logging.getLogger(__name__)
 def check(settings: DataSettings) -> tuple[str, ...]:
     """Returns the modalities, or fails at once if the path does not hold the named kind of data."""
     return *(x.name for x in settings.modalities), *open_source(settings).features
+
+
+def task_of(settings: DataSettings) -> Task:
+    """Reads the training labels, and decodes no input."""
+    source = open_source(settings)
+    if source.task:
+        return source.task
+    known = [row.labels for row in source.rows("train") if row.labels and not row.problem]
+    return labels.infer_task(known, source.splits["train"], settings)
 
 
 def prepare(

@@ -1,6 +1,7 @@
 """`sweep`: checks every cell of a grid, then trains the runs that are still wanting."""
 
 import dataclasses
+import functools
 import gc
 import logging
 import time
@@ -68,11 +69,16 @@ class Sweep:
         return "\n".join([*lines, f"{len(lines)} cells in {len(states)} runs."])
 
     def validate(self, resources: "Resources") -> None:
+        from data_pipelines.store import prepare
+        from mmprompt_jax.tasks.published import scored_by
         from mmprompt_jax.training import setup
 
+        task_of = functools.cache(prepare.task_of)
         for cell in self.grid.cells:
             try:
                 setup.validate(cell.settings, resources)
+                if (metric := cell.settings.train.metric) != "auto":
+                    scored_by(task_of(cell.settings.data), metric)
             except UserError as error:
                 raise UserError(f"In the cell {grids.describe(cell.axes)}: {error}") from None
 

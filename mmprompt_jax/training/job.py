@@ -95,6 +95,8 @@ class _Job(Setup):
         calibration.check(self.settings.calibration, self.dataset.task)
         self._claim_folder()
         manifest = self.manifest
+        if (metric := manifest.task.metric) != self.dataset.task.metric:
+            logger.info("This run is scored by %s instead, as train.metric says.", metric)
         tests = self.settings.train.test and self.dataset.splits["test"].index.labels is not None
         results = processes.from_leader(self._stored_results)
         if results and ("test" in results or not tests):

@@ -66,6 +66,14 @@ def test_a_cell_is_an_ordinary_run_scored_at_its_own_test_rule(undisturbed, fini
     assert cell.summary["scores"] == direct["test"]
 
 
+def test_a_dry_run_refuses_a_metric_that_the_task_lacks(table, tmp_path, capsys):
+    flags = arguments(table, tmp_path / "new", "--dry-run")
+    assert main.run([*flags, "--sweep.train.metric=macro_ap,loss"]) == 0
+    assert main.run([*flags, "--sweep.train.metric=macro_ap,mae"]) != 0
+    assert "train.metric=mae does not suit a single_label task" in capsys.readouterr().err
+    assert not (tmp_path / "new").exists()
+
+
 def killed_sweep(flags):
     probes.signal_at(signal.SIGKILL, 10)
     sys.argv[1:] = flags
