@@ -25,7 +25,7 @@ def main(folder: pathlib.Path, workdir: pathlib.Path) -> None:
 
     def run(way: str, rate: float, seed: int, tested: bool) -> dict[str, Any]:
         settings = {"data.path": str(folder), "seed": seed, "train.test": tested}
-        settings["optimizer.head.learning_rate"] = rate
+        settings |= {"head.kernel": False, "optimizer.head.learning_rate": rate}
         if way == "both":
             settings["train.init_from"] = str(workdir / f"first-{RATES[0]}-{seed}")
         data = {"train": train[:middle] if way == "first" else train[middle:], "val": val}

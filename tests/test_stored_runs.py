@@ -84,7 +84,8 @@ def test_a_finished_run_reports_and_is_not_trained_again(name, root, copy):
     overrides = placed(expected["overrides"], root)
     if expected["config"] == "qap/table":  # The changelog's upgrade step.
         overrides["optimizer.prompts.learning_rate"] = 3e-4
-    config = mmprompt_jax.load_config(expected["config"], overrides)
+    name = expected["config"].replace("recipes/best", "recipes/lora")  # And another.
+    config = mmprompt_jax.load_config(name, overrides)
     assert_scores(mmprompt_jax.train(config, workdir), expected)
     assert before and checkpoints(workdir) == before
 

@@ -1,6 +1,6 @@
-"""The best recipe found for your own images and texts: --config.data.path=FOLDER.
+"""The most accurate recipe for any inputs: --config.data.path=FOLDER --config.data.inputs=...
 
-LoRA and a class-weighted loss on two small towers. docs/results.md has the evidence.
+It is recipes/fast on larger encoders. docs/results.md has the scores, and what else was tried.
 """
 
 from ml_collections import ConfigDict
@@ -9,16 +9,8 @@ from mmprompt_jax import load_config
 
 
 def get_config() -> ConfigDict:
-    config = load_config("table")  # It hides no validation or test data.
-    config.backbone.name = ""
-    config.backbone.text = "sentence-transformers/all-MiniLM-L6-v2"
-    config.backbone.image = "facebook/dinov2-small"
-    config.backbone.dropout = 0.0
-    config.data.image_size = 112
-
-    config.prompt.kind = "none"
-    config.lora.rank = 8
-    config.lora.alpha = 16.0
-    config.loss.balance = 0.5
-    config.train.epochs = 3
+    config = load_config("recipes/fast")
+    config.backbone.text = "sentence-transformers/all-mpnet-base-v2"
+    config.backbone.image = "google/siglip2-base-patch16-224"
+    config.data.image_size = 0  # The backbone's own.
     return config

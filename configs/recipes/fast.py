@@ -21,7 +21,9 @@ def get_config() -> ConfigDict:
 
     config.prompt.kind = "none"
     config.head.experts = True
+    config.head.kernel = True
     config.optimizer.head.learning_rate = 2e-3
     config.train.epochs = 30
+    config.calibration.temperatures = True
     config.calibration.priors = True  # With several labels, 0.5 would seldom choose a rare one.
     return config

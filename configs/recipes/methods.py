@@ -18,6 +18,4 @@ def sweep(config: ConfigDict, add: Add) -> None:
     add(plain | {"prompt.kind": "input"}, defaults={"prompt.length": 4})
     for sharing in ("case", "modality", "pool"):
         add(plain | {"prompt.kind": "attention", "prompt.sharing": sharing})
-    best = load_config("recipes/best")
-    recipe = {"lora.rank": best.lora.rank, "loss.balance": best.loss.balance}
-    add(plain | recipe, defaults={"lora.alpha": best.lora.alpha})
+    add(plain | {"lora.rank": 8, "loss.balance": 0.5}, defaults={"lora.alpha": 16.0})

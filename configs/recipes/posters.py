@@ -1,4 +1,7 @@
-"""The recipe against the paper's prompts, on a table of films: --config.data.path=FOLDER."""
+"""recipes/fast against the other methods, on a table of films: --config.data.path=FOLDER.
+
+All have the same small encoders, masks and calibration.
+"""
 
 from ml_collections import ConfigDict
 
@@ -6,23 +9,32 @@ from mmprompt_jax import load_config
 from mmprompt_jax.experiments import Add, Layout
 
 LAYOUT = Layout("Methods on film posters")
+PLAIN = {"prompt.kind": "none", "lora.rank": 0, "head.experts": False, "head.kernel": False} | {
+    f"{name}.enabled": False for name in ("dcp", "mora", "generation")
+}
+BRIEF = {"train.epochs": 2, "optimizer.head.learning_rate": 1e-3, "missing.resample": False}
+# Each with the rates of its own parameters. Those of DCP and MoRA are their authors'.
+METHODS: list[tuple[dict, dict]] = [
+    ({}, {}),
+    ({"prompt.kind": "attention"}, {}),
+    ({"lora.rank": 8}, {"lora.alpha": 16.0}),
+    ({"dcp.enabled": True}, {"optimizer.backbone.learning_rate": 1e-2}),
+    ({"mora.enabled": True}, {"optimizer.adapters.learning_rate": 1e-2}),
+    ({"generation.enabled": True}, {}),
+]
 
 
 def get_config() -> ConfigDict:
-    config = load_config("demo")
-    config.data.name = "table"
-    config.data.image_size = 112
+    config = load_config("recipes/fast")
     config.data.max_text_length = 64
-    config.prompt.start = "paper"
-    config.optimizer.head.learning_rate = 1e-3
-    config.calibration.thresholds = True
+    for split in ("train", "val", "test"):
+        config.missing[split].rate = 0.7
+    config.runtime.max_shapes = 3  # More would cost a short run more time than they save.
     return config
 
 
 def sweep(config: ConfigDict, add: Add) -> None:
-    plain = {"prompt.kind": "none", "lora.rank": 0, "loss.balance": 0.0}
-    best = load_config("recipes/best")
-    balanced = plain | {"loss.balance": best.loss.balance}
-    for axes in (plain, plain | {"prompt.kind": "attention"}, balanced):
-        add(axes)
-    add(balanced | {"lora.rank": best.lora.rank}, defaults={"lora.alpha": best.lora.alpha})
+    for axes, own in METHODS:
+        add(PLAIN | axes, defaults=BRIEF | own)
+    for kernel in (False, True):  # The last is recipes/fast.
+        add(PLAIN | {"head.experts": True, "head.kernel": kernel})

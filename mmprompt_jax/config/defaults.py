@@ -26,5 +26,6 @@ METHODS = {
     "head": (
         "mmprompt_jax.methods.enlarged_head:EnlargedHead",
         "mmprompt_jax.methods.experts:Experts",
+        "mmprompt_jax.methods.kernel:KernelExperts",
     ),
 }

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import pathlib
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict, config_dict
@@ -113,11 +113,12 @@ def add_to(settings: Settings, values: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def methods(settings: Settings) -> list[tuple[str, Any]]:
+def methods(settings: Settings, among: Container[str] | None = None) -> list[tuple[str, Any]]:
     """Returns the methods that are on, in order, each with the name of its section."""
     return [
         (section.name, part)
         for section in settings.sections
+        if among is None or section.name in among
         for part in _parts(section)
         if hasattr(part, "tune") and part.applies(settings)
     ]
@@ -134,14 +135,14 @@ def of_user(settings: Settings) -> list[Section]:
 
 def titles(settings: Settings) -> list[str]:
     """Returns those of the methods that are on."""
-    ours = [part.title for section, part in methods(_without_users(settings))]
+    ours = [part.title for section, part in methods(settings, defaults.METHODS)]
     return ours + [x.title for x in of_user(settings) if x.title and not _is_named(x, settings)]
 
 
 def idle_keys(settings: Settings) -> set[str]:
     """Returns the keys that no method that is on reads, apart from those that switch one on."""
     read = set(switches())
-    for name, part in methods(_without_users(settings)):
+    for name, part in methods(settings, defaults.METHODS):
         for section in (name, *part.also_reads):
             owners = [type(part)] if section == name else _default_classes(section)
             read.update(key for owner in owners for key in keys_of(owner, f"{section}."))
@@ -162,10 +163,6 @@ def switches() -> dict[str, Key]:
 
 # The names of other trees of parameters, and of attributes of `Settings`.
 _TAKEN = ("prompts", "fusion", "adapters", "trainable", "frozen", "sections", "to_dict")
-
-
-def _without_users(settings: Settings) -> Settings:
-    return dataclasses.replace(settings, sections=settings.sections[: len(defaults.METHODS)])
 
 
 def _is_named(section: Section, settings: Settings) -> bool:

@@ -13,11 +13,20 @@ from flax import linen as nn
 from jaxtyping import Array, Float
 
 from data_pipelines.errors import UserError
+from mmprompt_jax.config import defaults, sections
 from mmprompt_jax.config.settings import Range, Settings
 from mmprompt_jax.models.context import Context, Problem
 from mmprompt_jax.models.encoder import EncoderSpec
 from mmprompt_jax.models.method import Method
 from mmprompt_jax.tasks import objectives
+
+
+def are_kernels(settings: Settings) -> bool:
+    """Kernel experts remember the encoders' outputs, so nothing may be able to change those."""
+    if not (settings.head.experts and settings.head.kernel) or settings.backbone.trainable:
+        return False
+    has_own_code = any(x.use != settings.data.name for x in sections.of_user(settings))
+    return not (has_own_code or sections.methods(settings, defaults.METHODS.keys() - {"head"}))
 
 
 class Experts(Method):
@@ -30,7 +39,7 @@ class Experts(Method):
     def applies(self, settings: Settings) -> bool:
         if self.experts and settings.head.enlarged:
             raise UserError("head.experts and head.enlarged are two different heads. Choose one.")
-        return self.experts
+        return self.experts and not are_kernels(settings)
 
     def check(self, encoders: Mapping[str, EncoderSpec], settings: Settings) -> None:
         if "joint" in encoders or settings.data.template:

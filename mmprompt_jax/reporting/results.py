@@ -212,7 +212,7 @@ def value_on(axis: str, cell: Cell) -> Any:
         return cell.axes[axis]
     settings = cell.settings
     ours = tuple(x for x in settings.sections if x not in sections.of_user(settings))
-    on = dict(sections.methods(dataclasses.replace(settings, sections=ours)))
+    on = dict(sections.methods(settings, [x.name for x in ours]))
     # A method that is off has no place on its axes, even if another one reads them.
     is_off = any(axis.startswith(f"{x.name}.") for x in ours if x.name not in on)
     if axis in sections.idle_keys(settings) or (is_off and axis not in sections.switches()):

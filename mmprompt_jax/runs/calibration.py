@@ -71,15 +71,16 @@ def judged(task: Task) -> Task:
 
 
 def applies(settings: CalibrationSettings, task: Task) -> bool:
-    """`priors` is idle on other tasks, so that a recipe for any data can have it."""
+    """Two are idle where they have nothing to do, so that a recipe for any data can have them."""
     by_priors = settings.priors and task.kind == "multi_label"
-    return by_priors or settings.thresholds or settings.temperatures
+    is_tempered = settings.temperatures and task.kind != "regression"
+    return by_priors or is_tempered or settings.thresholds
 
 
 def check(settings: CalibrationSettings, task: Task) -> None:
     if settings.thresholds and task.kind != "multi_label":
         raise UserError("calibration.thresholds is for tasks with several labels to an example.")
-    if settings.temperatures and task.kind not in ("single_label", "multi_label"):
+    if settings.temperatures and task.kind == "multiple_choice":
         raise UserError(f"calibration.temperatures does not apply to a {task.kind} task.")
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax import traverse_util
+from jaxtyping import Float
 
 from data_pipelines.dataset import DataRules, Task
 from data_pipelines.errors import UserError
@@ -19,10 +20,10 @@ from data_pipelines.store import prepare
 from mmprompt_jax.assembly.assemble import Model
 from mmprompt_jax.assembly.resources import Pretrained
 from mmprompt_jax.config import Settings, schema, sections
-from mmprompt_jax.models.method import Path
+from mmprompt_jax.models.method import MEMORY, Path
 from mmprompt_jax.models.towers import tower_name
 from mmprompt_jax.pretrained.parts import Params
-from mmprompt_jax.runs import trained
+from mmprompt_jax.runs import memories, trained
 from mmprompt_jax.runs.checkpoints import Checkpoints
 from mmprompt_jax.runs.folder import Manifest, RunFolder
 from mmprompt_jax.runs.training_rows import TrainingRows
@@ -118,6 +119,30 @@ class Origin:
             f" (new: {', '.join(added[:10])}{', ...' * (len(added) > 10)})" * bool(added),
         )
         return traverse_util.unflatten_dict(fresh)
+
+    def memory(self, model: Model, tree: str) -> Params:
+        """Returns what one of its methods remembered."""
+        return memories.load(self.folder, model)[tree][MEMORY]
+
+    def targets_for(self, now: Task, old: Float[np.ndarray, "N c"]) -> Float[np.ndarray, "N C"]:
+        """Turns its flags for the classes, or its standardised numbers, into this task's."""
+        then = self.manifest.task
+        if (then.kind == "regression") != (now.kind == "regression"):
+            raise self._refusal(f"remembers the labels of a {then.kind} task, not a {now.kind} one")
+        new = np.zeros((len(old), len(now.classes)), np.float32)
+        old = (old * then.spread + (then.centre - now.centre)) / now.spread
+        return _by_name(old, new, 1, then.classes, now.classes)
+
+    def vectors_for(
+        self, now: Manifest, name: str, old: Float[np.ndarray, "N d"]
+    ) -> Float[np.ndarray, "N D"]:
+        """Matches by name the flags for a table's categories, which follow its numbers."""
+        if not any((x.name, x.kind) == (name, "table") for x in now.settings.data.modalities):
+            return old
+        before, after = (_categories(x.data_rules, name)[1:] for x in (self.manifest, now))
+        numbers = range(old.shape[1] - len(before))
+        new = np.zeros((len(old), len(numbers) + len(after)), np.float32)
+        return _by_name(old, new, 1, [*numbers, *before], [*numbers, *after])
 
     def _refusal(self, cause: str) -> UserError:
         return UserError(f"train.init_from names {self.folder.path}, which {cause}.")

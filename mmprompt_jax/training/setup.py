@@ -88,18 +88,26 @@ class Setup:
     def _remembered(self) -> Params:
         return {name: {MEMORY: x.remember(self)} for name, x in self.engine.model.methods.items()}
 
-    def observe(self, observer: Method, positions: Int[np.ndarray, "n"] | None = None) -> PyTree:
-        """Runs the pretrained backbone on training rows, without dropout or hidden modalities.
+    def observe(
+        self, observer: Method, positions: Int[np.ndarray, "n"] | None = None, split: str = "train"
+    ) -> PyTree:
+        """Runs the pretrained backbone on a split's rows, without dropout or hidden modalities.
 
         `observer` is its only method, and has no parameters. Returns the arrays that its hooks
         put in `context.shared["seen"]`, with a row for each of the positions, by default all.
         """
-        cases = self.cases("train", self.settings.seed)
+        cases = self.cases(split, self.settings.seed)
         positions = np.arange(len(cases)) if positions is None else positions
         frozen = self.resources.frozen(self.engine, self.pretrained)
         params = assemble.merge(frozen, mesh.place_state(self.unprepared, self.devices))
-        split = self.dataset.splits["train"]
-        return observing.observe(self.engine, params, observer, split, positions, cases[positions])
+        wanted, engine, rows = (
+            (positions, cases[positions]),
+            self.engine,
+            self.dataset.splits[split],
+        )
+        if not observer.sees_encoders:  # Their outputs will do, which the cache may have.
+            engine, rows = self.outputs(params).feed(split, wanted)
+        return observing.observe(engine, params, observer, rows, *wanted)
 
     @functools.cached_property
     def trainable(self) -> Params:

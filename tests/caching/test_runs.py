@@ -24,6 +24,7 @@ listings = test_any_inputs.listings
 
 QUICK = {"backbone.dropout": 0.0, "train.epochs": 1, "runtime.token_budget": 4096}
 FAST = QUICK | {"backbone.text": str(TOWERS / "bert"), "prompt.kind": "none"}
+FAST |= {"calibration.temperatures": False}  # So that the stored logits give the probabilities.
 
 
 def train(listings, workdir, name="recipes/fast", **changes):

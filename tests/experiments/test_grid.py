@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.cli import main
-from mmprompt_jax.config import files, to_settings
+from mmprompt_jax.config import files, sections, to_settings
 from mmprompt_jax.experiments import grid, workers
 from mmprompt_jax.experiments.runner import Sweep
 from tests import tiny
@@ -129,16 +129,16 @@ def test_a_slurm_array_task_knows_its_shard(array, expected, monkeypatch):
     assert workers.shard_of("1/2") == (1, 2)
 
 
-@pytest.mark.parametrize(("name", "runs"), [("methods", 6), ("posters", 4)])
-def test_the_compared_recipe_is_the_shipped_one_and_only_the_method_varies(name, runs, tmp_path):
-    *others, recipe = (run.settings for run in sweep_of(f"recipes/{name}", tmp_path).runs)
-    best = to_settings(files.load_config("recipes/best"))
-    assert len(others) + 1 == runs
-    assert (recipe.prompt.kind, recipe.lora, recipe.loss) == (
-        best.prompt.kind,
-        best.lora,
-        best.loss,
-    )
-    assert (recipe.backbone, recipe.optimizer.adapters) == (best.backbone, best.optimizer.adapters)
-    for shared in ("data", "backbone", "missing", "train", "optimizer", "calibration"):
-        assert {getattr(other, shared) for other in others} == {getattr(recipe, shared)}
+@pytest.mark.parametrize(("name", "count"), [("methods", 6), ("posters", 8)])
+def test_compared_methods_have_the_same_encoders_masks_and_thresholds(name, count, tmp_path):
+    runs = [run.settings for run in sweep_of(f"recipes/{name}", tmp_path).runs]
+    assert len({tuple(sections.titles(x)) for x in runs}) == len(runs) == count
+    masks = {(x.missing.train, x.missing.val, x.missing.test, x.seed) for x in runs}
+    assert len(masks) == len({(x.data, x.backbone, x.calibration) for x in runs}) == 1
+
+
+def test_the_compared_recipe_is_the_shipped_one(tmp_path):
+    compared = sweep_of("recipes/posters", tmp_path).runs[-1].settings
+    protocol = {f"missing.{x}.rate": 0.7 for x in ("train", "val", "test")}
+    protocol |= {"data.max_text_length": 64, "runtime.max_shapes": 3}
+    assert compared == to_settings(files.load_config("recipes/fast", protocol))

@@ -1,0 +1,149 @@
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from scipy import special
+from sklearn.kernel_approximation import Nystroem
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.linear_model import Ridge
+from sklearn.neighbors import KNeighborsRegressor
+
+import mmprompt_jax
+from mmprompt_jax.cli import main
+from mmprompt_jax.config import sections, to_settings
+from mmprompt_jax.methods import kernel
+from tests.data_pipelines.samples import write_csv
+
+RNG = np.random.default_rng(0)
+X, NEW = (RNG.normal(3, 2, (rows, 5)).astype(np.float32) for rows in (24, 4))
+TARGETS = {
+    "single_label": np.eye(3)[RNG.integers(3, size=24)],
+    "multi_label": RNG.integers(2, size=(24, 3)) * [1.0, 1.0, 0.0],  # No row has the last.
+    "regression": RNG.normal(size=(24, 1)),
+}
+
+
+def standardized(x):
+    return (x - X.mean(0)) / np.sqrt(X.var(0).sum())
+
+
+def reference(kind, known, x, silent=0):
+    """What scikit-learn makes of the `known` rows, of which the nearest may have no vote."""
+    y, rows = TARGETS[kind], standardized(X[known])
+    prior = (y.sum(0) + 0.5 * (kind != "regression")) / 25
+    spread = 1 if kind == "regression" else np.sqrt(prior * (1 - prior))
+    ridge = KernelRidge(2.0, kernel="rbf", gamma=0.5).fit(rows, (y[known] - prior) / spread)
+    has_vote = np.arange(len(rows)) >= silent
+    voters = KNeighborsRegressor(
+        len(rows), weights=lambda distances: np.exp(-distances / 0.06) * has_vote, metric="cosine"
+    )
+    shares = voters.fit(rows, y[known]).predict(standardized(x))
+    link = {"single_label": np.log, "multi_label": special.logit}.get(kind)
+    votes = link(0.999 * shares + 0.001 * prior) - link(prior) if link else shares - prior
+    return np.stack([ridge.predict(standardized(x)), votes], -1)
+
+
+@pytest.mark.parametrize("kind", TARGETS)
+def test_opinions_are_scikit_learns_and_no_row_has_a_say_on_itself(kind, monkeypatch):
+    monkeypatch.setattr(kernel, "CHUNK", 10)
+    expert, rows = kernel.fit(X, TARGETS[kind], kind, 2.0, 100), np.arange(24)
+    np.testing.assert_allclose(
+        kernel.opinions(expert, NEW, kind), reference(kind, rows, NEW), atol=5e-4
+    )
+    refitted = [reference(kind, rows != row, X[[row]], silent=1)[0] for row in rows]
+    np.testing.assert_allclose(expert["held_out"], refitted, atol=5e-4)
+
+
+def test_with_few_anchors_every_row_still_counts():
+    y = TARGETS["regression"]
+    expert = kernel.fit(X, y, "regression", 2.0, 6)
+    features = Nystroem(gamma=0.5, n_components=6).fit(expert["anchors"]).transform
+    ridge = Ridge(2.0, fit_intercept=False).fit(features(standardized(X)), y - y.sum() / 25)
+    found = kernel.opinions(expert, NEW, "regression")[:, 0, 0]
+    np.testing.assert_allclose(found, ridge.predict(features(standardized(NEW))).ravel(), atol=5e-4)
+
+
+def test_equal_rows_have_finite_opinions():
+    expert = kernel.fit(X[[0] * 24], TARGETS["multi_label"], "multi_label", 2.0, 100)
+    assert np.isfinite(expert["held_out"]).all()
+    assert np.isfinite(kernel.opinions(expert, NEW, "multi_label")).all()
+
+
+@pytest.mark.parametrize(
+    ("changes", "titles"),
+    [
+        ({}, ["Kernel experts"]),
+        ({"head.kernel": False}, ["Experts"]),
+        ({"head.experts": False}, []),
+        ({"lora.rank": 2}, ["LoRA", "Experts"]),
+        ({"backbone.trainable": True}, ["Experts"]),
+    ],
+)
+def test_the_experts_are_linear_where_the_encoders_outputs_can_change(changes, titles):
+    assert sections.titles(to_settings(mmprompt_jax.load_config("recipes/best", changes))) == titles
+
+
+def write_rows(folder, labels):
+    """Each input tells the label. The rows of a label are the same in every table."""
+    for split, count in ("train", 8), ("val", 2), ("test", 2):
+        rows = []
+        for label in labels:
+            rng = np.random.default_rng([ord(label), len(split)])
+            for n, point in enumerate(rng.normal(np.eye(3)[ord(label) % 3], 0.1, (count, 3))):
+                cells = {"size": f"{rng.random():.3f}", "code": f"x{label}", "label": label}
+                rows.append({"id": f"{split}{label}{n}", "point": json.dumps([*point]), **cells})
+        write_csv(folder / f"{split}.csv", rows)
+
+
+def config(folder, **changes):
+    settings = {"data.path": str(folder), "data.inputs": "point=features,facts=table:size+code"}
+    return mmprompt_jax.load_config("recipes/fast", settings | {"train.epochs": 1} | changes)
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kernel")
+    write_rows(folder / "data", "bc")
+    assert mmprompt_jax.train(config(folder / "data"), folder / "run")["test"]["all"] == 1
+    return folder
+
+
+def test_hidden_inputs_are_not_remembered_and_training_reads_held_out_opinions(first):
+    setup = mmprompt_jax.Setup(config(first / "data", **{"missing.train.rate": 0.5}))
+    memory, cases = setup.frozen["kernel"]["memory"], setup.cases("train", 0)
+    for bit, name in enumerate(("point", "facts")):
+        assert len(memory[name]["anchors"]) == 12
+        np.testing.assert_array_equal(np.any(memory[name]["held_out"], (1, 2)), ~cases >> bit & 1)
+
+    (batch,), (rows,) = setup.batches(), setup.sampler.batches(0)
+    shown = [~setup.sampler.cases(0)[rows, None] >> bit & 1 for bit in range(2)]
+    experts = [jax.device_get(memory[x]) for x in ("point", "facts")]
+    own = [x["held_out"][rows] @ [2, 0.25] + x["offset"] for x in experts]
+    for bit, x in enumerate(experts):  # On average, the first probabilities are the classes' rates.
+        rates = special.softmax(own[bit][~cases[rows] >> bit & 1 > 0], 1).mean(0)
+        np.testing.assert_allclose(rates, x["labels"].mean(0), atol=1e-3)
+    expected = np.log(0.5) + (own[0] * shown[0] + own[1] * shown[1]) / np.sqrt(sum(shown))
+    logits = setup.apply(setup.trainable, setup.frozen, batch).logits
+    np.testing.assert_allclose(logits[:16], expected, atol=1e-5)
+
+
+def test_a_run_that_starts_from_another_remembers_its_rows_once(first, tmp_path):
+    write_rows(tmp_path, "abc")  # A new class and a new category come before the others.
+    lines = (tmp_path / "train.csv").read_text().splitlines(keepends=True)
+    (tmp_path / "train.csv").write_text("".join(x for x in lines if x[5:7] not in ("c0", "c1")))
+    setup = mmprompt_jax.Setup(config(tmp_path, **{"train.init_from": str(first / "run")}))
+    point, facts = (setup.frozen["kernel"]["memory"][x] for x in ("point", "facts"))
+    np.testing.assert_array_equal(point["labels"].sum(0), [8, 8, 8])
+    flags = (facts["anchors"] * facts["scale"] + facts["mean"])[:, 2:]
+    np.testing.assert_allclose(flags, facts["labels"], atol=1e-5)
+
+
+def test_an_export_predicts_as_its_run(first, tmp_path):
+    run = shutil.copytree(first / "run", tmp_path / "run")
+    assert main.run(["export", f"--workdir={run}", f"--output={tmp_path / 'out'}"]) == 0
+    inputs = {"point": [np.array([1, 0.2, 0.4]), None], "facts": [None, {"code": "xb"}]}
+    found, expected = (mmprompt_jax.load(x).predict(inputs=inputs) for x in (tmp_path / "out", run))
+    assert found.labels == ["c", "b"]
+    np.testing.assert_allclose(found.probabilities, expected.probabilities, atol=1e-6)
