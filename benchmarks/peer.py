@@ -19,7 +19,7 @@ from sklearn.linear_model import LogisticRegression
 from data_pipelines.formats import text_table
 from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.config import schema
-from mmprompt_jax.evaluation.forward import every_case
+from mmprompt_jax.evaluation.every_case import every_case
 from mmprompt_jax.methods.kernel import vectors_of
 from mmprompt_jax.runs import calibration, masks
 from mmprompt_jax.runs.case_logits import CaseLogits
