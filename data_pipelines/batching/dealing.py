@@ -10,9 +10,12 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from data_pipelines import seeding
 from data_pipelines.batching.shaping import Budget, Needs, Pack, Shape
 
-TRADERS = 12  # How many of a hand's examples are offered in one trade.
+# These keep the time of a deal in proportion to the batch.
+TABLE_HANDS = 32  # The fewest that trade among themselves, where there are more.
+OFFERS, TAKERS = 12, 320  # For one trade: rows of the fullest hand, and others to try first.
 
 
 class Launch(NamedTuple):
@@ -138,8 +141,27 @@ def _seat(
     if len(hands) < count:
         return hands, count - 1
     seated = np.pad(demands, [(0, len(hands) - count), (0, 0)])  # An empty row trades too.
-    over = -rooms
+    # Tables that get every so many hands get alike examples, so each can trade by itself.
+    tables = max(len(rooms) // TABLE_HANDS, 1)
+    for table in range(tables):
+        own = np.flatnonzero(hands % tables == table)
+        traded, stuck = _trade(seated[own], hands[own] // tables, rooms[table::tables], scale)
+        hands[own] = traded * tables + table
+        if stuck is not None:
+            return hands[:count], int(own[stuck])
+    return hands[:count], None
+
+
+def _trade(
+    seated: Float[np.ndarray, "rows things"],
+    hands: Int[np.ndarray, "rows"],
+    rooms: Float[np.ndarray, "hands things"],
+    scale: Float[np.ndarray, "things"],
+) -> tuple[Int[np.ndarray, "rows"], int | None]:
+    """Swaps rows until every hand has room. Otherwise it also returns a row that is too large."""
+    over, everyone = -rooms, np.arange(len(hands))
     np.add.at(over, hands, seated)
+    some = np.argsort(seeding.draw(everyone.astype(np.uint64), "trade"))[:TAKERS]
 
     def strain(over: np.ndarray) -> np.ndarray:
         return np.square(over.clip(0)) @ scale**-2
@@ -148,16 +170,19 @@ def _seat(
         worst = strains.argmax()
         own = np.flatnonzero(hands == worst)
         own = own[np.argsort(-seated[own] @ (over[worst].clip(0) / scale**2), kind="stable")]
-        own = own[:: -(-len(own) // TRADERS)]
-        moved = seated[own, None] - seated
-        change = strain(over[worst] - moved) + strain(over[hands] + moved)
-        change = np.where(hands == worst, 0, change - strains[worst] - strains[hands])
+        own = own[:: -(-len(own) // OFFERS)]
+        for takers in (some, everyone) if len(some) < len(hands) else (everyone,):
+            moved, theirs = seated[own, None] - seated[takers], hands[takers]
+            change = strain(over[worst] - moved) + strain(over[theirs] + moved)
+            change = np.where(theirs == worst, 0, change - strains[worst] - strains[theirs])
+            if change.min() < -1e-12:
+                break
+        else:
+            return hands, int(own[0])
         mine, other = np.unravel_index(change.argmin(), change.shape)
-        if change[mine, other] > -1e-12:
-            return hands[:count], int(own[0])
-        over[[worst, hands[other]]] += np.outer([-1, 1], moved[mine, other])
-        hands[[own[mine], other]] = hands[other], worst
-    return hands[:count], None
+        over[[worst, theirs[other]]] += np.outer([-1, 1], moved[mine, other])
+        hands[[own[mine], takers[other]]] = theirs[other], worst
+    return hands, None
 
 
 def _pack_of(shape: Shape, encoder: str) -> Pack:

@@ -17,7 +17,7 @@ from data_pipelines.batching.shaping import Block, Budget, Load, Needs, Pack, Sh
 MARGINS = (0, 1, 2, 3, 4.5)  # In standard deviations.
 # How many examples the cheaper shape may be too short for.
 LONGER_IN_A_BATCH, LONGER_SHARES = (0, 0.05, 0.1, 0.2, 0.5, 1, 3), (0.05, 0.2, 0.5)
-SAMPLE_LAUNCHES = 96  # For trying shapes out.
+SAMPLE_LAUNCHES, SAMPLE_EXAMPLES = 96, 25_000  # At most, for trying shapes out.
 COMPILING = 4  # A further shape takes as long as so many full micro-batches.
 # A further block is more to compile and launch, so it must save this share, and so many tokens.
 BLOCK_GAIN, BLOCK_TOKENS = 0.003, 12
@@ -31,9 +31,11 @@ def choose_shapes(
 
     There are at most `limit` shapes, or one for each group if that is more.
     """
+    possible = Needs.join([possible, usual])
     count, groups = len(usual.lengths), np.unique(possible.groups).tolist()
     batch = min(batch, count)
-    samples = max(SAMPLE_LAUNCHES // _fewest_launches(usual, batch, budget), 4)
+    samples = SAMPLE_LAUNCHES // _fewest_launches(usual, batch, budget)
+    samples = max(min(samples, SAMPLE_EXAMPLES // batch), 4)
     drawn = seeding.draw(np.arange(samples * batch, dtype=np.uint64), "shapes") % np.uint64(count)
     shapes: list[Shape] = []
     for group in groups:

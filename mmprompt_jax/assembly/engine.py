@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import logging
+import os
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple
 
@@ -216,7 +217,10 @@ def _held_bytes(wanted: float | None, device: Any, model: Model) -> int:
         return 0
     specs = model.module.backbone.packable.values()
     weights = sum(x.depth * x.width * (4 * x.width + 2 * x.mlp_width) for x in specs)
-    return _memory(device) // 4 - weights * (16 if model.trains_backbone else 4)
+    room = _memory(device) // 4 - weights * (16 if model.trains_backbone else 4)
+    # They pass through the host, where a sweep may have a process for each of eight accelerators.
+    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 10
+    return min(room, *processes.gather(host))
 
 
 def _memory(device: Any) -> int:

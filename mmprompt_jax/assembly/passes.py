@@ -23,7 +23,7 @@ from mmprompt_jax.assembly.engine import Engine, Reader
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runtime import allocator, mesh
 
-BATCH, DEVICE_BATCH = 256, 64  # The least that are dealt at once: in all, and for each device.
+BATCH, DEVICE_BATCH = 256, 32  # The least that are dealt at once: in all, and for each device.
 IN_FLIGHT = 4
 MOST_SHAPES = 4
 MOST_PADDING = 0.3  # Past this, shapes of its own may pay for a pass.

@@ -83,6 +83,7 @@ class Packed(struct.PyTreeNode):
     """The same methods. The planner has seen to the room, and the device finds the order itself."""
 
     pack: Pack = struct.field(pytree_node=False)
+    live: Bool[Array, "B"]
     order: Int[Array, "G n"]  # The row in each slot, longest first.
     rank: Int[Array, "G rows"]  # The slot of each row.
     slots: Padded  # As arrays [G, n, S].
@@ -96,27 +97,17 @@ class Packed(struct.PyTreeNode):
     @classmethod
     def of(cls, tokens: Tokens, live: Bool[Array, "B"], pack: Pack) -> tuple[Self, States]:
         """Keeps each `live` row up to its last real token."""
-        devices = max(jax.sharding.get_abstract_mesh().size, 1)
-        lengths = (_lengths(tokens.mask) * live).reshape(devices, -1)
-        ahead = np.tri(lengths.shape[1], k=-1, dtype=bool)  # Equal rows keep their order.
-        rank = (lengths[:, None] + ahead > lengths[..., None]).sum(-1, dtype=jnp.int32)
-        rank = jnp.where(lengths > 0, rank, NOWHERE)
-        holds = rank[:, None] == jnp.arange(pack.sequences)[:, None]
-        order = jnp.where(holds.any(-1), (holds * jnp.arange(rank.shape[1])).sum(-1), NOWHERE)
-        return cls._filled(tokens, pack, order, rank, (lengths > 0).sum(-1) <= pack.sequences)
-
-    @classmethod
-    def _filled(
-        cls, tokens: Tokens, pack: Pack, order: Array, rank: Array, fits: Array
-    ) -> tuple[Self, States]:
-        width = tokens.mask.shape[1]
+        devices, width = max(jax.sharding.get_abstract_mesh().size, 1), tokens.mask.shape[1]
         blocks = tuple(Block(rows, min(length, width)) for rows, length in pack.blocks)
         limits = _each_slot(blocks)
         pack = Pack(pack.encoder, min(pack.tokens, int(limits.sum())), blocks)
 
-        mask, columns = pick(tokens.mask.reshape(*rank.shape, width), order), jnp.arange(width)
-        lengths = pick(_lengths(tokens.mask).reshape(rank.shape), order)
-        fits &= (lengths <= limits).all(-1) & (lengths.sum(-1) <= pack.tokens)
+        by_row = (_lengths(tokens.mask) * live).reshape(devices, -1)
+        order, rank = _longest_first(by_row, pack.sequences)
+        mask, lengths = pick(tokens.mask.reshape(*rank.shape, width), order), pick(by_row, order)
+        fits = (lengths <= limits).all(-1) & (lengths.sum(-1) <= pack.tokens)
+        fits &= (by_row > 0).sum(-1) <= pack.sequences
+        columns = jnp.arange(width)
         slots = Padded(mask | (lengths[..., None] == 0) & (columns == 0), mask.cumsum(-1) - 1)
         if is_full := pack.tokens == pack.sequences * width:
             index, slot, column = _in_order(mask.shape)
@@ -128,7 +119,7 @@ class Packed(struct.PyTreeNode):
             passed = each[:, None] >= ends[:, None]
             slot, column = passed.sum(-1), each - (passed * lengths[:, None]).sum(-1)
             slot = jnp.where(slot < pack.sequences, slot, NOWHERE)
-        self = cls(pack, order, rank, slots, index, slot, column, fits, is_full=is_full)
+        self = cls(pack, live, order, rank, slots, index, slot, column, fits, is_full=is_full)
         return self, self.packed(tokens.states)
 
     @property
@@ -208,9 +199,9 @@ class Packed(struct.PyTreeNode):
 
     def through(self, hook: Callable[[Tokens], Tokens], x: States) -> tuple[Self, States]:
         mask = pick(self.slots.mask, self.rank)
-        tokens = hook(Tokens(self.unpacked(x), _rows(mask)))
-        pack = self.pack.longer(tokens.mask.shape[1] - self.length)
-        return self._filled(tokens, pack, self.order, self.rank, self.fits)
+        tokens = hook(Tokens(self.result(x), _rows(mask)))
+        # In a new order, since the tokens from the cache owe nothing to those before them.
+        return self.of(tokens, self.live, self.pack.longer(tokens.mask.shape[1] - self.length))
 
     def result(self, x: States) -> Float[Array, "B S D"]:
         """It is NaN if a method has made real tokens of padding, for which no room was planned."""
@@ -303,6 +294,18 @@ _move.defvjp(
     lambda x, sources, targets: (pick(x, sources), (sources, targets)),
     lambda places, gradient: (_move(gradient, *places[::-1]), None, None),
 )
+
+
+def _longest_first(
+    lengths: Int[Array, "G rows"], slots: int
+) -> tuple[Int[Array, "G n"], Int[Array, "G rows"]]:
+    """Returns `order` and `rank`, which leave out the empty rows."""
+    rows = lengths.shape[1]
+    ahead = np.tri(rows, k=-1, dtype=bool)  # Equal rows keep their order.
+    rank = (lengths[:, None] + ahead > lengths[..., None]).sum(-1, dtype=jnp.int32)
+    rank = jnp.where(lengths > 0, rank, NOWHERE)
+    holds = rank[:, None] == jnp.arange(slots)[:, None]
+    return jnp.where(holds.any(-1), (holds * jnp.arange(rows)).sum(-1), NOWHERE), rank
 
 
 def _lengths(mask: Bool[Array, "... S"]) -> Int[Array, "..."]:
