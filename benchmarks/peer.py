@@ -104,7 +104,7 @@ def peer_logits(manifest: Manifest, split: str, resources: Resources) -> dict[st
 def scores(
     folder: RunFolder, manifest: Manifest, logits: dict[str, CaseLogits], split: str
 ) -> list[float]:
-    """Returns that of the decisions, the macro-AP, and how many near 0.7 were right, of how many."""
+    """Returns that of the decisions, the macro-AP, and the hits and the count near 0.7."""
     settings, task, weights = manifest.settings, manifest.task, manifest.class_weights
     cases = {
         key: masks.cases_of(settings, x.index, manifest.modalities, key, settings.seed)
