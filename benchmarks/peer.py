@@ -21,6 +21,7 @@ from mmprompt_jax.assembly.resources import Resources
 from mmprompt_jax.config import schema
 from mmprompt_jax.evaluation.forward import every_case
 from mmprompt_jax.methods.kernel import vectors_of
+from mmprompt_jax.reporting.results import stored_logits
 from mmprompt_jax.runs import calibration, masks
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import Manifest, RunFolder
@@ -92,7 +93,7 @@ def peer_logits(manifest: Manifest, split: str, resources: Resources) -> dict[st
 
     start, bounds = np.full(len(names), 0.75), [(0, 2)] * len(names)
     best = optimize.minimize(
-        lambda x: loss(joined("val", val, x), val.any(1)), start, bounds=bounds
+        lambda x: loss(joined("val", val, x), np.arange(len(val))), start, bounds=bounds
     )
     found = {}
     for key in {"val", split}:
@@ -120,12 +121,12 @@ def scores(
     return [100 * (decided or 0), 100 * (precision or 0), right.sum(), len(right)]
 
 
-def main(workdirs: list[str], split: str, with_peer: bool = True) -> dict[str, np.ndarray]:
+def main(workdirs: list[str], split: str, with_peer: bool = True) -> None:
     found: dict[str, list[list[float]]] = {"run": [], "peer": []}
     resources = Resources()
     for folder in map(RunFolder, workdirs):
         manifest = folder.read_manifest()
-        stored = {key: x for key in ("val", split) if (x := CaseLogits.load(folder, key))}
+        stored = {key: stored_logits(folder, key) for key in ("val", split)}
         found["run"].append(scores(folder, manifest, stored, split))
         if with_peer:
             plain = dataclasses.replace(manifest, class_weights=())
@@ -136,7 +137,6 @@ def main(workdirs: list[str], split: str, with_peer: bool = True) -> dict[str, n
         cells = [[f"{y.mean():.1f}", " ".join(f"{z:.1f}" for z in y)] for y in x.T[:2]]
         rows.append([name, *cells[0], *cells[1], "{:.0f} of {:.0f}".format(*x.sum(0)[2:])])
     print(text_table.plain(rows))
-    return tables
 
 
 if __name__ == "__main__":

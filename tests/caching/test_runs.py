@@ -24,7 +24,8 @@ listings = test_any_inputs.listings
 
 QUICK = {"backbone.dropout": 0.0, "train.epochs": 1, "runtime.token_budget": 4096}
 FAST = QUICK | {"backbone.text": str(TOWERS / "bert"), "prompt.kind": "none"}
-FAST |= {"calibration.temperatures": False}  # So that the stored logits give the probabilities.
+# So that each step reads the outputs, and the stored logits give the probabilities.
+FAST |= {"head.kernel": False, "calibration.temperatures": False}
 
 
 def train(listings, workdir, name="recipes/fast", **changes):
@@ -75,7 +76,7 @@ def test_the_next_seed_and_evaluate_read_no_record_and_run_no_encoder(
 ):
     monkeypatch.delattr(StoredSplit, "record")
     monkeypatch.delattr(FrozenOutputs, "_run")
-    _, logits = train(listings, tmp_path, **cached[1], seed=1)
+    _, logits = train(listings, tmp_path, **cached[1] | {"head.kernel": True}, seed=1)
     shutil.rmtree(tmp_path / "logits")
     mmprompt_jax.evaluate(tmp_path)
     np.testing.assert_array_equal(outcome(tmp_path)[1], logits)

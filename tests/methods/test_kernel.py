@@ -11,6 +11,7 @@ from sklearn.linear_model import Ridge
 from sklearn.neighbors import KNeighborsRegressor
 
 import mmprompt_jax
+from data_pipelines.dataset import Task
 from mmprompt_jax.cli import main
 from mmprompt_jax.config import sections, to_settings
 from mmprompt_jax.methods import kernel
@@ -63,6 +64,15 @@ def test_with_few_anchors_every_row_still_counts():
     ridge = Ridge(2.0, fit_intercept=False).fit(features(standardized(X)), y - y.sum() / 25)
     found = kernel.opinions(expert, NEW, "regression")[:, 0, 0]
     np.testing.assert_allclose(found, ridge.predict(features(standardized(NEW))).ravel(), atol=5e-4)
+
+
+def test_the_first_probabilities_average_to_the_labels_rates():
+    y = TARGETS["multi_label"]
+    expert, task = kernel.fit(X, y, "multi_label", 2.0, 100), Task("multi_label", tuple("abc"), "")
+    logits = expert["held_out"] @ [2, 0.25] + kernel._offset(expert, np.zeros(3), task)
+    *rates, absent = special.expit(logits).mean(0)
+    np.testing.assert_allclose(rates, y.mean(0)[:2], atol=1e-5)
+    assert absent < 1 / len(y)
 
 
 def test_equal_rows_have_finite_opinions():
@@ -121,9 +131,6 @@ def test_hidden_inputs_are_not_remembered_and_training_reads_held_out_opinions(f
     shown = [~setup.sampler.cases(0)[rows, None] >> bit & 1 for bit in range(2)]
     experts = [jax.device_get(memory[x]) for x in ("point", "facts")]
     own = [x["held_out"][rows] @ [2, 0.25] + x["offset"] for x in experts]
-    for bit, x in enumerate(experts):  # On average, the first probabilities are the classes' rates.
-        rates = special.softmax(own[bit][~cases[rows] >> bit & 1 > 0], 1).mean(0)
-        np.testing.assert_allclose(rates, x["labels"].mean(0), atol=1e-3)
     expected = np.log(0.5) + (own[0] * shown[0] + own[1] * shown[1]) / np.sqrt(sum(shown))
     logits = setup.apply(setup.trainable, setup.frozen, batch).logits
     np.testing.assert_allclose(logits[:16], expected, atol=1e-5)
@@ -138,6 +145,17 @@ def test_a_run_that_starts_from_another_remembers_its_rows_once(first, tmp_path)
     np.testing.assert_array_equal(point["labels"].sum(0), [8, 8, 8])
     flags = (facts["anchors"] * facts["scale"] + facts["mean"])[:, 2:]
     np.testing.assert_allclose(flags, facts["labels"], atol=1e-5)
+
+
+@pytest.mark.parametrize("task", ["regression", "multi_label"])
+def test_the_recipe_learns_other_tasks(task, tmp_path):
+    labels = (lambda x: f"{100 + x / 8}") if task == "regression" else lambda x: "ab"[x > 20] + "|c"
+    for split, sizes in ("train", range(41)), ("val", (5, 35)), ("test", (9, 31)):
+        rows = [{"id": f"{split}{x}", "size": x + 0.5, "label": labels(x)} for x in sizes]
+        write_csv(tmp_path / f"{split}.csv", rows)
+    settings = config(tmp_path, **{"data.inputs": "facts=table:size"})
+    score = mmprompt_jax.train(settings, tmp_path / "run")["test"]["all"]
+    assert score < 0.2 if task == "regression" else score == 1  # The mean would be off by 1.4.
 
 
 def test_an_export_predicts_as_its_run(first, tmp_path):
