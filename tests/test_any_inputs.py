@@ -2,7 +2,6 @@
 
 import csv
 import json
-from unittest import mock
 
 import jax
 import numpy as np
@@ -11,7 +10,6 @@ import pytest
 import mmprompt_jax
 from data_pipelines import missing
 from mmprompt_jax import UserError
-from mmprompt_jax.assembly import inputs as fitting
 from mmprompt_jax.cli import main
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RunFolder
@@ -78,17 +76,11 @@ def config(listings, **changes):
     return mmprompt_jax.load_config("table", overrides(listings, **changes))
 
 
-def train(settings, workdir):
-    """Masks every absent tower, which compiles one shape. Predicting then skips them."""
-    with mock.patch.object(fitting, "skipped", return_value=0):
-        return mmprompt_jax.train(settings, workdir)
-
-
 @pytest.fixture(scope="module")
 def run(listings, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("six") / "run"
     changes = {"lora.rank": 1, "calibration.temperatures": True, "missing.test.rate": 0.6}
-    return workdir, train(config(listings, **changes), workdir)
+    return workdir, mmprompt_jax.train(config(listings, **changes), workdir)
 
 
 def test_six_inputs_learn_and_are_scored_in_seven_passes(run):
@@ -182,7 +174,7 @@ def test_a_language_model_answers_a_fixed_question_about_raw_clips(listings, tmp
         "train.epochs": 8,
     }
     settings = mmprompt_jax.load_config("qap/table", overrides(listings, **changes))
-    results = train(settings, tmp_path / "run")
+    results = mmprompt_jax.train(settings, tmp_path / "run")
     assert results["test"]["all"] == 1
     assert results["mean_tokens"] == len(tiny_language.tokenizer().encode(settings.data.template))
     assert list(results["counts"]["test"]) == ["all", *missing.case_names(("sight", "sound"))]

@@ -132,9 +132,12 @@ class Engine:
 
     def hold(self, split: Split, reads: int) -> Split:
         """Keeps a split's images on every device, if they fit and are read more than twice."""
-        size = HeldSplit.size(self.model.layout, split.index)
-        if not (self.budget.encoders and 0 < size <= self.held_bytes) or reads <= 2 * len(
-            split.index
+        size = HeldSplit.size(self.model.layout, split.index) * bool(self.budget.encoders)
+        if not 0 < size <= self.held_bytes or reads <= 2 * len(split.index):
+            return split
+        # They are joined in the host's memory first.
+        if 4 * size > min(
+            processes.gather(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
         ):
             return split
         logger.info("Keeping the training images, %.1f GB, on each device.", size / 1e9)
@@ -217,10 +220,7 @@ def _held_bytes(wanted: float | None, device: Any, model: Model) -> int:
         return 0
     specs = model.module.backbone.packable.values()
     weights = sum(x.depth * x.width * (4 * x.width + 2 * x.mlp_width) for x in specs)
-    room = _memory(device) // 4 - weights * (16 if model.trains_backbone else 4)
-    # They pass through the host, where a sweep may have a process for each of eight accelerators.
-    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 10
-    return min(room, *processes.gather(host))
+    return _memory(device) // 4 - weights * (16 if model.trains_backbone else 4)
 
 
 def _memory(device: Any) -> int:

@@ -18,6 +18,7 @@ from data_pipelines.batching.collate import Batch
 from mmprompt_jax.assembly import consulting
 from mmprompt_jax.assembly.assemble import Model
 from mmprompt_jax.models.context import Context
+from mmprompt_jax.models.method import MEMORY
 from mmprompt_jax.models.network import Fusion, Network
 from mmprompt_jax.models.tokens import Tokens, Tuning
 from mmprompt_jax.pretrained.parts import Params
@@ -95,16 +96,17 @@ def _consult(model: Model, params: Params, batch: Batch) -> dict[str, Array]:
 
 
 def final_weights(model: Model, params: Params, batch: Batch) -> tuple[Weights, Weights]:
-    """Returns those to store, and the shapes of those that merging has left without a use."""
+    """Returns those to store, and the shapes of those that only training or merging had read."""
     if second := second_model(model):
         params = params | {CONSULTED: second.weights}
     weights, unused = traverse_util.flatten_dict(params, sep="/"), {}
-    if any(method.merges for method in model.methods.values()):
+    if merges := any(method.merges for method in model.methods.values()):
         weights |= jax.jit(lambda x: _apply(model, x, batch)[1])(weights)
+    if spare := [name for name in weights if merges or f"/{MEMORY}/" in name]:
         jaxpr = jax.make_jaxpr(lambda x: _apply(model, x, batch)[0])(weights).jaxpr
         _, is_read = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
         read = jax.tree.unflatten(jax.tree.structure(weights), is_read)
-        unused = {name: jax.typeof(weights.pop(name)) for name in read if not read[name]}
+        unused = {name: jax.typeof(weights.pop(name)) for name in spare if not read[name]}
     return {name: np.asarray(x, order="C") for name, x in weights.items()}, unused
 
 

@@ -184,6 +184,8 @@ def _with_earlier(setup: Any, name: str, x: np.ndarray, y: np.ndarray) -> tuple[
         pair = ((z - x[0]).astype(float) / expert["scale"] for z in (old, x[start : start + CHUNK]))
         is_new &= _compare(*pair)[0].max(1) < SAME
     labels = origin.targets_for(now.task, expert["labels"])
+    if now.task.kind == "single_label":
+        is_new &= labels.any(1)  # Its class is gone.
     return np.concatenate([x, old[is_new]]), np.concatenate([y, labels[is_new]])
 
 

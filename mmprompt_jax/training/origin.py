@@ -15,7 +15,7 @@ from jaxtyping import Float
 from data_pipelines.dataset import DataRules, Task
 from data_pipelines.errors import UserError
 from data_pipelines.formats.tables import column_key
-from data_pipelines.modalities.columns import Schema
+from data_pipelines.modalities.columns import Column, Schema
 from data_pipelines.store import prepare
 from mmprompt_jax.assembly.assemble import Model
 from mmprompt_jax.assembly.resources import Pretrained
@@ -136,13 +136,21 @@ class Origin:
     def vectors_for(
         self, now: Manifest, name: str, old: Float[np.ndarray, "N d"]
     ) -> Float[np.ndarray, "N D"]:
-        """Matches by name the flags for a table's categories, which follow its numbers."""
+        """Takes a table's numbers to their ranks in the new data, and matches its flags by name."""
         if not any((x.name, x.kind) == (name, "table") for x in now.settings.data.modalities):
             return old
         before, after = (_categories(x.data_rules, name)[1:] for x in (self.manifest, now))
         numbers = range(old.shape[1] - len(before))
         new = np.zeros((len(old), len(numbers) + len(after)), np.float32)
-        return _by_name(old, new, 1, [*numbers, *before], [*numbers, *after])
+        new = _by_name(old, new, 1, [*numbers, *before], [*numbers, *after])
+        columns = (_columns(x.data_rules, name) for x in (self.manifest, now))
+        for n, (then, column) in enumerate(zip(*columns, strict=True)):
+            new[:, n] = 0
+            if then.knots and column.knots:
+                values = np.interp(old[:, n], then.scores, then.knots)
+                is_empty = (n, "") in before and old[:, len(numbers) + before.index((n, ""))] > 0.5
+                new[:, n] = np.where(is_empty, 0, np.interp(values, column.knots, column.scores))
+        return new
 
     def _refusal(self, cause: str) -> UserError:
         return UserError(f"train.init_from names {self.folder.path}, which {cause}.")
@@ -180,8 +188,12 @@ def _class_axes(
 
 def _categories(rules: DataRules, name: str) -> list[Any]:
     """Returns what each row of a table tower's vectors stands for."""
-    columns = Schema.from_json(json.loads(dict(rules.fitted)[name])).columns
-    return [None, *((n, category) for n, x in enumerate(columns) for category in x.categories)]
+    columns = enumerate(_columns(rules, name))
+    return [None, *((n, category) for n, x in columns for category in x.categories)]
+
+
+def _columns(rules: DataRules, name: str) -> tuple[Column, ...]:
+    return Schema.from_json(json.loads(dict(rules.fitted)[name])).columns
 
 
 def _by_name(

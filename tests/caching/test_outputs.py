@@ -4,8 +4,10 @@ import jax
 import numpy as np
 import pytest
 
+from data_pipelines.batching import fitting
 from data_pipelines.batching.batches import MicroBatch
 from data_pipelines.batching.memory import MemorySplit
+from data_pipelines.batching.needs import needs_of
 from data_pipelines.batching.shaping import Shape
 from data_pipelines.dataset import IMAGE_TEXT, Dataset
 from mmprompt_jax.assembly import assemble
@@ -73,9 +75,20 @@ def step(cache, engine, split):
     return jax.device_get(gradient(*engine.model.split(cache.params), batch, engine))
 
 
+def packed_step(cache, engine, split):
+    positions, cases = every_case(split)
+    needs = needs_of(engine.model.layout, split.index.take(positions), cases, engine.budget)
+    launches = fitting.choose_shapes(needs, needs, 8, 1, engine.budget).deal(needs)
+    planned = [MicroBatch.of(x, positions, cases, needs, engine.budget) for x in launches]
+    planned = [dataclasses.replace(x, weight=0.1, dropout_stream=(0, 0)) for x in planned]
+    trees = engine.model.split(cache.params)
+    parts = [gradient(*trees, batch, engine) for _, batch in engine.load(split, planned)]
+    return jax.tree.map(lambda *x: np.sum(x, 0), *parts)
+
+
 def assert_agrees(cache, fed):
     plain = step(cache, cache.engine, cache.dataset.splits["train"])
-    harness.assert_close(step(cache, *fed), plain)
+    harness.assert_close(packed_step(cache, *fed), plain)
 
 
 @pytest.fixture

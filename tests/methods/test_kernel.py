@@ -4,6 +4,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from scipy import special
 from sklearn.kernel_approximation import Nystroem
 from sklearn.kernel_ridge import KernelRidge
@@ -142,7 +143,8 @@ def test_a_run_that_starts_from_another_remembers_its_rows_once(first, tmp_path)
     (tmp_path / "train.csv").write_text("".join(x for x in lines if x[5:7] not in ("c0", "c1")))
     setup = mmprompt_jax.Setup(config(tmp_path, **{"train.init_from": str(first / "run")}))
     point, facts = (setup.frozen["kernel"]["memory"][x] for x in ("point", "facts"))
-    np.testing.assert_array_equal(point["labels"].sum(0), [8, 8, 8])
+    for expert in point, facts:  # The table's numbers have other ranks now.
+        np.testing.assert_array_equal(expert["labels"].sum(0), [8, 8, 8])
     flags = (facts["anchors"] * facts["scale"] + facts["mean"])[:, 2:]
     np.testing.assert_allclose(flags, facts["labels"], atol=1e-5)
 
@@ -164,4 +166,6 @@ def test_an_export_predicts_as_its_run(first, tmp_path):
     inputs = {"point": [np.array([1, 0.2, 0.4]), None], "facts": [None, {"code": "xb"}]}
     found, expected = (mmprompt_jax.load(x).predict(inputs=inputs) for x in (tmp_path / "out", run))
     assert found.labels == ["c", "b"]
+    stored = {x.rpartition("/")[2] for x in load_file(tmp_path / "out/model.safetensors")}
+    assert "anchors" in stored and not stored & {"held_out", "item"}
     np.testing.assert_allclose(found.probabilities, expected.probabilities, atol=1e-6)
