@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from data_pipelines import parallel
 from data_pipelines.batching.batches import Loader, MicroBatch
 from data_pipelines.batching.collate import Batch
 from data_pipelines.batching.pictures import HeldSplit
@@ -159,11 +160,17 @@ def make_engine(model: Model, runtime: RuntimeSettings, mesh: jax.sharding.Mesh)
         attention=_attention_kernel(runtime.attention, device, half, specs),
         tokens=runtime.token_budget or _token_budget(device, dtype, specs),
         accelerated=device.platform != "cpu",
-        compiler_options=NVIDIA_OPTIONS if _cuda_generation(device) else (),
+        compiler_options=_compiler_options(device),
         packs=runtime.packing,
         scans=runtime.scan_layers,
         held_bytes=_held_bytes(runtime.device_data_gb, device, model),
     )
+
+
+def _compiler_options(device: Any) -> tuple[tuple[str, Any], ...]:
+    if device.platform == "cpu":  # By default a program is cut in 32 parts, each at a cost.
+        return (("xla_cpu_parallel_codegen_split_count", min(parallel.cores(), 32)),)
+    return NVIDIA_OPTIONS if _cuda_generation(device) else ()
 
 
 def _has_bfloat16(device: Any) -> bool:

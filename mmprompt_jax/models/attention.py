@@ -42,7 +42,8 @@ def plain_attention(
     drop_weights: Callable[[Weights], Weights] | None = None,
     bias: Weights | float = 0.0,
 ) -> Queries:
-    q, k, v = (x.swapaxes(1, 2) for x in (query * query.shape[-1] ** -0.5, key, value))
+    # Scaling the keys leaves queries and values alike, so that one kernel rearranges both.
+    q, k, v = (x.swapaxes(1, 2) for x in (query, key * key.shape[-1] ** -0.5, value))
     scores = jnp.matmul(q, k.mT, preferred_element_type=jnp.float32)
     scores += jnp.where(mask[:, None], bias, -1e30)  # Finite, for rows without any key.
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
@@ -50,7 +51,19 @@ def plain_attention(
     if drop_weights:
         weights = drop_weights(weights)
     # Dividing the output and not the weights saves passes over the largest array, both ways.
-    return (weights.astype(v.dtype) @ v / total).astype(v.dtype).swapaxes(1, 2)
+    return _divide(weights.astype(v.dtype) @ v, total).astype(v.dtype).swapaxes(1, 2)
+
+
+@jax.custom_jvp
+def _divide(x: Array, total: Array) -> Array:
+    """Its derivative reuses the result, in place of further kernels for 1 / total**2."""
+    return x / total
+
+
+@_divide.defjvp
+def _divide_jvp(given: tuple[Array, Array], changes: tuple[Array, Array]) -> tuple[Array, Array]:
+    result = _divide(*given)
+    return result, (changes[0] - result * changes[1]) / given[1]
 
 
 def cudnn_attention(query: Queries, key: Keys, value: Keys, mask: Bool[Array, "B S"]) -> Queries:

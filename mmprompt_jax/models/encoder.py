@@ -82,6 +82,7 @@ class Layer(nn.Module):
         spec = self.spec
         attention_norm = layer_norm(spec.epsilon, mode.dtype, "attention_norm")
         mlp_norm = layer_norm(spec.epsilon, mode.dtype, "mlp_norm")
+        rows = rows if wanted is None else rows.in_one_block()
         asking, select = rows.select(wanted)
         places, dropout = asking.places, asking.by_token(mode).dropout
         own = packing.within(tuning, asking)

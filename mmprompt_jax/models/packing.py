@@ -4,6 +4,7 @@ Both have the same methods, so a layer is written once. G counts the devices, T 
 each has room for, and n the sequences. A *slot* is a row of attention's blocks.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
@@ -64,6 +65,10 @@ class Padded(struct.PyTreeNode):
 
     def packed(self, x: Array) -> Array:
         return x
+
+    def in_one_block(self) -> Self:
+        """For few queries, whose padded keys cost less than further blocks would."""
+        return self
 
     def select(self, wanted: Int[Array, "B Q"] | None) -> tuple[Self, Callable[[States], States]]:
         """Returns the arrangement of some positions alone, and what takes them from `States`."""
@@ -165,6 +170,10 @@ class Packed(struct.PyTreeNode):
             return _flat(self._in_slots(x))
         return _move(x.reshape(len(self.order), -1, *x.shape[2:]), *self._to_rows[::-1])
 
+    def in_one_block(self) -> Self:
+        block = Block(self.pack.sequences, self.pack.blocks[0].length)
+        return self.replace(pack=dataclasses.replace(self.pack, blocks=(block,)))
+
     def select(self, wanted: Int[Array, "B Q"] | None) -> tuple[Self, Callable[[States], States]]:
         if wanted is None:
             return self, lambda x: x
@@ -213,7 +222,7 @@ class Packed(struct.PyTreeNode):
         ends = itertools.accumulate((rows for rows, _ in self.pack.blocks), initial=0)
         return list(itertools.pairwise(ends))
 
-    def _cut(self, table: Array) -> list[Array]:
+    def _cut(self, table: Any) -> list[Any]:
         """Returns each block's part of a table [G, n, S]."""
         blocks = zip(self._ends, self.pack.blocks, strict=True)
         return [table[:, start:end, :length] for (start, end), (_, length) in blocks]
@@ -233,7 +242,8 @@ class Packed(struct.PyTreeNode):
     def _to_blocks(self) -> tuple[Array, Array]:
         lengths = _each_slot(self.pack.blocks)
         starts = jnp.take(np.int32(lengths.cumsum() - lengths), self.slot, fill_value=NOWHERE)
-        sources = jnp.concatenate(list(map(_flat, self._cut(self.index))), axis=1)
+        table = np.arange(self.index[0].size).reshape(1, *self.index.shape[1:])
+        sources = _flat(self.index)[:, np.concatenate([x.ravel() for x in self._cut(table)])]
         return sources, starts + self.column
 
 
