@@ -13,13 +13,16 @@ PLAIN = {"prompt.kind": "none", "lora.rank": 0, "head.experts": False, "head.ker
     f"{name}.enabled": False for name in ("dcp", "mora", "generation")
 }
 BRIEF = {"train.epochs": 2, "optimizer.head.learning_rate": 1e-3, "missing.resample": False}
-# Each with the rates of its own parameters. Those of DCP and MoRA are their authors'.
+# MoRA has its authors' rates. With its prompts at 1e-2, DCP learnt nothing in an epoch.
 METHODS: list[tuple[dict, dict]] = [
     ({}, {}),
     ({"prompt.kind": "attention"}, {}),
     ({"lora.rank": 8}, {"lora.alpha": 16.0}),
-    ({"dcp.enabled": True}, {"optimizer.backbone.learning_rate": 1e-2}),
-    ({"mora.enabled": True}, {"optimizer.adapters.learning_rate": 1e-2}),
+    (
+        {"dcp.enabled": True},
+        {f"optimizer.{x}.learning_rate": 1e-3 for x in ("prompts", "backbone")},
+    ),
+    ({"mora.enabled": True}, {f"optimizer.{x}.learning_rate": 1e-2 for x in ("adapters", "head")}),
     ({"generation.enabled": True}, {}),
 ]
 
