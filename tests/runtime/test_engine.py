@@ -55,7 +55,7 @@ def test_kernels_are_given_where_they_can_run_and_refused_elsewhere(engine_on):
 @pytest.mark.parametrize(
     ("platform", "capability", "options", "multiple"),
     [
-        ("cpu", "", {}, 1),
+        ("cpu", "", {"xla_cpu_parallel_codegen_split_count": 3}, 1),
         ("gpu", "7.5", {"xla_gpu_enable_triton_gemm": False}, 8),
         ("gpu", "9.0", {"xla_gpu_enable_triton_gemm": False}, 8),
         ("gpu", "gfx942", {}, 8),
@@ -63,8 +63,9 @@ def test_kernels_are_given_where_they_can_run_and_refused_elsewhere(engine_on):
     ],
 )
 def test_triton_is_off_for_nvidia_and_every_accelerator_gets_multiples_of_8(
-    engine_on, platform, capability, options, multiple
+    engine_on, monkeypatch, platform, capability, options, multiple
 ):
+    monkeypatch.setattr("data_pipelines.parallel.cores", lambda: 3)
     engine = engine_on(platform, capability)
     assert (dict(engine.compiler_options), engine.budget.multiple) == (options, multiple)
 
