@@ -32,7 +32,6 @@ def get_config() -> ConfigDict:
     config.data.max_text_length = 64
     for split in ("train", "val", "test"):
         config.missing[split].rate = 0.7
-    config.runtime.max_shapes = 3  # More would cost a short run more time than they save.
     return config
 
 

@@ -87,6 +87,8 @@ class KernelHead(nn.Module):
         weights += _first_weights(task)
         offsets = self.param("offsets", zeros, (len(names), len(task.classes)))
         power = 0.5 + self.param("power", zeros, ())  # At 0 opinions add up; at 1 it is their mean.
+        # The regression is linear in a label's probability, so it overstates high log-odds.
+        bend = PACE * self.param("bend", zeros, ()) if task.kind == "multi_label" else 0.0
         total = jnp.zeros((len(x), len(task.classes)))
         memory = next(x.memory for x in context.methods if isinstance(x, KernelExperts))
         if memory is None:
@@ -103,7 +105,8 @@ class KernelHead(nn.Module):
                     found = opinions(expert, _vector(context, name, len(expert["mean"])), task.kind)
             own = (found * weights[number]).sum(-1) + expert["offset"] + offsets[number]
             total += jnp.where(context.has(name)[:, None], own, 0)
-        return memory["label"] + total / context.present.sum(1, keepdims=True).clip(1) ** power
+        logits = memory["label"] + total / context.present.sum(1, keepdims=True).clip(1) ** power
+        return logits + jnp.tanh(bend) * (nn.softplus(logits) - nn.softplus(memory["label"]))
 
 
 def fit(

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from data_pipelines.batching.sampler import Sampler
-from data_pipelines.dataset import Split
+from data_pipelines.dataset import Split, Task
 from data_pipelines.errors import UserError
 from mmprompt_jax.assembly.compiling import Call
 from mmprompt_jax.config import Settings
@@ -110,13 +110,20 @@ class Loop:
         self._settle()
         progress = self.progress
         task = scored_by(self.stepper.engine.model.task, self.settings.train.metric)
+        chooser = scored_by(task, "loss") if _needs_true_odds(self.settings, task) else task
         summary = self.validate(self.stepper.state.params, heed_stop)
         progress.validations.append({"step": progress.step, **summary})
-        merit = metrics.merit(task, summary["metrics"]["all"])
-        improved = progress.best_merit is None or merit > progress.best_merit
+        merit = metrics.merit(chooser, summary["metrics"]["all"])
+        # Judged anew, since a run may resume with another calibration.
+        best = (
+            v["metrics"]["all"]
+            for v in progress.validations[:-1]
+            if v["step"] == progress.best_step
+        )
+        improved = all(merit > metrics.merit(chooser, scores) for scores in best)
         if improved:
             progress.best_step, progress.best_merit = progress.step, merit
-        self.monitor.validation(progress.step, task.metric, summary["scores"])
+        self.monitor.validation(progress.step, task.metric, summary["scores"], chooser.metric)
         return improved
 
     def _save(self) -> None:
@@ -125,6 +132,12 @@ class Loop:
         # First, so that the history is never behind the checkpoint that a run resumes from.
         processes.on_every_host(self.monitor.flush)
         self.checkpoints.save(*self.stepper.state, self.progress)
+
+
+def _needs_true_odds(settings: Settings, task: Task) -> bool:
+    """Thresholds from the priors do, and an F1 at 0.5 would choose a model that overstates them."""
+    by_priors = settings.calibration.priors and task.kind == "multi_label"
+    return by_priors and settings.train.metric == "auto"
 
 
 class _Stop(Exception):

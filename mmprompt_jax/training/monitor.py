@@ -79,10 +79,11 @@ class Monitor:
                 left = tqdm.tqdm.format_interval((self._bar.total - step) * self._step_seconds)
                 logger.info("Step %d/%d: %s, %s left", step, self._bar.total, status, left)
 
-    def validation(self, step: int, metric: str, scores: dict[str, float | None]) -> None:
+    def validation(self, step: int, metric: str, scores: dict[str, float | None], by: str) -> None:
         self._record(step, tagged("val", metric, scores))
         shown = "undefined" if scores["all"] is None else f"{scores['all']:.4f}"
-        best = " (best so far)" if self._progress.best_step == step else ""
+        best = " (best so far)" if by == metric else f" (best {by} so far)"
+        best *= self._progress.best_step == step
         self._bar.clear()
         logger.info("Step %d/%d: validation %s %s%s", step, self._bar.total, metric, shown, best)
         self._stepped = time.monotonic()

@@ -103,3 +103,21 @@ def test_a_calibrated_run_predicts_what_it_reports_and_keeps_the_fixed_score(tab
     assert model.run.calibration.thresholds == pytest.approx(special.logit(priors) / 2)
     said = [[name in labels for name in model.classes] for labels in found.labels]
     assert said == (logits + 0.5 * np.log((1 - priors) / priors) > 0).tolist()
+
+
+@pytest.mark.parametrize(("metric", "best_step"), [("auto", 2), ("macro_f1", 1)])
+def test_with_priors_the_loss_chooses_the_checkpoint(metric, best_step, tmp_path, monkeypatch):
+    for split in ("train", "val", "test"):
+        (tmp_path / f"{split}.csv").write_text(f"id,size,label\n{split}1,1.5,a|b\n{split}2,2.5,b\n")
+    found, summarize = iter([(0.9, 0.5), (0.7, 0.3), (0.8, 0.4)]), mmprompt_jax.Setup.summarize
+
+    def scripted(*arguments):
+        summary = summarize(*arguments)
+        summary["metrics"]["all"].update(zip(("macro_f1", "loss"), next(found), strict=True))
+        return summary
+
+    monkeypatch.setattr(mmprompt_jax.Setup, "summarize", scripted)
+    data = {"data.path": str(tmp_path), "data.inputs": "facts=table:size"}
+    config = mmprompt_jax.load_config("recipes/fast", data | {"train.epochs": 3})
+    config.train.update(metric=metric, test=False)
+    assert mmprompt_jax.train(config, tmp_path / "run")["best_step"] == best_step

@@ -140,5 +140,5 @@ def test_compared_methods_have_the_same_encoders_masks_and_thresholds(name, coun
 def test_the_compared_recipe_is_the_shipped_one(tmp_path):
     compared = sweep_of("recipes/posters", tmp_path).runs[-1].settings
     protocol = {f"missing.{x}.rate": 0.7 for x in ("train", "val", "test")}
-    protocol |= {"data.max_text_length": 64, "runtime.max_shapes": 3}
+    protocol |= {"data.max_text_length": 64}
     assert compared == to_settings(files.load_config("recipes/fast", protocol))
