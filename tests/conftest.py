@@ -1,6 +1,7 @@
 """Keeps every test off the network and out of the user's caches."""
 
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -23,6 +24,8 @@ if "MMPROMPT_TEST_CACHE" not in os.environ:
     os.environ["MMPROMPT_TEST_CACHE"] = tempfile.mkdtemp(prefix="mmprompt-tests-")
     atexit.register(shutil.rmtree, os.environ["MMPROMPT_TEST_CACHE"], ignore_errors=True)
 os.environ["MMPROMPT_CACHE"] = os.environ["MMPROMPT_TEST_CACHE"]
+
+gc.set_threshold(50_000)  # Tracing makes millions of objects, and little garbage.
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -4,6 +4,7 @@ import functools
 import inspect
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
@@ -86,10 +87,12 @@ def warm_up(engine: "Engine", calls: Sequence[Call]) -> None:
 
     Call it before a loader starts: cuDNN's first use of a shape has crashed while one was running.
     """
-    started = time.monotonic()
+    started, tracing = time.monotonic(), threading.Lock()
 
     def compile_one(function: Jitted, arguments: tuple) -> None:
-        function.lower(*arguments).compile()
+        with tracing:  # Python does one at a time anyway, and so the first can start compiling.
+            lowered = function.lower(*arguments)
+        lowered.compile()
 
     with futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         tasks = [pool.submit(compile_one, *call) for call in calls]

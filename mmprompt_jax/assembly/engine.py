@@ -168,9 +168,14 @@ def make_engine(model: Model, runtime: RuntimeSettings, mesh: jax.sharding.Mesh)
 
 
 def _compiler_options(device: Any) -> tuple[tuple[str, Any], ...]:
-    if device.platform == "cpu":  # By default a program is cut in 32 parts, each at a cost.
-        return (("xla_cpu_parallel_codegen_split_count", min(parallel.cores(), 32)),)
-    return NVIDIA_OPTIONS if _cuda_generation(device) else ()
+    if device.platform != "cpu":
+        return NVIDIA_OPTIONS if _cuda_generation(device) else ()
+    # By default a program is cut in 32 parts, each at a cost.
+    parts = ("xla_cpu_parallel_codegen_split_count", min(parallel.cores(), 32))
+    if jax.__version_info__ >= (0, 11) or jax.config.values["jax_disable_most_optimizations"]:
+        return (parts,)
+    # Together these nearly halve the compiling. Later versions of JAX drop the first.
+    return parts, ("xla_cpu_use_fusion_emitters", False), ("xla_backend_optimization_level", 1)
 
 
 def _has_bfloat16(device: Any) -> bool:

@@ -64,6 +64,7 @@ def _advice(error: Exception) -> str:
 
 def main() -> NoReturn:
     _quiet_console()
+    gc.set_threshold(20_000)  # At Python's 700, a short run spends a tenth of its time collecting.
     try:
         status = run(sys.argv[1:])
     except Exception:
@@ -99,6 +100,7 @@ def _parse_overrides(
 def _quiet_console() -> None:
     """Shows our own notes, on the leader, and only the errors of libraries."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # It announces itself, and only reads data.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     libraries = logging.StreamHandler()
     libraries.setLevel(logging.ERROR)

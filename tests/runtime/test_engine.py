@@ -1,5 +1,6 @@
 import types
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -68,6 +69,16 @@ def test_triton_is_off_for_nvidia_and_every_accelerator_gets_multiples_of_8(
     monkeypatch.setattr("data_pipelines.parallel.cores", lambda: 3)
     engine = engine_on(platform, capability)
     assert (dict(engine.compiler_options), engine.budget.multiple) == (options, multiple)
+
+
+def test_the_compiler_takes_a_cpus_options_outside_the_tests(engine_on):
+    jax.config.update("jax_disable_most_optimizations", False)
+    try:
+        options = dict(engine_on("cpu").compiler_options)
+    finally:
+        jax.config.update("jax_disable_most_optimizations", True)
+    assert ("xla_cpu_use_fusion_emitters" in options) == (jax.__version_info__ < (0, 11))
+    assert jax.jit(jnp.exp2, compiler_options=options)(3.0) == pytest.approx(8)
 
 
 def test_the_token_budget_follows_the_memory(engine_on):
