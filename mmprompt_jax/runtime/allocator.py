@@ -12,7 +12,8 @@ import platform
 from collections.abc import Callable, Iterator
 
 # Aligned blocks fragment the heap, which would grow to several times the largest without a limit.
-MOST_KEPT_BYTES = 2 * 2**30
+# The largest micro-batch of a base-sized model, 2.7 GB, fits under it.
+MOST_KEPT_BYTES = 3 * 2**30
 
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # From <malloc.h>.
 _KEEP = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
