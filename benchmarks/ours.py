@@ -1,6 +1,7 @@
 """Times the step and the batch shaping that `train` uses."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -28,6 +29,7 @@ from mmprompt_jax.runtime import processes
 from mmprompt_jax.training.step import Report, Stepper
 
 WARM_UP_STEPS, TIMED_STEPS = 4, 32
+REPEATS = 4  # Of each shape, on a CPU.
 RUN_STEPS = 680  # Shapes are chosen for the paper's shortest run, on Hateful Memes.
 
 
@@ -110,11 +112,14 @@ def _time_each_shape(
 ) -> Generator[float, None, float]:
     """A whole step takes minutes on a CPU, but a micro-batch's cost depends on its shape alone.
 
-    So this times each shape twice, after another shape and after itself (when its memory is in
-    place), and weights each time by how often an average step has it.
+    So this times each shape after another shape and then after itself (when its memory is in
+    place), and weights both times by how often an average step has them. As in training they come
+    from one loader, since starting one breaks up the memory that is kept.
     """
     counts = collections.Counter(micro.shape for micro in planned)
     firsts = collections.Counter(shape for shape, _ in itertools.groupby(x.shape for x in planned))
+    samples = {micro.shape: micro for micro in planned}
+    repeated = [micro for micro in samples.values() for _ in range(1 + REPEATS)]
 
     def timed(work: Callable[[], object]) -> float:
         started = time.perf_counter()
@@ -122,19 +127,20 @@ def _time_each_shape(
         jax.block_until_ready(stepper.total)
         return time.perf_counter() - started
 
-    def run(micro: MicroBatch) -> None:
-        for _, batch in stepper.engine.load(split, [micro]):
-            stepper.add(micro.shape, batch)
+    def add_next() -> None:
+        micro, batch = next(loaded)
+        stepper.add(micro.shape, batch)
 
-    runs = {micro.shape: functools.partial(run, micro) for micro in planned}
-    for warm_up in runs.values():
-        timed(warm_up)
-    timed(stepper.finish)
-    seconds = timed(stepper.finish)
-    for done, shape in enumerate(runs):
-        yield done / len(runs)
-        for count in (firsts[shape], counts[shape] - firsts[shape]):
-            seconds += timed(runs[shape]) * count / TIMED_STEPS if count else 0
+    with contextlib.closing(stepper.engine.load(split, [*samples.values(), *repeated])) as loaded:
+        for _ in samples:
+            timed(add_next)
+        timed(stepper.finish)
+        seconds = timed(stepper.finish)
+        for done, shape in enumerate(samples):
+            yield done / len(samples)
+            first, *later = (timed(add_next) for _ in range(1 + REPEATS))
+            spent = firsts[shape] * first + (counts[shape] - firsts[shape]) * sum(later) / REPEATS
+            seconds += spent / TIMED_STEPS
     return seconds
 
 
