@@ -116,7 +116,8 @@ class TrainingRows:
         baseline = metrics.scores(task, blind_guesses, labels)[task.metric]
         if score is not None and baseline is not None:
             gain = baseline - score if task.metric in metrics.LOWER_IS_BETTER else score - baseline
-            if gain >= LEAST_GAIN * task.spread:
+            unit = task.spread if task.metric in ("mae", "rmse") else 1
+            if gain >= LEAST_GAIN * unit:
                 caveats["case_alone"] = {"score": score, "baseline": baseline}
         return caveats
 

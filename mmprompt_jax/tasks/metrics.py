@@ -4,7 +4,7 @@ A metric that can be a run's main one is written as a `Scorer`, which takes a we
 example. The ordinary score is that with every weight at 1. The bootstrap and the robustness curves
 pass other weights, and so score thousands of selections of the examples without sorting again.
 
-Every score is a fraction, except for the errors and the correlation. In the shapes, N counts
+Every score is a fraction, except for the errors, R² and the correlation. In the shapes, N counts
 examples and C classes.
 """
 
@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 
 from data_pipelines.dataset import UNKNOWN_ANSWER, Task
 from mmprompt_jax.tasks import objectives
-from mmprompt_jax.tasks.scoring_rules import EveryClassTask, main_metrics
+from mmprompt_jax.tasks.scoring_rules import EveryClassTask, SentimentTask, main_metrics
 
 # Scores by the metric's name. One that the examples do not define is None.
 Scores = dict[str, float | None]
@@ -25,7 +25,7 @@ Counts = Int[np.ndarray, "selections N"]
 SelectionScores = Float[np.ndarray, "selections"]  # NaN where a selection defines no score.
 Scorer = Callable[[Counts], SelectionScores]
 
-LOWER_IS_BETTER = ("mae", "loss")
+LOWER_IS_BETTER = ("mae", "rmse", "loss")
 
 
 def scores(
@@ -38,9 +38,13 @@ def scores(
 
     predicted = objectives.decide(task, logits)
     by_metric: Scores
-    if task.kind == "regression":
+    if isinstance(task, SentimentTask):  # The console shows the first few, as papers list them.
         by_metric = {"mae": score("mae"), "correlation": _correlation(predicted, labels)}
         by_metric |= _sentiment_scores(predicted, labels)
+        by_metric |= {"rmse": score("rmse"), "r2": score("r2")}
+    elif task.kind == "regression":
+        by_metric = {metric: score(metric) for metric in main_metrics(task)}
+        by_metric["correlation"] = _correlation(predicted, labels)
     elif task.kind == "multi_label":
         truth = flags(task, labels)
         by_metric = {
@@ -49,6 +53,7 @@ def scores(
             "weighted_f1": _weighted_f1(predicted, truth),
             "samples_f1": _samples_f1(predicted, truth, isinstance(task, EveryClassTask)),
             "macro_ap": score("macro_ap"),
+            "auroc": score("auroc"),
         }
     else:
         by_metric = {metric: score(metric) for metric in main_metrics(task)}
@@ -74,18 +79,23 @@ def scorer(
             return _mean(objectives.decide(task, logits) == labels)
         case "mae":
             return _mean(np.abs(objectives.decide(task, logits) - labels))
+        case "rmse":
+            mean_square = _mean((objectives.decide(task, logits) - labels) ** 2)
+            return lambda counts: np.sqrt(mean_square(counts))
+        case "r2":
+            return _r2(objectives.decide(task, logits), labels)
         case "loss":
             return _mean(losses(task, logits, labels))
         case "macro_f1":
             predicted = flags(task, objectives.decide(task, logits))
             return _macro_f1(predicted, flags(task, labels), isinstance(task, EveryClassTask))
         case "macro_ap":
-            if task.kind == "multi_label":
-                return _macro_ap(logits, flags(task, labels))
-            return _macro_ap(objectives.log_probabilities(task, logits), flags(task, labels))
-        case "auroc":
+            return _mean_over_classes(_average_precision, task, logits, labels)
+        case "auroc" if task.kind == "single_label" and len(task.classes) == 2:
             # Examples are ranked by their margins, since probabilities tie once they round to 1.
             return _auroc(logits[:, 1] - logits[:, 0], labels == 1)
+        case "auroc":
+            return _mean_over_classes(_auroc, task, logits, labels)
         case unknown:
             raise ValueError(f"{unknown!r} cannot be a main metric.")
 
@@ -178,6 +188,27 @@ def _mean(values: Shaped[np.ndarray, "N"]) -> Scorer:
     return score
 
 
+def _r2(predicted: Float[np.ndarray, "N"], truth: Float[np.ndarray, "N"]) -> Scorer:
+    """Returns the scorer of R², which is 1 less the squared error over the labels' variance.
+
+    A selection whose labels are all equal has no R².
+    """
+    # Labels far from 0, such as years, would lose their variance to rounding in the squares.
+    centred = truth.astype(np.float64) - np.median(truth)
+    mean_label = _mean(centred)
+    mean_squared_label = _mean(centred**2)
+    mean_squared_error = _mean((predicted - truth) ** 2)
+
+    def score(counts: Counts) -> SelectionScores:
+        """Returns each selection's R², given how often it has each example."""
+        mean_square = mean_squared_label(counts)
+        variance = mean_square - mean_label(counts) ** 2
+        is_constant = variance <= 1e-12 * mean_square  # Only rounding errors are left.
+        return 1 - _divide_or_nan(mean_squared_error(counts), np.where(is_constant, 0, variance))
+
+    return score
+
+
 def _macro_f1(
     predicted: Bool[np.ndarray, "N C"], truth: Bool[np.ndarray, "N C"], every_class: bool
 ) -> Scorer:
@@ -199,10 +230,21 @@ def _macro_f1(
     return score
 
 
-def _macro_ap(confidences: Float[np.ndarray, "N C"], truth: Bool[np.ndarray, "N C"]) -> Scorer:
-    """Returns the scorer of the mean average precision over the classes that occur."""
+def _mean_over_classes(
+    scorer_of_class: Callable[[Float[np.ndarray, "N"], Bool[np.ndarray, "N"]], Scorer],
+    task: Task,
+    logits: Float[np.ndarray, "N C"],
+    labels: Shaped[np.ndarray, "N ..."],
+) -> Scorer:
+    """Returns the scorer of a ranking metric's mean, with each class set against the rest.
+
+    A class for which a selection does not define the metric, as when it lacks it, is left out.
+    """
+    truth = flags(task, labels)
+    is_multi_label = task.kind == "multi_label"
+    confidences = logits if is_multi_label else objectives.log_probabilities(task, logits)
     class_scorers = [
-        _average_precision(confidences[:, column], truth[:, column])
+        scorer_of_class(confidences[:, column], truth[:, column])
         for column in np.flatnonzero(truth.any(0))
     ]
 
@@ -245,8 +287,8 @@ def _auroc(margins: Float[np.ndarray, "N"], is_positive: Bool[np.ndarray, "N"]) 
     below_or_tied = np.searchsorted(margins[negatives], margins[is_positive], "right")
 
     def score(counts: Counts) -> SelectionScores:
-        # Column k says how many times a selection holds one of the k lowest negatives.
         """Returns each selection's AUROC, given how often it has each example."""
+        # Column k says how many times a selection holds one of the k lowest negatives.
         lowest = np.pad(counts[:, negatives].cumsum(1, dtype=float), ((0, 0), (1, 0)))
         outranked = (lowest[:, below] + lowest[:, below_or_tied]) / 2
         positive_counts = counts[:, is_positive]

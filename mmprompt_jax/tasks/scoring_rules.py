@@ -13,10 +13,16 @@ class EveryClassTask(Task):
     """
 
 
+class SentimentTask(Task):
+    """Marks a regression on sentiment, which is also scored as two classes by its sign."""
+
+
 def with_rules_of(dataset: str, task: Task) -> Task:
-    """Returns the task as it is scored on the named dataset. Only MM-IMDb has special rules."""
+    """Returns the task as it is scored on the named dataset. Two benchmarks have rules."""
     if dataset == "mmimdb" and task.kind == "multi_label":
         return EveryClassTask(**vars(task))
+    if dataset == "mosei" and task.kind == "regression":
+        return SentimentTask(**vars(task))
     return Task(**vars(task))
 
 
@@ -25,10 +31,10 @@ def main_metrics(task: Task) -> list[str]:
     if task.kind == "single_label" and len(task.classes) == 2:
         return ["accuracy", "auroc", "macro_f1", "macro_ap"]
     return {
-        "single_label": ["accuracy", "macro_f1", "macro_ap"],
-        "multi_label": ["macro_f1", "macro_ap"],
+        "single_label": ["accuracy", "macro_f1", "macro_ap", "auroc"],
+        "multi_label": ["macro_f1", "macro_ap", "auroc"],
         "multiple_choice": ["accuracy"],
-        "regression": ["mae"],
+        "regression": ["mae", "rmse", "r2"],
     }[task.kind]
 
 
@@ -42,9 +48,8 @@ def scored_by(task: Task, metric: str) -> Task:
         return task
     suitable = main_metrics(task)
     if metric not in (*suitable, "loss"):
-        classes = f" of {len(task.classes):,} classes" if task.kind == "single_label" else ""
         raise UserError(
-            f"train.metric={metric} does not suit a {task.kind} task{classes}. "
+            f"train.metric={metric} does not suit a {task.kind} task. "
             f"Choose {', '.join(suitable)} or loss."
         )
     return dataclasses.replace(task, metric=metric)

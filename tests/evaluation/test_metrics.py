@@ -41,7 +41,6 @@ def test_single_label_scores_match_scikit_learn(seed, count, classes):
     chances = special.softmax(logits, -1)
     assert found["accuracy"] == pytest.approx(sk.accuracy_score(labels, chances.argmax(-1)))
     assert found["loss"] == pytest.approx(sk.log_loss(labels, chances, labels=range(classes)))
-    assert ("auroc" in found) == (classes == 2)
     expected = sk.f1_score(labels, chances.argmax(-1), average="macro", zero_division=0)
     assert found["macro_f1"] == pytest.approx(expected)
 
@@ -65,6 +64,7 @@ def test_the_choosable_metrics_match_scikit_learn_on_any_selection(kind, seed):
         pairs = (y.ravel(), p.ravel()) if several else (labels[rows][known], p[known])
         return {
             "macro_ap": np.mean([sk.average_precision_score(y[:, c], p[:, c]) for c in present]),
+            "auroc": np.mean([sk.roc_auc_score(y[:, c], p[:, c]) for c in present]),
             "macro_f1": sk.f1_score(y, said[rows], average="macro", zero_division=np.nan),
             "loss": sk.log_loss(*pairs, labels=range(2 if several else 4)),
         }
@@ -86,8 +86,8 @@ def test_scores_that_no_example_defines_are_none():
 @pytest.mark.parametrize(
     ("kind", "suitable"),
     [
-        ("single_label", {"accuracy", "macro_f1", "macro_ap"}),
-        ("multi_label", {"macro_f1", "macro_ap"}),
+        ("single_label", {"accuracy", "macro_f1", "macro_ap", "auroc"}),
+        ("multi_label", {"macro_f1", "macro_ap", "auroc"}),
         ("multiple_choice", {"accuracy"}),
         ("regression", {"mae"}),
     ],
@@ -114,6 +114,46 @@ def test_auroc_matches_scikit_learn_with_ties(seed, count, levels):
     logits = np.stack([np.zeros(count), margins], -1)
     found = metrics.scores(Task("single_label", ("no", "yes"), "auroc"), logits, labels)
     assert found["auroc"] == pytest.approx(sk.roc_auc_score(labels, margins))
+
+
+@settings(max_examples=10)
+@cases
+def test_auroc_of_many_classes_is_scikit_learns_one_against_the_rest(seed, count, classes):
+    rng, classes = np.random.default_rng(seed), classes + 1
+    labels = rng.permutation(count + classes) % classes
+    logits = rng.normal(size=(len(labels), classes))
+    found = metrics.scores(Task("single_label", ("",) * classes, "auroc"), logits, labels)
+    expected = sk.roc_auc_score(labels, special.softmax(logits, -1), multi_class="ovr")
+    assert found["auroc"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("centre", [0.0, 1e9])
+def test_regression_scores_match_scikit_learn_on_any_selection(centre):
+    rng = np.random.default_rng(0)
+    task = Task("regression", ("value",), "mae", centre, spread=2.0)
+    logits = rng.normal(size=(30, 1))
+    said = centre + 2 * logits[:, 0]
+    truth, counts = said + rng.normal(size=30), rng.integers(3, size=(4, 30), dtype=np.uint8)
+    found = metrics.scores(with_rules_of("table", task), logits, truth)
+    assert list(found) == ["mae", "rmse", "r2", "correlation", "loss"]
+    for metric, reference in {"rmse": sk.root_mean_squared_error, "r2": sk.r2_score}.items():
+        assert found[metric] == pytest.approx(reference(truth, said))
+        expected = [reference(truth, said, sample_weight=row) for row in counts]
+        assert metrics.scorer(task, logits, truth, metric)(counts) == pytest.approx(expected)
+
+
+def test_equal_labels_have_no_r2():
+    task, labels = Task("regression", ("value",), "r2"), np.array([0.1, 0.1, 0.1, 7, 8, 9, 10])
+    assert metrics.scores(task, np.ones((3, 1)), labels[:3])["r2"] is None
+    only_equal = np.array([[1, 3, 2, 0, 0, 0, 0], [0] * 7])
+    assert np.isnan(metrics.scorer(task, np.ones((7, 1)), labels)(only_equal)).all()
+
+
+@pytest.mark.parametrize("metric", ["rmse", "r2"])
+def test_the_nearer_prediction_is_selected(metric):
+    task, labels = Task("regression", ("value",), metric), np.arange(3.0)
+    near, far = (metrics.scores(task, labels[:, None] + error, labels) for error in (1, 2))
+    assert metrics.selection_score(task, near) > metrics.selection_score(task, far)
 
 
 @pytest.mark.parametrize(("dataset", "expected"), [("table", [1, 1]), ("mmimdb", [0.5, 0.25])])

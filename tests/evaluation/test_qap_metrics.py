@@ -4,15 +4,17 @@ from sklearn import metrics as reference
 
 from data_pipelines.dataset import UNKNOWN_ANSWER, Task
 from mmprompt_jax.tasks import metrics, objectives
+from mmprompt_jax.tasks.scoring_rules import with_rules_of
 
 
 def test_sentiment_scores_match_scikit_learn():
     rng = np.random.default_rng(0)
     truth = rng.integers(-3, 4, 200).astype(float)
     said = np.round(truth + rng.normal(0, 2, 200))  # Rounded, so that some are exactly 0.
-    task = Task("regression", ("value",), "mae", centre=1.0, spread=2.0)
+    task = with_rules_of("mosei", Task("regression", ("value",), "mae", centre=1.0, spread=2.0))
     found = metrics.scores(task, (said[:, None] - 1) / 2, truth)
     assert found["mae"] == pytest.approx(reference.mean_absolute_error(truth, said))
+    assert found["r2"] == pytest.approx(reference.r2_score(truth, said))
     covariance = np.mean(truth * said) - truth.mean() * said.mean()
     assert found["correlation"] == pytest.approx(covariance / truth.std() / said.std())
     for name, pair in {
