@@ -332,6 +332,8 @@ def _score_best(
         run = evaluate.calibrate(run, setup.dataset)
         summaries["val"] = evaluate.score(run, setup.dataset, "val", settings.seed)
     else:
+        # Prediction sets and expected gains are fitted on these.
+        evaluate.case_logits(run, setup.dataset, "val")
         by_step = {validation["step"]: validation for validation in progress.validations}
         summaries["val"] = dict(by_step[progress.best_step])
         del summaries["val"]["step"]
