@@ -100,7 +100,9 @@ class TrainSettings:
     # How often in each epoch the validation split is scored.
     validations_per_epoch: Count = 5
     # The main metric, which chooses the best checkpoint. "auto" is the task's own.
-    metric: Literal["auto", "accuracy", "macro_f1", "macro_ap", "auroc", "mae", "loss"] = "auto"
+    metric: Literal[
+        "auto", "accuracy", "macro_f1", "macro_ap", "auroc", "mae", "rmse", "r2", "loss"
+    ] = "auto"
     # Whether to score the best checkpoint on the test split at the end.
     test: bool = True
     # The folder of an earlier run, whose trained parameters this one starts from.
