@@ -2,6 +2,10 @@
 
 A config names such a class by a reference of the form `module:Class`. A run stores the hashes of
 the class's file and of the user's files that it imports, so that a later edit is noticed.
+
+Each file has two hashes, and counts as unchanged if either still matches. That of its syntax tree
+lets comments, docstrings and layout change. That of its text still matches under another version
+of Python, whose trees differ, and is the only one that older runs have.
 """
 
 import ast
@@ -11,13 +15,16 @@ import importlib
 import pathlib
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from ml_collections import ConfigDict
 
 from data_pipelines.errors import UserError
 
 _OUR_PACKAGES = ("mmprompt_jax", "data_pipelines")
+_TREE_FORMAT = "ast1"  # The version of the way in which a syntax tree is hashed.
+_DOCUMENTED_NODES = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 # The classes imported so far, by their reference and the `hashes` of their files at that time.
 _classes: dict[tuple[str, str], type] = {}
 
@@ -34,20 +41,47 @@ def find(reference: str) -> pathlib.Path:
 
 
 def hashes(reference: str, folder: pathlib.Path) -> str:
-    """Lists the class's file and the user's files that it imports, as FILE=SHA256,FILE=SHA256."""
+    """Lists the class's file and the user's files that it imports, with their SHA-256 hashes.
+
+    The entries stand between commas, and each has the form FILE=TEXT_HASH+ast1:TREE_HASH.
+    """
     module = reference.partition(":")[0]
     entries = []
     for name, path in imported_by(_module_files(module, folder), folder).items():
         # All line ends count as the same, since git changes them between systems.
-        content = b"\n".join(path.read_bytes().splitlines())
-        entries.append(f"{name}={hashlib.sha256(content).hexdigest()}")
+        text = b"\n".join(path.read_bytes().splitlines())
+        tree = ast.dump(_without_docstrings(_parse(path))).encode()
+        text_hash = hashlib.sha256(text).hexdigest()
+        tree_hash = hashlib.sha256(tree).hexdigest()
+        entries.append(f"{name}={text_hash}+{_TREE_FORMAT}:{tree_hash}")
     return ",".join(entries)
 
 
 def changed_files(former: str, current: str) -> str:
-    """Returns the names of the files that differ between two results of `hashes`, or ""."""
-    differing = set(former.split(",")) ^ set(current.split(","))
-    return ", ".join(sorted({entry.partition("=")[0] for entry in differing if entry}))
+    """Returns the names of the files whose code differs between two results of `hashes`, or ""."""
+    former_hashes = _hashes_by_file(former)
+    current_hashes = _hashes_by_file(current)
+    changed = [
+        name
+        for name in sorted(former_hashes | current_hashes)
+        if former_hashes.get(name, set()).isdisjoint(current_hashes.get(name, set()))
+    ]
+    return ", ".join(changed)
+
+
+def unused_keys(first: Mapping[str, Any], second: Mapping[str, Any]) -> set[str]:
+    """Returns the keys of the user's classes that are switched off in both of two configs.
+
+    The configs are given as values by dotted key. They train the same model whatever these keys
+    say, and so even if the code has been edited between them.
+    """
+    unused = set()
+    for key in first | second:
+        section = key.partition(".")[0]
+        title_key = f"{section}.title"  # Only a class that takes part in the run has a title.
+        if f"{section}.use" in first and first.get(title_key) == second.get(title_key) == "":
+            unused.add(key)
+    return unused
 
 
 def load(reference: str, folder: pathlib.Path) -> type:
@@ -65,8 +99,12 @@ def load(reference: str, folder: pathlib.Path) -> type:
 
 
 def loaded(reference: str, listed_hashes: str) -> type | None:
-    """Returns the class if it has been imported from files with these hashes, and else None."""
-    return _classes.get((reference, listed_hashes))
+    """Returns the class if it has been imported from the code with these hashes, and else None."""
+    # The latest import is preferred, since its tracebacks have the files' present line numbers.
+    for (loaded_reference, loaded_hashes), user_class in reversed(_classes.items()):
+        if loaded_reference == reference and not changed_files(listed_hashes, loaded_hashes):
+            return user_class
+    return None
 
 
 @contextlib.contextmanager
@@ -119,10 +157,34 @@ def files_of(config: ConfigDict) -> dict[str, pathlib.Path]:
     files = {}
     for section in config.values():
         if isinstance(section, ConfigDict) and "use" in section:
-            for entry in section.sha256.split(","):
-                name = entry.partition("=")[0]
+            for name in _hashes_by_file(section.sha256):
                 files[name] = pathlib.Path(section.folder, name)
     return files
+
+
+def _hashes_by_file(listed_hashes: str) -> dict[str, set[str]]:
+    """Returns the one or two hashes of each file in a result of `hashes`, by the file's name."""
+    hashes_by_file = {}
+    for entry in filter(None, listed_hashes.split(",")):
+        name, _, file_hashes = entry.partition("=")
+        hashes_by_file[name] = set(file_hashes.split("+"))
+    return hashes_by_file
+
+
+def _parse(path: pathlib.Path) -> ast.Module:
+    """Returns a file's syntax tree, or raises a `UserError` that names the line of a mistake."""
+    try:
+        return ast.parse(path.read_bytes(), str(path))
+    except SyntaxError as error:
+        raise UserError(f"{path}, line {error.lineno}: {error.msg}") from None
+
+
+def _without_docstrings(tree: ast.Module) -> ast.Module:
+    """Removes the docstrings from a syntax tree, and returns the tree."""
+    for node in ast.walk(tree):
+        if isinstance(node, _DOCUMENTED_NODES) and ast.get_docstring(node) is not None:
+            del node.body[0]
+    return tree
 
 
 def _imported_modules(path: pathlib.Path, package: tuple[str, ...]) -> Iterator[str]:
@@ -130,11 +192,7 @@ def _imported_modules(path: pathlib.Path, package: tuple[str, ...]) -> Iterator[
 
     `package` holds the parts of the name of the file's own package, for its relative imports.
     """
-    try:
-        tree = ast.parse(path.read_bytes(), str(path))
-    except SyntaxError as error:
-        raise UserError(f"{path}, line {error.lineno}: {error.msg}") from None
-    for node in ast.walk(tree):
+    for node in ast.walk(_parse(path)):
         if isinstance(node, ast.Import):
             for alias in node.names:
                 yield alias.name
