@@ -26,7 +26,7 @@ Example = Mapping[str, np.ndarray]
 ContentKeys = Mapping[str, UInt64[np.ndarray, "N"]]
 LabelType = Literal["str", "int", "float", "bool"]
 
-_INDEX_COLUMNS = ("ids", "items", "cases", "labels", "kinds", "groups", "times")
+_INDEX_COLUMNS = ("ids", "items", "cases", "labels", "kinds", "groups", "times", "weights")
 # What prepared data of format 1 calls each modality's sizes.
 _FORMAT_1_SIZES = {"text_lengths": "text", "image_sizes": "image", "bare_lengths": BARE}
 
@@ -120,6 +120,7 @@ class Row:
     recordings: tuple[str, ...] = ()  # Rows that share one, such as a video, stay in one split.
     group: str = ""  # Rows of one group, such as a patient's, stay in one split.
     time: Any = None  # A date or a number. Drawn splits are in its order.
+    weight: Any = None  # How much the row counts in training. Give it for all rows or for none.
     choices: tuple[str, ...] = ()  # The candidates of a multiple-choice question.
     subtitles: str = ""  # Part of the text modality.
     kind: str = ""  # The type of the question.
@@ -148,6 +149,8 @@ class Index:
     sizes: Mapping[str, Int[np.ndarray, "N 2"]] = dataclasses.field(default_factory=dict)
     groups: UInt64[np.ndarray, "N"] | None = None  # A hash of each row's group, or 0 for none.
     times: Float[np.ndarray, "N"] | None = None  # Only their order has a meaning.
+    # Only in a training split: each row's factor in the loss. They are positive, with mean 1.
+    weights: Float[np.ndarray, "N"] | None = None
 
     @classmethod
     def of(

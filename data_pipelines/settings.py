@@ -25,6 +25,9 @@ MASK = "[MASK]"
 SLOTS = ("text", "question", "choice", "subtitles")  # What a template may have in braces.
 FEW_MODALITIES = 3  # Three modalities have seven missing cases, few enough to score them all.
 MAX_FEATURE_MODALITIES = 10  # Each one doubles the number of cases.
+FOLDS_IGNORE_TIME = (
+    "Folds cannot keep the rows in order of time: they would train on later rows than they test."
+)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -41,18 +44,13 @@ class Columns:
     split: str = "split"  # Says train, val or test, where one file holds all the rows.
     group: str = ""  # Rows with the same value, such as a patient's, stay in one split.
     time: str = ""  # Dates or numbers. Drawn splits are in their order, with test the latest.
+    weight: str = ""  # How much each row counts in training: a number that is not negative.
 
     def __repr__(self) -> str:
-        """Leaves out an unset group or time, so that data prepared without them is still found."""
-        fields = [
-            f"{role}={name!r}"
-            for role, name in dataclasses.asdict(self).items()
-            if name or role not in ("group", "time")
-        ]
-        return f"Columns({', '.join(fields)})"
+        return _repr_without_unset(self, ("group", "time", "weight"))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class DataSettings:
     """Says where the examples are and how they are read."""
 
@@ -89,6 +87,12 @@ class DataSettings:
     # How many frames are sampled evenly from a video, from features, and for a language model from
     # an encoded sound.
     frames: int = 10
+    # For cross-validation, the labelled rows of all splits are divided anew into so many folds.
+    folds: int = 0  # 0 keeps the data's own splits.
+    fold: int = 0  # The fold that is the test split, counted from 0.
+
+    def __repr__(self) -> str:
+        return _repr_without_unset(self, ("folds", "fold"))
 
     def __post_init__(self) -> None:
         """Raises a `UserError` for a value, or a combination of values, that can never work."""
@@ -106,6 +110,7 @@ class DataSettings:
         if self.template:
             self._check_template()
         self._check_ranges()
+        self._check_folds()
         if not self.label_separator:
             raise UserError("data.label_separator cannot be empty.")
         try:
@@ -183,7 +188,10 @@ class DataSettings:
                 reads_features or not self.features,
                 "qap/table, or features in data.inputs",
             ),
-            "decimal": ("table" in kinds, "a table in data.inputs"),
+            "decimal": (
+                "table" in kinds or bool(self.columns.time or self.columns.weight),
+                "a table in data.inputs",
+            ),
             "categories": ("table" in kinds, "a table in data.inputs"),
             "path": (reads_path, "data.name=table, or a benchmark"),
             "columns": (self.name == "table", "data.name=table"),
@@ -223,6 +231,19 @@ class DataSettings:
         if not 0 <= self.max_unknown_share <= 1:
             raise UserError(
                 f"data.max_unknown_share must be between 0 and 1, not {self.max_unknown_share}."
+            )
+
+    def _check_folds(self) -> None:
+        """Raises if `data.folds` and `data.fold` name no fold, or the rows have an order."""
+        if self.folds < 0 or self.folds == 1:
+            raise UserError(f"data.folds must be at least 2, or 0 for none, not {self.folds}.")
+        if self.fold and not self.folds:
+            raise UserError("data.fold needs data.folds, the number of folds.")
+        if self.folds and not 0 <= self.fold < self.folds:
+            raise UserError(f"data.fold must be from 0 to {self.folds - 1}, not {self.fold}.")
+        if self.folds and self.columns.time:
+            raise UserError(
+                f"{FOLDS_IGNORE_TIME} Go without folds, or set data.columns.time to nothing."
             )
 
     def _check_template(self) -> None:
@@ -269,6 +290,19 @@ class UserSourceSettings(DataSettings):
     # An instance of the class that `name` gives.
     source: Any = dataclasses.field(default=None, compare=False, repr=False)
     source_key: str = ""  # The source's settings, and the hashes of its code.
+
+
+def _repr_without_unset(settings: Any, optional: tuple[str, ...]) -> str:
+    """Returns a dataclass's usual `repr`, but without those `optional` fields that are not set.
+
+    Prepared data is found by this text, so a setting that it was prepared without must not show.
+    """
+    fields = [
+        f"{name}={value!r}"
+        for name, value in vars(settings).items()
+        if value or name not in optional
+    ]
+    return f"{type(settings).__name__}({', '.join(fields)})"
 
 
 def feature_locations(setting: str) -> dict[str, str]:

@@ -33,7 +33,7 @@ class MicroBatch:
     shape: Shape
     positions: Int[np.ndarray, "n"]  # Of the examples in their split.
     cases: Int[np.ndarray, "n"]
-    weight: float = 0.0  # Of each example in its step's loss; 0 outside training.
+    weight: float = 0.0  # Of each example in its step's loss, times `Index.weights`; 0 in scoring.
     dropout_stream: tuple[int, ...] = ()  # The seed and the step.
     ends_step: bool = False
     assigned_rows: Int[np.ndarray, "n"] | None = None  # None puts the examples in the first rows.
@@ -126,7 +126,8 @@ def collate(
         assert index.labels is not None
         keys = seeding.draw(index.example_keys[positions], "dropout", *micro.dropout_stream)
         batch["label"] = part.pad(index.labels[positions])
-        batch["weight"] = part.pad(np.full(len(positions), micro.weight, np.float32))
+        weights = np.ones(len(positions)) if index.weights is None else index.weights[positions]
+        batch["weight"] = part.pad((micro.weight * weights).astype(np.float32))
         batch["row position"] = part.pad(positions.astype(np.int32))
         batch["dropout_key"] = part.pad(keys.astype(np.uint32))
     return batch

@@ -93,7 +93,7 @@ class Sampler:
     def micro_batches(
         self, steps: range, layout: Collator, packer: BinPacker
     ) -> Iterator[MicroBatch]:
-        """Yields the micro-batches of some steps. The weights in each step add up to 1."""
+        """Yields the micro-batches of some steps. Each step's loss is the mean over its rows."""
         for step in steps:
             epoch, batch_number = divmod(step, self.steps_per_epoch)
             if batch_number == 0 or step == steps.start:

@@ -123,6 +123,25 @@ def read_times(
     return [values.get(text) for text in texts]
 
 
+def read_amounts(
+    name: str, cells: Sequence[tuple[str, Any]], decimal: str = ""
+) -> list[float | None]:
+    """Returns the number in each cell, or None. The arguments and errors are as in `read_times`.
+
+    A number with a unit other than a currency counts as none, since 5k is not 5.
+    """
+    fitter = _ColumnFitter(name)
+    texts = [text_of(cell) for _, cell in cells]
+    for (where, _), text in zip(cells, texts, strict=True):
+        fitter.add(text, where)
+    fitter.find_numbers(["number"], least_share=0)
+    values = fitter.values(fitter.convention(decimal, ()))
+    for text, reading in fitter.readings.items():
+        if reading.unit and not reading.is_money:
+            del values[text]
+    return [values.get(text) for text in texts]
+
+
 class _ColumnFitter:
     """Counts the training cells of one column, and derives its `Column` from them."""
 
@@ -148,15 +167,15 @@ class _ColumnFitter:
             return GAPS
         return GAP_SIGNS - {"-"} if "+" in self.counts else GAP_SIGNS
 
-    def find_numbers(self) -> None:
+    def find_numbers(self, kinds: Iterable[Kind] = READERS, least_share: float = 0.5) -> None:
         """Makes the column numeric if most filled cells are flags, amounts, dates or durations.
 
-        Of these kinds it takes the one that reads the most cells.
+        Of these `kinds` it takes the one that reads the most cells, if over `least_share` of them.
         """
         filled = self._filled_texts()
         filled_count = self._cell_count(filled)
-        most_read = filled_count / 2
-        for kind in READERS:
+        most_read = least_share * filled_count
+        for kind in kinds:
             unit, readings = self._read_as(kind, filled)
             if (read_count := self._cell_count(readings)) > most_read:
                 most_read = read_count

@@ -51,7 +51,8 @@ def source(
         """Opens one table, and checks that it has the columns that its split needs."""
         table = open_rows(extras, path)
         _require_split_columns(table, settings)
-        if path in split_files.get("train", ()):
+        is_in_folds = settings.folds and "label" in table.columns
+        if path in split_files.get("train", ()) or is_in_folds:
             table_rows.require(table, settings, ["label"])
         return table
 
@@ -98,9 +99,14 @@ def source(
 
 
 def _require_split_columns(table: table_rows.RowTable, settings: DataSettings) -> None:
-    """Raises if a table with labels lacks the groups or the times, or has its labels for either."""
+    """Raises if a table with labels lacks the groups or the times, or uses its labels twice."""
     if "label" not in table.columns:
         return
+    if tables.column_key(settings.columns.weight) == table.columns["label"]:
+        raise UserError(
+            f"data.columns.weight names the labels' column, {settings.columns.weight!r}. Give the "
+            "weights a column of their own, or to weigh classes, set loss.balance."
+        )
     for role, name in {"group": settings.columns.group, "time": settings.columns.time}.items():
         key = tables.column_key(name)
         if name and key not in table.table.columns:

@@ -39,6 +39,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(["test", "testing"], "test"),
 }
 _OTHER_NAMES = {"image": ["img"], "label": ["labels"]}  # For a role's column.
+_TRAINING_ROLES = ("label", "group", "time", "weight")  # A table to predict needs none of them.
 # An opening bracket before a quote or a closing bracket, or a whole list of numbers.
 _WRITTEN_LIST = re.compile(r"""\s*\[(['"\]]|[\d\s,.]+\]\s*$)""")
 
@@ -186,9 +187,12 @@ class RowTable:
             notes=inputs.unreadable,
             flaw=inputs.flaw,
         )
-        if self.labelled and self.columns.keys() & {"group", "time"}:
-            group = name_in(self.cell(row, cells, self.columns.get("group")), "group")
-            row = row.replace(group=group, time=self.cell(row, cells, self.columns.get("time")))
+        if self.labelled and self.columns.keys() & {"group", "time", "weight"}:
+            row = row.replace(
+                group=name_in(self.cell(row, cells, self.columns.get("group")), "group"),
+                time=self.cell(row, cells, self.columns.get("time")),
+                weight=self.cell(row, cells, self.columns.get("weight")),
+            )
         return self.extend(row, cells) if self.extend else row
 
     def _refuse_spreadsheet_errors(self, cells: Mapping[str, Any]) -> None:
@@ -199,7 +203,7 @@ class RowTable:
                 continue
             if column in self.input_columns and self.reader.reads_as_gap(cell):
                 continue
-            training_only = [self.columns.get(role) for role in ("label", "group", "time")]
+            training_only = [self.columns.get(role) for role in _TRAINING_ROLES]
             is_used = self.labelled or column in self.input_columns or column not in training_only
             if is_used and not self.reader.missing.is_marker(cell, column):
                 raise BadCell(f"its column {self.quoted([column])} holds {cell.cause}")

@@ -25,11 +25,16 @@ class Entry:
     cell_keys: Mapping[str, UInt32[np.ndarray, "columns"]]  # By table input, a hash of each cell.
     group: str  # In one spelling, or "" for none.
     time_cell: Any  # As the source has it.
-    time: float | None = None  # That cell as a number, once the whole column has been read.
+    weight_cell: Any
+    # Those two cells as numbers, once their whole columns have been read.
+    time: float | None = None
+    weight: float | None = None
 
     @property
     def split_columns(self) -> bytes:
-        """Returns the row's group and time as bytes to hash, which are empty if it has neither."""
+        """Returns the row's group, time and weight as bytes to hash, or no bytes without any."""
+        if self.weight is not None:
+            return repr((self.group, self.time, self.weight)).encode()
         has_either = self.group or self.time is not None
         return repr((self.group, self.time)).encode() if has_either else b""
 

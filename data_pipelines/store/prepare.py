@@ -19,7 +19,7 @@ from data_pipelines.settings import DataSettings, cache_root
 from data_pipelines.sources import labels
 from data_pipelines.sources.benchmarks import hateful_memes
 from data_pipelines.sources.rows import BadRows, OpenedSource
-from data_pipelines.store import cache, overview, stored, survey, version_1
+from data_pipelines.store import cache, folds, overview, stored, survey, version_1
 from data_pipelines.store.overview import summarize
 from data_pipelines.store.tally import Tally, content_keys
 
@@ -39,6 +39,8 @@ def task_of(settings: DataSettings) -> Task:
     source = open_source(settings)
     if source.task:
         return source.task
+    if settings.folds:
+        source = folds.pooled(source)
     known = [row.labels for row in source.rows("train") if row.labels and not row.problem]
     placeholders = labels.placeholders({name for names in known for name in names}, settings)
     known = [names for names in known if not placeholders.issuperset(names)]
@@ -63,6 +65,9 @@ def prepare(
     """
     version = preprocessor.rules.version if preprocessor.rules else RULES_VERSION
     is_version_1 = version == 1
+    if scored:  # Rows that are only scored need no weights, and are not divided.
+        columns = dataclasses.replace(settings.columns, weight="")
+        settings = dataclasses.replace(settings, columns=columns, folds=0, fold=0)
     # These two settings cannot change the result. The `repr` of the others finds a receipt.
     essential = dataclasses.replace(settings, cache_dir="", workers=0)
     # A table that is scored for a run of version 1 has its receipt under version 2.

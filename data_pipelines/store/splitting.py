@@ -1,6 +1,7 @@
 """Draws the splits that a source lacks from its training rows."""
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
@@ -9,8 +10,8 @@ from jaxtyping import Bool
 
 from data_pipelines.dataset import ContentKeys, Task, stack_keys
 from data_pipelines.errors import UserError
-from data_pipelines.settings import DataSettings
-from data_pipelines.store import duplicates, equal_rows, holdout, version_1
+from data_pipelines.settings import FOLDS_IGNORE_TIME, DataSettings
+from data_pipelines.store import duplicates, equal_rows, folds, holdout, version_1
 from data_pipelines.store.duplicates import Groups
 from data_pipelines.store.entries import Entry, PlannedSplit
 
@@ -30,7 +31,7 @@ def draw(
 
     Args:
         splits: The splits that the source has. They are changed in place.
-        names: The splits to draw, with test before val.
+        names: The splits to draw, with test before val. With `data.folds`, test is one fold.
         task: Its classes are what a random draw is stratified by.
         settings: The shares and the seed.
         modalities: The names of the inputs.
@@ -54,6 +55,12 @@ def draw(
     notes = []
     if rules_version >= 3 and not any(entry.group for entry in entries):
         notes += _note_on_equal_rows(keys, row_groups)
+    if settings.folds:
+        if is_by_time:
+            raise UserError(f"{FOLDS_IGNORE_TIME} Go without folds, or give the rows no time.")
+        row_groups = row_groups[~_draw_fold(splits, row_groups, task, settings)]
+        notes.append(f"The test split is {splits['test'].description} (data.folds, data.fold).")
+        names = ["val"]
     if is_by_time:
         return notes + _draw_by_time(splits, names, row_groups, settings)
     shares_classes = keeps_classes and rules_version >= 3
@@ -90,6 +97,36 @@ def _note_on_equal_rows(keys: ContentKeys, row_groups: Groups) -> list[str]:
         "and may be in different splits. If they are copies, name their originals in a column, "
         "and set data.columns.group."
     ]
+
+
+def _draw_fold(
+    splits: dict[str, PlannedSplit], row_groups: Groups, task: Task, settings: DataSettings
+) -> Bool[np.ndarray, "N"]:
+    """Moves the fold `data.fold` of the training rows into the test split, and flags those rows."""
+    train = splits["train"]
+    group_count = len(np.unique(row_groups))
+    if group_count < settings.folds:
+        raise UserError(
+            f"{train.description} has too few {_units(train.entries)} for {settings.folds} folds. "
+            f"Rows that are equal or share a text or an image stay together, which leaves only "
+            f"{group_count}. Choose fewer folds."
+        )
+    fold_of = folds.assign(
+        [entry.id for entry in train.entries],
+        _strata(train, task),
+        row_groups,
+        folds=settings.folds,
+        seed=settings.split_seed,
+    )
+    held_out = fold_of == settings.fold
+    description = (
+        f"fold {settings.fold} of folds 0 to {settings.folds - 1} of {train.description}, "
+        f"with seed {settings.split_seed}"
+    )
+    _move_rows(splits, "test", description, train.description, held_out, ~held_out)
+    other_folds = f"the other folds of {train.description}"
+    splits["train"] = dataclasses.replace(splits["train"], description=other_folds)
+    return held_out
 
 
 def _draw_at_random(
@@ -148,7 +185,8 @@ def _draw_at_random(
             row_groups = row_groups[~held_out]
         description = f"{100 * share:g}% of {origin}, stratified, with seed {settings.split_seed}"
         _move_rows(splits, name, description, origin, held_out, ~held_out)
-        notes.append(f"There is no {name} split, so it is {description} (data.{name}_share).")
+        start = f"The {name} split" if settings.folds else f"There is no {name} split, so it"
+        notes.append(f"{start} is {description} (data.{name}_share).")
     return notes
 
 

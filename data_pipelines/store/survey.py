@@ -30,7 +30,7 @@ from data_pipelines.modalities.video import Video
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import label_types, labels
 from data_pipelines.sources.rows import SPLITS, BadRows, OpenedSource, mark_repeated_ids
-from data_pipelines.store import equal_rows, split_columns, splitting, version_1
+from data_pipelines.store import equal_rows, folds, row_weights, split_columns, splitting, version_1
 from data_pipelines.store.entries import Entry, PlannedSplit
 
 _ROWS_FOR_A_THREAD = 8
@@ -137,6 +137,7 @@ class Scanner:
             cell_keys=_cell_keys(values),
             group=split_columns.group_name(row.group),
             time_cell=row.time,
+            weight_cell=row.weight,
         )
 
     def _inspect(
@@ -228,6 +229,8 @@ def survey(
         bad_rows: Collects the rows that cannot be used.
         scored: If given, only this split is planned, with the labels of this task.
     """
+    if settings.folds:
+        source = folds.pooled(source)
     if scored:
         parts = {scored[0]: _part_to_score(source, scored[0], settings)}
     else:
@@ -248,6 +251,8 @@ def survey(
     for name, split in splits.items():
         splits[name] = _with_usable_labels(name, split, task, settings, bad_rows, source.open_ended)
     splits = split_columns.with_times(splits, settings, bad_rows)
+    if not scored:
+        splits["train"] = row_weights.with_weights(splits["train"], settings, bad_rows)
     notes = [] if bad_rows.fatal else split_columns.check_groups(splits, settings)
     if source.open_ended and version == 1:
         notes += _drop_unknown_answers(splits, task)
@@ -255,7 +260,8 @@ def survey(
         _check_unknown_tokens(settings, scanner.tokens, scanner.unknown_tokens)
     if to_draw and not bad_rows.fatal:
         # Without a list of answers, one that training lacks must be free to turn up in a test.
-        is_open = source.open_ended and not source.task and version > 1
+        # Folds are scored together, so they share one list.
+        is_open = source.open_ended and not source.task and version > 1 and not settings.folds
         notes += splitting.draw(
             splits, to_draw, task, settings, preprocessor.names, version, keeps_classes=not is_open
         )
@@ -263,6 +269,12 @@ def survey(
             task = _infer_task(splits["train"], settings, bad_rows, version)
     if source.open_ended and version > 1:
         notes += _drop_unknown_answers(splits, task)
+    if not (scored or bad_rows.fatal):
+        notes += row_weights.settle(splits)
+        if task.kind == "regression" and not source.task and version >= 3:
+            # Its centre and spread must not depend on the labels that are now held out.
+            as_regression = dataclasses.replace(settings, task="regression")
+            task = _infer_task(splits["train"], as_regression, bad_rows, version)
 
     rules = preprocessor.rules or _fit_rules(preprocessor, scanner, splits.get("train"))
     if not preprocessor.rules and "train" in splits:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import tqdm
+from jaxtyping import Float
 
 from data_pipelines import seeding
 from data_pipelines.dataset import (
@@ -110,6 +111,7 @@ class Tally:
             kinds=np.array(self._question_kinds) if any(self._question_kinds) else None,
             groups=np.array(groups, np.uint64) if any(groups) else None,
             times=None if np.isnan(times).all() else times,
+            weights=self._weights(),
         )
 
     def content_keys(self) -> ContentKeys:
@@ -147,6 +149,14 @@ class Tally:
         self._question_kinds.append(row.kind)
         for name in self._statistics.keys() & example:
             self._statistics[name].add(example[name])
+
+    def _weights(self) -> Float[np.ndarray, "N"] | None:
+        """Returns the rows' weights at a mean of 1, so that the loss keeps its scale, or None."""
+        if self.entries[0].weight is None:
+            return None
+        weights = np.array([entry.weight for entry in self.entries], float)
+        weights /= weights.max()  # Their sum could otherwise overflow.
+        return weights / weights.mean()
 
     def _labels(self) -> np.ndarray | None:
         """Returns values [N], flags [N, C] or class numbers [N], or None if there are no labels."""

@@ -14,7 +14,12 @@ from PIL import Image
 from data_pipelines.dataset import Row
 from data_pipelines.modalities.images import ImageModality, ImageRule
 from data_pipelines.modalities.preprocess import Preprocessor
+from data_pipelines.modalities.table import TableModality
 from data_pipelines.modalities.text import TemplatedText, Text
+from data_pipelines.reading import open_source
+from data_pipelines.settings import DataSettings, UserSourceSettings
+from data_pipelines.sources.rows import BadRows
+from data_pipelines.store import survey
 
 REFERENCE = pathlib.Path(__file__).parent.parent / "reference" / "vilt"
 TOKENIZER = tokenizers.Tokenizer.from_str(
@@ -106,6 +111,25 @@ def pet_tables(folder):
     for split, some in rows.items():
         write_csv(folder / f"{split}.csv", some)
     return rows
+
+
+def plan_of_tables(path, names=("x",), rules=None, **settings):
+    """Plans the splits of a table input with these columns, which stores nothing."""
+    data = DataSettings(path=str(path), inputs=f"facts=table:{'+'.join(names)}", **settings)
+    return _plan(data, names, rules)
+
+
+def plan_of_source(source, **settings):
+    data = UserSourceSettings(name="own:Rows", inputs="facts=table:x", source=source, **settings)
+    return _plan(data, ("x",), None)
+
+
+def _plan(data, names, rules):
+    bad_rows = BadRows("error")
+    preprocessor = Preprocessor((TableModality("facts", tuple(names)),), rules)
+    plan = survey.survey(open_source(data), data, preprocessor, bad_rows)
+    bad_rows.settle()
+    return plan
 
 
 def examples_of(split):

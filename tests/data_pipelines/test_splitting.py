@@ -11,29 +11,17 @@ from hypothesis import strategies as st
 
 from data_pipelines.dataset import DataRules
 from data_pipelines.errors import UserError
-from data_pipelines.modalities.preprocess import Preprocessor
-from data_pipelines.modalities.table import TableModality
-from data_pipelines.reading import open_source
-from data_pipelines.settings import Columns, DataSettings
-from data_pipelines.sources.rows import BadRows
-from data_pipelines.store import holdout, survey
+from data_pipelines.settings import Columns
+from data_pipelines.store import holdout
 from mmprompt_jax.training import score_warnings
-from tests.data_pipelines.samples import PREPROCESSOR, write_csv
+from tests.data_pipelines.samples import PREPROCESSOR, plan_of_tables, write_csv
 
 
 def plan_of(folder, rows, columns=("x",), rules=None, **roles):
     """Plans the splits of a table input, which stores nothing. Each row's id is its number."""
     rows = [{"id": n, "label": "ab"[n % 2], "x": n, **row} for n, row in enumerate(rows)]
-    data = DataSettings(
-        path=str(write_csv(folder / "all.csv", rows)),
-        inputs=f"facts=table:{'+'.join(columns)}",
-        columns=Columns(**roles),
-    )
-    bad_rows = BadRows("error")
-    preprocessor = Preprocessor((TableModality("facts", tuple(columns)),), rules)
-    plan = survey.survey(open_source(data), data, preprocessor, bad_rows)
-    bad_rows.settle()
-    return plan
+    path = write_csv(folder / "all.csv", rows)
+    return plan_of_tables(path, columns, rules, columns=Columns(**roles))
 
 
 def numbers(plan):
