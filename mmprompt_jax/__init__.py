@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from data_pipelines.dataset import Row
     from data_pipelines.sources.rows import Source
     from mmprompt_jax.config import Range, default_config, load_config, use
+    from mmprompt_jax.estimators.estimators import Classifier, Regressor
     from mmprompt_jax.evaluation.evaluate import evaluate
     from mmprompt_jax.experiments.runner import sweep
     from mmprompt_jax.models.context import Context
@@ -31,9 +32,11 @@ if TYPE_CHECKING:
     from mmprompt_jax.training.setup import Setup
 
 __all__ = [
+    "Classifier",
     "Context",
     "Method",
     "Range",
+    "Regressor",
     "Row",
     "Setup",
     "Source",
@@ -58,6 +61,8 @@ _MODULE_OF_NAME = {
     "load_config": ".config",
     "use": ".config",
     "Range": ".config",
+    "Classifier": ".estimators.estimators",
+    "Regressor": ".estimators.estimators",
     "Context": ".models.context",
     "Method": ".models.method",
     "Tokens": ".models.tokens",

@@ -43,6 +43,16 @@ def is_frame(value: Any) -> bool:
     return has_columns or isinstance(value, PlainFrame)
 
 
+def cells_by_column(frame: Any) -> list[tuple[Any, list[Any]]]:
+    """Returns the name and the Python values of each column of a frame. An index is no column."""
+    if hasattr(frame, "iloc"):
+        return [(name, column.to_list()) for name, column in frame.items()]
+    if hasattr(frame, "get_columns"):
+        return [(column.name, column.to_list()) for column in frame.get_columns()]
+    table = to_arrow(frame, DataSettings(), epath.Path(), RULES_VERSION)
+    return [(name, table[number].to_pylist()) for number, name in enumerate(table.column_names)]
+
+
 def write(
     frame: Any,
     path: epath.Path,
@@ -72,7 +82,7 @@ def to_arrow(
     if hasattr(type(frame), "features") and hasattr(frame, "num_rows"):
         return _from_hugging_face(frame)
     if hasattr(type(frame), "dtypes") and hasattr(frame, "shape"):
-        columns = ((column.name, column.to_list()) for column in _columns(frame))
+        columns = [*_named_index_levels(frame), *cells_by_column(frame)]
         return _from_columns(columns, settings, path, rules_version)
     if is_frame(frame) and hasattr(frame, "__arrow_c_stream__"):
         return pa.table(frame)
@@ -165,14 +175,14 @@ def _from_columns(
     return pa.table(arrays, names=names)
 
 
-def _columns(frame: Any) -> list[Any]:
-    """Returns a DataFrame's columns, including the named levels of a pandas index."""
+def _named_index_levels(frame: Any) -> list[tuple[Any, list[Any]]]:
+    """Returns the name and the values of each named level of a DataFrame's index, if it has one."""
     is_pandas = hasattr(frame, "iloc")
     if not is_pandas:
-        return frame.get_columns()
+        return []
     # An index with a name was a column once, such as the ids. One without only counts rows.
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    return [*map(frame.index.get_level_values, levels), *(column for _, column in frame.items())]
+    return [(name, frame.index.get_level_values(name).to_list()) for name in levels]
 
 
 def _storable_cells(

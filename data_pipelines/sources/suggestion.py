@@ -1,11 +1,16 @@
-"""Guesses what a table's unread columns hold, only to say how they could be used."""
+"""Guesses what a table's columns hold, and which inputs would read them."""
 
 import collections
 import itertools
+import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+import statistics
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
+
+import numpy as np
+from PIL import Image
 
 from data_pipelines import inputs
 from data_pipelines.dataset import IMAGE_TEXT
@@ -17,6 +22,9 @@ from data_pipelines.modalities.text import Text
 
 SAMPLED_ROWS = 100
 _PROSE = re.compile(r"[^\W\d][,.:;!?]? [^\W\d]|[^\x00-\x7f]{5}")  # Some scripts have no spaces.
+_WRITTEN_NUMBERS = re.compile(r"\s*\[[\[\s]*[-+.]?\d[-+\deE.,\s\[\]]*")  # As in "[0.5, 1e-3]".
+_MIN_PROSE_SHARE = 0.25  # A column of titles is a text though many are a single word.
+_MAX_CATEGORY_WORDS = 4
 _SUFFIXES = {
     "image": image_folders.SUFFIXES,
     "audio": (".wav", ".flac", ".mp3", ".m4a", ".aac", ".ogg", ".opus", ".aif", ".aiff", ".wma"),
@@ -30,10 +38,15 @@ def kind_of(cell: Any) -> str:
     if isinstance(cell, dict) and "bytes" in cell:  # A file, as Hugging Face stores one.
         kind_by_path = kind_of(cell.get("path"))
         return kind_by_path if kind_by_path in _SUFFIXES else "image"
-    if isinstance(cell, list):
-        return "features"
-    if isinstance(cell, bytes):
+    if _is_sound_in_memory(cell):
+        return "audio"
+    is_pixels = isinstance(cell, np.ndarray) and cell.dtype == np.uint8 and cell.ndim > 1
+    if is_pixels or isinstance(cell, bytes | bytearray | Image.Image):
         return "image"
+    if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0:
+        return "features"
+    if isinstance(cell, os.PathLike):
+        cell = os.fspath(cell)
     if not isinstance(cell, str):
         return "table"
     for kind, suffixes in _SUFFIXES.items():
@@ -41,7 +54,36 @@ def kind_of(cell: Any) -> str:
             return kind
     if BASE64.fullmatch(cell[:2000]):
         return "image"
+    if _WRITTEN_NUMBERS.fullmatch(cell):
+        return "features"
     return "text" if _PROSE.search(cell) else "table"
+
+
+def _is_sound_in_memory(cell: Any) -> bool:
+    """Returns whether a cell of a data frame holds samples together with their rate."""
+    if isinstance(cell, tuple) and len(cell) == 2:
+        return isinstance(cell[0], np.ndarray) != isinstance(cell[1], np.ndarray)
+    return isinstance(cell, dict) and "sampling_rate" in cell
+
+
+def kind_of_column(cells: Sequence[Any]) -> str | None:
+    """Returns the kind of input that a sample of a column's cells suggests, or None if all blank.
+
+    Short phrases that recur, such as "New York", are a table's categories and not texts.
+    """
+    filled = [cell for cell in cells if not tables.is_blank(cell)]
+    if not filled:
+        return None
+    votes = collections.Counter(map(kind_of, filled))
+    kind, _ = votes.most_common(1)[0]
+    if kind not in ("text", "table"):
+        return kind
+    if votes["text"] < _MIN_PROSE_SHARE * len(filled):
+        return "table"
+    texts = list(map(str, filled))
+    is_short = statistics.median(len(text.split()) for text in texts) <= _MAX_CATEGORY_WORDS
+    recurs = len(set(texts)) <= len(texts) / 2
+    return "table" if is_short and recurs else "text"
 
 
 def column_that_fits(
@@ -77,44 +119,60 @@ def advice(table: tables.TableFile, columns: Mapping[str, str]) -> str:
         table: The table.
         columns: The columns that are read already, by their role, such as "text" or "label".
     """
-    unread = [key for key in table.columns if key not in columns.values()]
-    additions = _inputs_for(_guess_kinds(table, unread))
-    if not additions:
+    # `data.inputs` could not spell a name with a comma or a plus.
+    unread = [
+        key for key in table.columns if key not in columns.values() and re.fullmatch(r"[^,+]+", key)
+    ]
+    records = list(itertools.islice(table.records(), SAMPLED_ROWS)) if unread else []
+    kinds = {}
+    for key in unread:
+        if kind := kind_of_column([record.cells.get(key) for record in records]):
+            kinds[key] = kind
+    if not kinds:
         return ""
-    suggested = [Input(role, role, (columns[role],)) for role in IMAGE_TEXT if role in columns]
-    for addition in additions:
-        taken_names = (*inputs.MISSING_TYPES, *IMAGE_TEXT, *(entry.name for entry in suggested))
-        if addition.name in taken_names or not re.fullmatch(inputs.NAME, addition.name):
-            addition = addition._replace(name=f"{addition.kind}-{len(suggested) + 1}")
-        suggested.append(addition)
+    read = [Input(role, role, (columns[role],)) for role in IMAGE_TEXT if role in columns]
     suggested = [
-        entry._replace(columns=tuple(map(table.spelling, entry.columns))) for entry in suggested
+        entry._replace(columns=tuple(map(table.spelling, entry.columns)))
+        for entry in inputs_for(kinds, read)
     ]
     flag = shlex.quote(f"--config.data.inputs={','.join(map(str, suggested))}")
     return f"To use every column, give a config with towers, such as recipes/fast: {flag}"
 
 
-def _guess_kinds(table: tables.TableFile, columns: Sequence[str]) -> dict[str, str]:
-    """Returns the kind that most of each column's first cells look like.
+def inputs_for(
+    kinds: Mapping[str, str], earlier: Sequence[Input] = (), silent: Collection[str] = ()
+) -> list[Input]:
+    """Returns an input for each column, one for each video's sound, and one table for the rest.
 
-    It leaves out empty columns, and those whose names `data.inputs` could not spell.
+    If that makes more inputs than a model can have, the texts are joined into one.
+
+    Args:
+        kinds: The kind of each column.
+        earlier: Inputs that the result starts with, and whose names the others avoid.
+        silent: The columns of videos that have no sound.
     """
-    votes: dict[str, collections.Counter[str]] = {
-        column: collections.Counter() for column in columns if re.fullmatch(r"[^,+]+", column)
-    }
-    for record in itertools.islice(table.records(), SAMPLED_ROWS):
-        for column, counts in votes.items():
-            cell = record.cells.get(column)
-            if not tables.is_blank(cell):
-                counts[kind_of(cell)] += 1
-    return {column: counts.most_common(1)[0][0] for column, counts in votes.items() if counts}
 
+    def columns_of(kind: str) -> tuple[str, ...]:
+        return tuple(column for column in kinds if kinds[column] == kind)
 
-def _inputs_for(kinds: Mapping[str, str]) -> list[Input]:
-    """Returns an input for each column, one for each video's sound, and one table for the rest."""
-    separate = [Input(column, kind, (column,)) for column, kind in kinds.items() if kind != "table"]
-    videos = [entry for entry in separate if entry.kind == "video"]
-    sounds = [Input(f"{video.name}-sound", "audio", video.columns) for video in videos]
-    table_columns = tuple(column for column, kind in kinds.items() if kind == "table")
-    facts = [Input("facts", "table", table_columns)] if table_columns else []
-    return separate + sounds + facts
+    additions = [
+        Input(column, kind, (column,)) for column, kind in kinds.items() if kind != "table"
+    ]
+    for column in columns_of("video"):
+        if column not in silent:
+            additions.append(Input(f"{column}-sound", "audio", (column,)))
+    if columns_of("table"):
+        additions.append(Input("facts", "table", columns_of("table")))
+    if len(earlier) + len(additions) > inputs.MAX_INPUTS and columns_of("text"):
+        others = [entry for entry in additions if entry.kind != "text"]
+        additions = [Input("words", "text", columns_of("text")), *others]
+
+    named = list(earlier)
+    for addition in additions:
+        name = tables.column_key(addition.name)
+        is_taken = name in (*inputs.MISSING_TYPES, *(entry.name for entry in named))
+        is_other_kind = name in IMAGE_TEXT and name != addition.kind
+        if is_taken or is_other_kind or not re.fullmatch(inputs.NAME, name):
+            name = f"{addition.kind}-{len(named) + 1}"
+        named.append(addition._replace(name=name))
+    return named

@@ -1,0 +1,1 @@
+"""scikit-learn estimators, which train and predict without a workdir."""
