@@ -63,8 +63,9 @@ def table(results: dict[str, Any], split: str) -> str:
     """Returns one split of results.json as text for the console: a row for each case, and notes."""
     columns = _score_columns(results, split)
     rows = [[split, "examples", *columns]]
-    for case, count in results["counts"][split].items():
+    for case in _shown_cases(results, split, columns):
         name = f"{case}*" if case in results["untrained_cases"] else case
+        count = results["counts"][split][case]
         scores = [_format_score(by_case.get(case)) for by_case in columns.values()]
         rows.append([name, str(count), *scores])
     lines = [text_table.plain(rows), *_legend(results, split, columns), *caveats(results, split)]
@@ -164,6 +165,17 @@ def _score_columns(results: dict[str, Any], split: str) -> dict[str, metrics.Sco
     return columns
 
 
+def _shown_cases(
+    results: dict[str, Any], split: str, columns: dict[str, metrics.Scores]
+) -> list[str]:
+    """Returns the cases that get a row in the console table: those with examples or any score."""
+    return [
+        case
+        for case, count in results["counts"][split].items()
+        if count or any(by_case.get(case) is not None for by_case in columns.values())
+    ]
+
+
 def _legend(results: dict[str, Any], split: str, columns: dict[str, metrics.Scores]) -> list[str]:
     """Returns the lines that explain the console table's less obvious columns and rows."""
     main_metric = results["metric"]
@@ -174,9 +186,10 @@ def _legend(results: dict[str, Any], split: str, columns: dict[str, metrics.Scor
         lines.append("calibrated: the macro_f1 of the decisions that predict makes.")
     if "simulated" in columns:
         lines.append(f"simulated: the {main_metric} with every complete example put in that case.")
-    if any(case.startswith("without_") for case in metrics_by_case):
+    cases = _shown_cases(results, split, columns)
+    if any(case.startswith("without_") for case in cases):
         lines.append("without_: all examples that lack this input, whatever else they lack.")
-    if metrics_by_case.keys() & results["untrained_cases"]:
+    if set(cases).intersection(results["untrained_cases"]):
         lines.append("* Training never saw this case.")
     return lines
 
