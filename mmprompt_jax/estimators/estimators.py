@@ -108,7 +108,7 @@ class _Estimator(BaseEstimator):
             weights: The rows' checked weights, or None.
             groups: The rows' groups, or None.
         """
-        check_consistent_length(table, np.empty(len(label_cells)), weights, groups)
+        check_consistent_length(table, np.empty(len(label_cells)), groups)
         config = self._config(task)
         settings = to_settings(config)
         cells = columns.cells_by_column(table)
@@ -126,7 +126,7 @@ class _Estimator(BaseEstimator):
         config_files.override(config, columns.settings_for(run_kinds, run_cells, settings.data))
         # The stacked head chooses all on out-of-fold predictions. Other models choose their step.
         holds_out = (
-            not settings.head.stack
+            not config.head.get("stack")
             or settings.calibration.thresholds
             or "data.val_share" in (self.settings or {})
         )
@@ -170,9 +170,10 @@ class _Estimator(BaseEstimator):
             table = columns.as_table(X)
             validate_data(self, table, skip_check_array=True, reset=False)
             cells = list(columns.cells_by_column(table).values())
-            frame = {name: cells[position] for position, name in self._input_names.items()}
+            inputs = {name: cells[position] for position, name in self._input_names.items()}
+            frame: Any = PlainFrame(inputs)
             folder = self.folder or self._folder_of_fit or "."
-            predictions = self.model_.predict(PlainFrame(frame), folder=folder)
+            predictions = self.model_.predict(frame, folder=folder)
         is_skipped = np.array([label is None for label in predictions.labels])
         if is_skipped.any():
             warnings.warn(
@@ -219,12 +220,12 @@ class Classifier(ClassifierMixin, _Estimator):
         with as_scikit_learn_raises():
             table = self._start_fit(X, y)
             coding, flags = labels.encode(y)
-            weights = training_table.checked_weights(sample_weight)
+            weights = training_table.checked_weights(sample_weight, len(flags))
             task = "multi_label" if coding.is_multi_label else "single_label"
+            self.classes_ = coding.classes
+            self._coding = coding
+            self._class_shares = np.average(flags, axis=0, weights=weights)
             self._fit(table, y, coding.to_cells(flags), task, weights, groups)
-        self.classes_ = coding.classes
-        self._coding = coding
-        self._class_shares = np.average(flags, axis=0, weights=weights)
         return self
 
     def predict(self, X: Any) -> Shaped[np.ndarray, "N ..."]:
@@ -294,9 +295,9 @@ class Regressor(RegressorMixin, _Estimator):
             targets = check_array(targets, dtype=np.float64, ensure_2d=False, input_name="y")
             if len(targets) == 1:
                 raise UserError("A regression needs more than 1 sample.")
-            weights = training_table.checked_weights(sample_weight)
+            weights = training_table.checked_weights(sample_weight, len(targets))
+            self._mean = float(np.average(targets, weights=weights))
             self._fit(table, y, targets.tolist(), "regression", weights, groups)
-        self._mean = float(np.average(targets, weights=weights))
         return self
 
     def predict(self, X: Any) -> Float[np.ndarray, "N"]:

@@ -11,7 +11,7 @@ from data_pipelines.errors import UserError
 from mmprompt_jax.estimators.columns import GROUP, LABEL, ROLES, WEIGHT, Cells, is_missing
 
 
-def checked_weights(sample_weight: Any) -> Float[np.ndarray, "N"] | None:
+def checked_weights(sample_weight: Any, rows: int) -> Float[np.ndarray, "N"] | None:
     """Returns the rows' weights as an array, or raises unless they are finite and not negative."""
     if sample_weight is None:
         return None
@@ -22,8 +22,8 @@ def checked_weights(sample_weight: Any) -> Float[np.ndarray, "N"] | None:
         ensure_non_negative=True,
         input_name="sample_weight",
     )
-    if weights.ndim != 1:
-        raise UserError(f"sample_weight needs a number for each row, and has {weights.shape}.")
+    if weights.shape != (rows,):
+        raise UserError(f"sample_weight has the shape {weights.shape}, and y has {rows:,} rows.")
     if not weights.any():
         raise UserError("sample_weight is zero in every row.")
     return weights
