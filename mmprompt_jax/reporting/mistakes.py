@@ -14,10 +14,10 @@ from data_pipelines.dataset import UNKNOWN_ANSWER, Split, Task
 from data_pipelines.errors import UserError
 from data_pipelines.store import prepare
 from mmprompt_jax.reporting import wording
-from mmprompt_jax.runs.calibration import Calibration
+from mmprompt_jax.runs.calibration import Calibration, adjust
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import Manifest
-from mmprompt_jax.tasks import balance, objectives
+from mmprompt_jax.tasks import objectives
 
 logger = logging.getLogger(__name__)
 
@@ -66,11 +66,9 @@ def gallery(
     task = manifest.task
     index = test_logits.index
     assert index.labels is not None
-    decision_logits = test_logits.select(cases)
-    probability_logits = balance.unweighted(decision_logits, manifest.class_weights)
-    if calibration:
-        decision_logits = calibration.margins(decision_logits, cases)
-        probability_logits = calibration.temper(probability_logits, cases)
+    decision_logits, probability_logits = adjust(
+        test_logits.select(cases), cases, manifest.class_weights, calibration
+    )
     severities = severity(task, decision_logits, index.labels, probability_logits)
     worst = _worst_positions(severities, index.items)
 

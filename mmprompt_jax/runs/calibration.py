@@ -1,6 +1,7 @@
 """Fits a temperature for each missing case, and a decision threshold for each class."""
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -71,6 +72,7 @@ class Calibration:
         ]
 
     def save(self, folder: RunFolder) -> None:
+        """Writes the calibration into a run's folder."""
         folder.write_json(CALIBRATION, dataclasses.asdict(self))
 
     @classmethod
@@ -84,6 +86,30 @@ class Calibration:
             return cls(**stored)
         except TypeError as error:
             raise UserError(f"{folder.path / CALIBRATION} is damaged: {error}.") from None
+
+
+class AdjustedLogits(NamedTuple):
+    """Holds the logits that a prediction is made from, and those of its probabilities.
+
+    They differ because class weights and thresholds are meant to shift the decisions, but must not
+    skew the probabilities.
+    """
+
+    for_decisions: Float[np.ndarray, "N C"]
+    for_probabilities: Float[np.ndarray, "N C"]
+
+
+def adjust(
+    logits: Float[np.ndarray, "N C"],
+    cases: Int[np.ndarray, "N"],
+    class_weights: tuple[float, ...],
+    calibration: Calibration | None,
+) -> AdjustedLogits:
+    """Returns a model's logits as `predict` uses them, given its class weights and calibration."""
+    unweighted = balance.unweighted(logits, class_weights)
+    if calibration is None:
+        return AdjustedLogits(logits, unweighted)
+    return AdjustedLogits(calibration.margins(logits, cases), calibration.temper(unweighted, cases))
 
 
 def task_for_decisions(task: Task) -> Task:
