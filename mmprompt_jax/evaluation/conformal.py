@@ -97,7 +97,7 @@ class Conformal:
         for case in held_out.scored_cases:
             rows = held_out.in_case(case)
             scores = nonconformity(task, rows.logits, rows.labels)
-            if rows.is_natural.sum() >= ENOUGH_NATURAL_ROWS:
+            if case != missing.COMPLETE and rows.is_natural.sum() >= ENOUGH_NATURAL_ROWS:
                 scores = scores[rows.is_natural]
             by_case[case] = Quantiles.of(scores)
 

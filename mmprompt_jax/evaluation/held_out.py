@@ -103,7 +103,9 @@ class HeldOut:
                 f"mmprompt evaluate --workdir={workdir} --split=val"
             )
         settings = manifest.settings
-        cases = masks.cases_of(settings, val_logits.index, manifest.modalities, "val", settings.seed)
+        cases = masks.cases_of(
+            settings, val_logits.index, manifest.modalities, "val", settings.seed
+        )
         splits = [MaskedLogits(val_logits, cases)]
         if train_logits := out_of_fold.load(folder):
             is_masked = bool(settings.missing.train.rate)
