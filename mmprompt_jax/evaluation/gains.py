@@ -138,7 +138,7 @@ class GainModel:
 
 def to_collect(gains: Float[np.ndarray, "N M"], modalities: Sequence[str]) -> list[str | None]:
     """Returns the name of each row's absent input with the most gain, or None if it has none."""
-    return [None if np.isnan(row).all() else modalities[np.nanargmax(row)] for row in gains]
+    return [None if np.isnan(row).all() else modalities[int(np.nanargmax(row))] for row in gains]
 
 
 def _compare(task: Task, without_input: "CaseRows", with_input: "CaseRows") -> _Evidence:

@@ -36,9 +36,11 @@ BACKBONE = "backbone"  # Only in imported runs.
 TRAINING_ROWS = "training_rows.npz"
 MEMORIES = "memories.npz"  # Only where a method remembers its training rows.
 LOGITS = "logits"
+LABELS_TO_CHECK = "labels_to_check.csv"  # Only where there are out-of-fold predictions.
 EVENTS = "tensorboard"
 TRACES = f"{EVENTS}/plugins/profile"  # Where TensorBoard's profiler and XProf look.
-DERIVED = (RESULTS, CALIBRATION, LOGITS)  # What is computed from the best checkpoint.
+# What is computed from the best checkpoint.
+DERIVED = (RESULTS, CALIBRATION, LOGITS, LABELS_TO_CHECK)
 RUN_FILES = (MANIFEST, TOKENIZER, CHECKPOINTS, BACKBONE, HISTORY, TRAINING_ROWS, MEMORIES, *DERIVED)
 RECORD = "progress/metadata"  # Within a checkpoint, where Orbax puts the JSON item "progress".
 FRAMES_FOLDER = re.compile("data-[0-9a-f]{12}")  # Holds the frames that `train` was given.
@@ -140,16 +142,17 @@ def differences(stored: Settings, requested: Settings) -> list[str]:
     """Returns a line for each changed setting, or edited file of code, that forbids resuming."""
     old = schema.values_of(stored)
     new = schema.values_of(requested)
+    unused = user_code.unused_keys(old, new)
     lines = []
     for key in old | new:
         there = repr(old[key]) if key in old else "absent"
         here = repr(new[key]) if key in new else "absent"
-        if there == here or may_change(key) or key.startswith(_FREE_ON_RESUMING):
+        if there == here or may_change(key) or key.startswith(_FREE_ON_RESUMING) or key in unused:
             continue
         if not key.endswith(".sha256"):
             lines.append(f"{key}: {there} there, {here} here")
-        elif key in old and key in new:
-            lines.append(f"{user_code.changed_files(old[key], new[key])} has been edited")
+        elif key in old and key in new and (edited := user_code.changed_files(old[key], new[key])):
+            lines.append(f"{edited} has been edited")
     return lines
 
 
@@ -183,6 +186,7 @@ class RunFolder:
             _open_bucket(name)
 
     def has(self, name: str) -> bool:
+        """Returns whether the folder holds a file or a subfolder of this name."""
         return (self.path / name).exists()
 
     def names_in(self, name: str = "") -> list[str]:
@@ -334,6 +338,7 @@ class RunFolder:
         return sorted(steps, reverse=True)
 
     def has_checkpoint(self) -> bool:
+        """Returns whether the run has saved any checkpoint."""
         return bool(self.checkpoint_steps())
 
     def check_usable(self, settings: Settings) -> Manifest | None:
