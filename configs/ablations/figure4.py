@@ -6,7 +6,7 @@ from mmprompt_jax import load_config
 from mmprompt_jax.experiments import Add, Layout
 from mmprompt_jax.experiments import paper_grids as paper
 
-LAYOUT = Layout("Figure 4: the same missing rate in training and testing", x="missing.rate")
+LAYOUT = Layout("The same missing rate in training and testing", x="missing.rate")
 
 
 def get_config() -> ConfigDict:

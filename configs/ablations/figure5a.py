@@ -6,7 +6,7 @@ from mmprompt_jax import load_config
 from mmprompt_jax.experiments import Add, Layout
 from mmprompt_jax.experiments import paper_grids as paper
 
-LAYOUT = Layout("Figure 5a: trained with both missing, tested with text missing")
+LAYOUT = Layout("Trained with either input missing, tested with text missing")
 
 
 def get_config() -> ConfigDict:

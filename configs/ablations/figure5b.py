@@ -6,7 +6,7 @@ from mmprompt_jax import load_config
 from mmprompt_jax.experiments import Add, Layout
 from mmprompt_jax.experiments import paper_grids as paper
 
-LAYOUT = Layout("Figure 5b: trained at one missing rate, tested at others")
+LAYOUT = Layout("Trained at one missing rate, tested at others")
 
 
 def get_config() -> ConfigDict:

@@ -6,7 +6,7 @@ from mmprompt_jax import load_config
 from mmprompt_jax.experiments import Add, Layout
 from mmprompt_jax.experiments import paper_grids as paper
 
-LAYOUT = Layout("Figure 5c: trained on complete data with resampling")
+LAYOUT = Layout("Trained on complete data with resampling")
 
 
 def get_config() -> ConfigDict:

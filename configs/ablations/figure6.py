@@ -11,7 +11,7 @@ from mmprompt_jax import load_config
 from mmprompt_jax.experiments import Add, Layout
 from mmprompt_jax.experiments import paper_grids as paper
 
-LAYOUT = Layout("Figure 6: the prompted layers", x="prompt.last_layer", columns="prompt.last_layer")
+LAYOUT = Layout("The prompted layers", x="prompt.last_layer", columns="prompt.last_layer")
 
 
 def get_config() -> ConfigDict:

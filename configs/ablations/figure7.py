@@ -10,7 +10,7 @@ from mmprompt_jax import load_config
 from mmprompt_jax.experiments import Add, Layout
 from mmprompt_jax.experiments import paper_grids as paper
 
-LAYOUT = Layout("Figure 7: the prompt length", x="prompt.length")
+LAYOUT = Layout("The prompt length", x="prompt.length")
 
 
 def get_config() -> ConfigDict:

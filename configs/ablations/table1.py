@@ -10,9 +10,7 @@ from mmprompt_jax import load_config
 from mmprompt_jax.experiments import Add, Layout
 from mmprompt_jax.experiments import paper_grids as paper
 
-LAYOUT = Layout(
-    "Table 1: the same modalities missing in training and testing", columns="prompt.kind"
-)
+LAYOUT = Layout("The same modalities missing in training and testing", columns="prompt.kind")
 
 
 def get_config() -> ConfigDict:
