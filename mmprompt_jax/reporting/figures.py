@@ -2,7 +2,6 @@
 
 import dataclasses
 import io
-import itertools
 import math
 import textwrap
 import warnings
@@ -16,31 +15,23 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from mmprompt_jax.reporting.styles import Style, styles_by_label
+
 # A "line" joins marked points, and "dots" are not joined. A "level" has one y and spans the panel.
 # A "trace" is a line with too many points to mark.
 SeriesForm = Literal["line", "dots", "level", "trace"]
-_Style = dict[str, Any]  # Keyword arguments of a Matplotlib line.
 
 _PANELS_PER_ROW = 3
 _DOTS_PER_INCH = 160
 _LONGEST_CLASS_NAME = 30
 
-# Okabe and Ito's colours suit the colour-blind, and the markers tell lines apart without colour.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_MARKERS = "s^Dv<>P*o"
-# The paper's three methods look the same in every figure.
-_FIXED_LOOKS = {
-    "No prompts": ("#6B6B6B", "o"),
-    "Attention-level": (_COLOURS[0], _MARKERS[0]),
-    "Input-level": (_COLOURS[1], _MARKERS[1]),
-}
-_FORM_STYLES: dict[str, _Style] = {
+_FORM_STYLES: dict[str, Style] = {
     "line": {"markersize": 4.5},
     "dots": {"linestyle": ""},
     "level": {"linestyle": "--", "markersize": 0},
     "trace": {"linewidth": 1.2, "markersize": 0},
 }
-_PAPER_STYLE: _Style = {"linestyle": ":", "linewidth": 1.2, "markerfacecolor": "white"}
+_PAPER_STYLE: Style = {"linestyle": ":", "linewidth": 1.2, "markerfacecolor": "white"}
 _MATPLOTLIB_SETTINGS: dict[Any, Any] = {
     "font.size": 10,
     "axes.titlesize": 11,
@@ -66,6 +57,7 @@ class Series:
     band: Float[np.ndarray, "2 points"] | None = None  # The low and high ends of a shaded range.
     form: SeriesForm = "line"
     from_paper: bool = False  # Published scores are drawn dotted, with hollow markers.
+    method: str = ""  # The title of the method whose colour it has, if that is not its label.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +81,8 @@ class Figure:
     caption: str
     panels: Sequence[Panel]
     share_y: bool = False
+    # The titles of all the report's methods, so that each has one colour in all its figures.
+    every_method: Sequence[str] = ()
 
     def render(self) -> dict[str, bytes]:
         """Draws the figure, and returns the content of its files by suffix: "png" and "pdf"."""
@@ -109,7 +103,8 @@ class Figure:
     def _draw(self) -> matplotlib.figure.Figure:
         """Returns the Matplotlib figure, sized to fit its panels and its legend."""
         every_series = [series for panel in self.panels for series in panel.series]
-        styles = _styles_by_label([series.label for series in every_series])
+        method_by_label = {series.label: series.method or series.label for series in every_series}
+        styles = styles_by_label(method_by_label, self.every_method)
         legend = _legend_entries(every_series, styles)
         labels = [_wrap(label, 60) for label in legend]
 
@@ -165,20 +160,8 @@ class ConfusionMatrix(Figure):
         return figure
 
 
-def _styles_by_label(labels: Sequence[str]) -> dict[str, _Style]:
-    """Gives each distinct label a colour and a marker."""
-    taken = [_FIXED_LOOKS[label] for label in labels if label in _FIXED_LOOKS]
-    looks = zip(itertools.cycle(_COLOURS), itertools.cycle(_MARKERS))
-    free_looks = (look for look in looks if look not in taken)
-    styles = {}
-    for label in dict.fromkeys(labels):
-        colour, marker = _FIXED_LOOKS.get(label) or next(free_looks)
-        styles[label] = {"color": colour, "marker": marker}
-    return styles
-
-
 def _legend_entries(
-    every_series: Sequence[Series], styles: Mapping[str, _Style]
+    every_series: Sequence[Series], styles: Mapping[str, Style]
 ) -> dict[str, Line2D]:
     """Returns a sample line for each label, and one for all the series that are from the paper."""
     entries = {
@@ -191,7 +174,7 @@ def _legend_entries(
     return entries
 
 
-def _draw_panel(axes: Axes, panel: Panel, styles: Mapping[str, _Style], line_length: int) -> None:
+def _draw_panel(axes: Axes, panel: Panel, styles: Mapping[str, Style], line_length: int) -> None:
     """Draws a panel's series, labels and ticks. `line_length` characters fit across it."""
     for series in panel.series:
         _draw_series(axes, series, styles[series.label])
@@ -212,7 +195,7 @@ def _draw_panel(axes: Axes, panel: Panel, styles: Mapping[str, _Style], line_len
         axes.grid(False, axis="x")
 
 
-def _draw_series(axes: Axes, series: Series, label_style: _Style) -> None:
+def _draw_series(axes: Axes, series: Series, label_style: Style) -> None:
     """Draws a series and its band, in the colour and the marker of its label."""
     paper_style = _PAPER_STYLE if series.from_paper else {}
     form_style = _FORM_STYLES[series.form]

@@ -25,8 +25,7 @@ LATER_SCORES_NOTE = (
     "“Here” is the test score of these runs. “Published” is the score reported for the same data, "
     "backbone, missing type and rate, and training settings. It is second-hand: it comes from the "
     "source named, and has not been checked against the method's paper. The authors hid inputs "
-    "from another random choice of examples, and docs/methods.md lists where this code departs "
-    "from theirs."
+    "from another random choice of examples, and this code departs from theirs in places."
 )
 
 # Besides the method, the backbone and the missing rule, these keys must agree with the authors'.

@@ -9,7 +9,8 @@ from jaxtyping import Float
 
 from mmprompt_jax.evaluation import robustness
 from mmprompt_jax.experiments.grid import Layout, keys_of
-from mmprompt_jax.reporting import paper, results, sweep_tables, wording
+from mmprompt_jax.reporting import captions, paper, results, sweep_tables, wording
+from mmprompt_jax.reporting.axis_names import AxisNames
 from mmprompt_jax.reporting.figures import Figure, Panel, Series, SeriesForm
 from mmprompt_jax.reporting.results import DATA_AXES, FinishedCell, SeedGroup
 from mmprompt_jax.reporting.wording import METHOD
@@ -27,7 +28,7 @@ _DOTS_WIDTH = 0.6  # The part of the gap between two ticks that the dots at one 
 _MaskCache = dict[object, robustness.Masks]  # By the data that the masks were drawn for.
 
 
-def scores(groups: Sequence[SeedGroup], layout: Layout) -> Figure:
+def scores(groups: Sequence[SeedGroup], layout: Layout, names: AxisNames) -> Figure:
     """Returns the figure of the main scores.
 
     One axis of the grid, a numeric one if possible, runs along x. The method, or else another
@@ -37,6 +38,8 @@ def scores(groups: Sequence[SeedGroup], layout: Layout) -> Figure:
     numeric_axes = _numeric_axes(groups, axes)
     x_axis = layout.x if layout.x in axes else [*numeric_axes, *axes][0]
     line_axes = _method_first(axis for axis in axes if axis != x_axis)[:1]
+    if x_axis == METHOD:  # The methods' colours leave none for a second axis.
+        line_axes = []
     panel_axes = [axis for axis in groups[0].coordinates if axis not in (x_axis, *line_axes)]
 
     finished = [group for group in groups if group.finished]
@@ -45,12 +48,14 @@ def scores(groups: Sequence[SeedGroup], layout: Layout) -> Figure:
     for values in dict.fromkeys(group.at(panel_axes) for group in on_x_axis or finished):
         point = dict(zip(panel_axes, values, strict=True))
         members = [group for group in finished if _belongs_at(point, group)]
-        title = wording.point_title(point)
-        panels.append(_score_panel(title, members, x_axis, line_axes, x_axis in numeric_axes))
+        is_numeric = x_axis in numeric_axes
+        panels.append(_score_panel(point, members, x_axis, line_axes, is_numeric, names))
 
-    caption = (
-        "Each point is the mean over seeds. If there are several, a band or a bar shows one "
-        "standard deviation to each side."
+    caption = " ".join(
+        [
+            captions.seeds(finished, "and a band or a bar shows one standard deviation each way"),
+            captions.hidden_inputs([group.settings for group in groups], names.modalities),
+        ]
     )
     every_series = [series for panel in panels for series in panel.series]
     if any(series.form == "level" for series in every_series):
@@ -58,10 +63,11 @@ def scores(groups: Sequence[SeedGroup], layout: Layout) -> Figure:
     if any(series.from_paper for series in every_series):
         caption += f" {paper.CREDIT}"
     same_data = not any(axis in DATA_AXES for axis in panel_axes)
-    return Figure("scores", layout.title or "Scores", caption, panels, share_y=same_data)
+    title = layout.title or "Scores"
+    return Figure("scores", title, caption, panels, same_data, _every_method(groups))
 
 
-def robustness_curves(groups: Sequence[SeedGroup]) -> list[Figure]:
+def robustness_curves(groups: Sequence[SeedGroup], names: AxisNames) -> list[Figure]:
     """Returns figures of each trained model's test score at every missing type and rate.
 
     A few models share one figure for each dataset. With more, a figure compares only the methods,
@@ -83,10 +89,14 @@ def robustness_curves(groups: Sequence[SeedGroup]) -> list[Figure]:
     if any(len(members) > _MOST_LINES for members in models_by_figure):
         return []
 
-    caption = (
-        "The test score of each trained model as inputs are hidden from more and more examples, "
-        f"averaged over {len(robustness.MASK_SEEDS)} random choices of those examples. A line is "
-        "the mean over seeds, and its band shows one standard deviation to each side."
+    caption = " ".join(
+        [
+            "The test score of each trained model as inputs are hidden from more and more "
+            f"examples, averaged over {len(robustness.MASK_SEEDS)} random choices of those "
+            "examples.",
+            wording.CURVE_MASKS_NOTE,
+            captions.seeds(groups, "and a band shows one standard deviation each way"),
+        ]
     )
     line_axes = [axis for axis in axes if axis not in figure_axes]
     mask_cache: _MaskCache = {}
@@ -95,9 +105,11 @@ def robustness_curves(groups: Sequence[SeedGroup]) -> list[Figure]:
         name = f"robustness_{number}" if len(models_by_figure) > 1 else "robustness"
         title = "Robustness"
         if figure_axes:
-            title += f" ({_label(members[0], figure_axes, as_trained=True)})"
-        panels = _robustness_panels(members, line_axes, mask_cache)
-        figures.append(Figure(name, title, caption, panels, share_y=True))
+            title += f" ({_label(members[0], figure_axes, names, as_trained=True)})"
+        panels = _robustness_panels(members, line_axes, mask_cache, names)
+        figures.append(
+            Figure(name, title, caption, panels, share_y=True, every_method=_every_method(groups))
+        )
     return figures
 
 
@@ -106,28 +118,31 @@ def robustness_panel(
     modalities: tuple[str, ...],
     missing_type: str,
     series: Sequence[Series],
+    x_label: str = "Missing rate in testing",
 ) -> Panel:
     """Returns the panel of test scores along the missing rate, for one missing type."""
-    title = wording.missing_type_title(missing_type, modalities)
-    return Panel(title, "Missing rate in testing", f"Test {metric.title}", series, _RATE_TICKS)
+    title = f"Missing {wording.missing_inputs(missing_type, modalities)}"
+    return Panel(title, x_label, f"Test {metric.title}", series, _RATE_TICKS)
 
 
 def _robustness_panels(
-    models: Sequence[SeedGroup], line_axes: Sequence[str], mask_cache: _MaskCache
+    models: Sequence[SeedGroup], line_axes: Sequence[str], mask_cache: _MaskCache, names: AxisNames
 ) -> list[Panel]:
     """Returns a panel for each missing type, with a line for each of these models."""
     series_by_type: dict[str, list[Series]] = {}
     for model in models:
-        label = _label(model, line_axes, as_trained=True)
+        label = _label(model, line_axes, names, as_trained=True)
+        method = wording.method_of(model.settings)
         curves_by_seed = [_curves(cell, mask_cache) for cell in model.finished]
         for missing_type in curves_by_seed[0]:
             by_seed = np.array([curves[missing_type].mean(1) for curves in curves_by_seed])
             mean, band = _mean_and_band(list(model.metric.scale * by_seed.T))
-            series = Series(label, robustness.RATES, mean, band)
+            series = Series(label, robustness.RATES, mean, band, method=method)
             series_by_type.setdefault(missing_type, []).append(series)
     modalities = models[0].finished[0].manifest.modalities
+    x_label = names.title("missing.test.rate")
     return [
-        robustness_panel(models[0].metric, modalities, missing_type, lines)
+        robustness_panel(models[0].metric, modalities, missing_type, lines, x_label)
         for missing_type, lines in series_by_type.items()
     ]
 
@@ -145,21 +160,27 @@ def _curves(cell: FinishedCell, mask_cache: _MaskCache) -> robustness.Curves:
 
 
 def _score_panel(
-    title: str, groups: Sequence[SeedGroup], x_axis: str, line_axes: Sequence[str], is_numeric: bool
+    point: Mapping[str, Any],
+    groups: Sequence[SeedGroup],
+    x_axis: str,
+    line_axes: Sequence[str],
+    is_numeric: bool,
+    names: AxisNames,
 ) -> Panel:
-    """Returns one panel of the figure of scores, with its series, labels and ticks."""
+    """Returns the panel of scores at one point of the other axes, with its labels and ticks."""
     on_x_axis = [group for group in groups if group.coordinates[x_axis] is not None]
     x_values = list(dict.fromkeys(group.coordinates[x_axis] for group in on_x_axis))
     positions = {value: value if is_numeric else index for index, value in enumerate(x_values)}
-    series = _panel_series(groups, x_axis, line_axes, positions, is_numeric)
+    series = _panel_series(groups, x_axis, line_axes, positions, is_numeric, names)
 
-    x_label = wording.axis_title(x_axis)
+    title = names.point(point)
+    x_label = names.title(x_axis)
     split = "Test" if all(group.tested for group in groups) else "Validation"
     y_label = f"{split} {groups[0].metric.title}"
     if wording.is_missing_rate(x_axis):
         return Panel(title, x_label, y_label, series, _RATE_TICKS)
 
-    ticks = {positions[value]: wording.axis_value(x_axis, value) for value in x_values}
+    ticks = {positions[value]: names.value(x_axis, value) for value in x_values}
     if is_numeric and wording.is_of_section(x_axis, groups[0].settings):
         # As in the paper's Figure 7, a setting that changes a method's size also shows that size.
         cell_by_value = {
@@ -169,7 +190,7 @@ def _score_panel(
         }
         if len({cell.method_share for cell in cell_by_value.values()}) > 1:
             for value, cell in cell_by_value.items():
-                ticks[value] = f"{value}\n{sweep_tables.method_share(cell)}"
+                ticks[value] += f"\n{sweep_tables.method_share(cell)}"
             x_label += ", and the methods' share of all parameters"
     logarithmic = (
         is_numeric and bool(x_values) and 0 < _LOG_SCALE_RATIO * min(x_values) <= max(x_values)
@@ -183,6 +204,7 @@ def _panel_series(
     line_axes: Sequence[str],
     positions: Mapping[Any, float],
     is_numeric: bool,
+    names: AxisNames,
 ) -> list[Series]:
     """Returns a panel's series: lines along a numeric x axis, and dots along any other.
 
@@ -200,10 +222,12 @@ def _panel_series(
             count = len(on_x_axis_by_line)
             offset = (number - (count - 1) / 2) * _DOTS_WIDTH / count
         x = [positions[group.coordinates[x_axis]] + offset for group in members]
-        series += _measured_and_published(_label(members[0], line_axes), members, x, form, x_axis)
+        label = _label(members[0], line_axes, names)
+        series += _measured_and_published(label, members, x, form, x_axis)
     for group in groups:
         if group.coordinates[x_axis] is None:
-            series += _measured_and_published(_label(group, []), [group], [0], "level", x_axis)
+            label = _label(group, [], names)
+            series += _measured_and_published(label, [group], [0], "level", x_axis)
     return series
 
 
@@ -212,7 +236,7 @@ def _measured_and_published(
 ) -> list[Series]:
     """Returns the series of these groups' scores at `x`, and then the paper's if it has any."""
     mean, band = _mean_and_band([group.metric.scale * group.scores() for group in groups])
-    measured = Series(label, x, mean, band, form)
+    measured = Series(label, x, mean, band, form, method=wording.method_of(groups[0].settings))
     published = {}
     for position, group in zip(x, groups, strict=True):
         score = paper.score(group.settings, prefer_plots=x_axis == "missing.rate")
@@ -256,12 +280,19 @@ def _partition(groups: Iterable[SeedGroup], axes: Sequence[str]) -> list[list[Se
     return list(parts.values())
 
 
+def _every_method(groups: Sequence[SeedGroup]) -> list[str]:
+    """Returns the titles of the sweep's methods in the grid's order, finished or not."""
+    return list(dict.fromkeys(wording.method_of(group.settings) for group in groups))
+
+
 def _method_first(axes: Iterable[str]) -> list[str]:
     """Returns the axes in their order, but with that of the method at the front."""
     return sorted(axes, key=lambda axis: axis != METHOD)
 
 
-def _label(group: SeedGroup, axes: Sequence[str], as_trained: bool = False) -> str:
+def _label(
+    group: SeedGroup, axes: Sequence[str], names: AxisNames, as_trained: bool = False
+) -> str:
     """Returns a title of the group's values on these axes, or else of its method.
 
     With `as_trained`, an axis such as `missing.rate` is called that of training. That is for the
@@ -271,7 +302,7 @@ def _label(group: SeedGroup, axes: Sequence[str], as_trained: bool = False) -> s
     for axis in _method_first(axes):
         name = keys_of(axis)[0] if as_trained else axis
         point[name] = group.coordinates[axis]
-    return wording.point_title(point) or wording.method_of(group.settings)
+    return names.point(point) or names.value(METHOD, wording.method_of(group.settings))
 
 
 def _mean_and_band(

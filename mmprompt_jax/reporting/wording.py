@@ -1,15 +1,16 @@
 """Says how settings, missing cases and scores are written in a report's tables and figures."""
 
 import dataclasses
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterable
 
 import numpy as np
 from jaxtyping import Float
 
 from data_pipelines import missing
 from data_pipelines.inputs import TOWERS
-from mmprompt_jax.config import Settings, schema, sections
+from data_pipelines.settings import FEW_MODALITIES
+from mmprompt_jax.config import Settings, sections
+from mmprompt_jax.config.settings import MissingRule
 from mmprompt_jax.tasks import metrics
 
 # A report merges the axes that choose methods into one, whose values are the methods' titles.
@@ -23,8 +24,12 @@ NO_METHOD = "No prompts"
 NO_VALUE = "\N{EN DASH}"
 CASE_NOTE = "A case is the set of inputs that an example lacks."
 CALIBRATED_NOTE = (
-    "“Calibrated” is the score once the thresholds and temperatures of the calibration.* settings "
-    "are applied. For a multi-label task it is always the macro-F1."
+    "“Calibrated” is the score once the fitted thresholds and temperatures are applied. For a "
+    "multi-label task it is always the macro-F1."
+)
+CURVE_MASKS_NOTE = (
+    "The tables score each run on a single such choice, its own mask, so a curve need not pass "
+    "through their scores."
 )
 
 _DATASET_TITLES = {
@@ -32,24 +37,15 @@ _DATASET_TITLES = {
     "food101": "UPMC Food-101",
     "hateful_memes": "Hateful Memes",
 }
-_PER_CENT_METRICS = {
-    "accuracy": "accuracy",
+_PER_CENT_METRICS = ("accuracy", "macro_f1", "micro_f1", "macro_ap", "auroc")
+_METRIC_NAMES = {
     "macro_f1": "macro-F1",
     "micro_f1": "micro-F1",
     "macro_ap": "macro-AP",
     "auroc": "AUROC",
-}
-_AXIS_TITLES = {
-    METHOD: "Method",
-    "data.name": "Dataset",
-    "backbone.name": "Backbone",
-    "train.metric": "Checkpoint chosen by",
-    "missing.type": "Missing",
-    "missing.rate": "Missing rate",
-    "missing.train.type": "Missing in training",
-    "missing.train.rate": "Missing rate in training",
-    "missing.test.type": "Missing in testing",
-    "missing.test.rate": "Missing rate in testing",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "r2": "R²",
 }
 
 
@@ -65,12 +61,21 @@ class MetricFormat:
         return 100 if self.metric in _PER_CENT_METRICS else 1
 
     @property
+    def name(self) -> str:
+        """Returns the metric's name for a sentence, such as "macro-F1"."""
+        return _METRIC_NAMES.get(self.metric, self.metric)
+
+    @property
     def title(self) -> str:
         """Returns the metric's name for a heading, such as "macro-F1 (%)"."""
         if self.metric in _PER_CENT_METRICS:
-            return f"{_PER_CENT_METRICS[self.metric]} (%)"
-        name = "MAE" if self.metric == "mae" else self.metric
-        return f"{name} (lower is better)" if self.metric in metrics.LOWER_IS_BETTER else name
+            return f"{self.name} (%)"
+        return f"{self.name} (lower is better)" if self.sign < 0 else self.name
+
+    @property
+    def sign(self) -> int:
+        """Returns 1 if a higher score is better, and -1 if a lower one is."""
+        return -1 if self.metric in metrics.LOWER_IS_BETTER else 1
 
     def number(self, score: float | None, signed: bool = False) -> str:
         """Returns a score as text, or a dash if it is undefined. `signed` also writes a plus."""
@@ -110,35 +115,9 @@ def is_missing_rate(axis: str) -> bool:
     return axis.startswith("missing.") and axis.endswith(".rate")
 
 
-def axis_title(axis: str) -> str:
-    """Returns an axis's heading, which is its dotted key unless it has been given a title."""
-    if axis in _AXIS_TITLES:
-        return _AXIS_TITLES[axis]
-    key = schema.keys().get(axis)
-    return key.title if key and key.title else axis
-
-
-def axis_value(axis: str, value: Any) -> str:
-    """Returns a value on an axis as text. None, for a value that has no meaning, is a dash."""
-    if value is None:
-        return NO_VALUE
-    if is_missing_rate(axis):
-        return f"{100 * value:g}%"
-    if axis == "data.name":
-        return _DATASET_TITLES.get(value, value)
-    return str(value) or "(none)"
-
-
-def point_title(coordinates: dict[str, Any]) -> str:
-    """Returns the title of a point on some axes, such as "MM-IMDb, Missing: text"."""
-    parts = []
-    for axis, value in coordinates.items():
-        if value is None:
-            continue
-        text = axis_value(axis, value)
-        speaks_for_itself = axis in (METHOD, "data.name")
-        parts.append(text if speaks_for_itself else f"{axis_title(axis)}: {text}")
-    return ", ".join(parts)
+def is_missing_type(axis: str) -> bool:
+    """Returns whether an axis is the missing type of one split, or of all three."""
+    return axis.startswith("missing.") and axis.endswith(".type")
 
 
 def case_titles(modalities: tuple[str, ...]) -> dict[str, str]:
@@ -166,22 +145,57 @@ def headline_cases(names: Collection[str], modalities: tuple[str, ...]) -> dict[
     return {name: titles[name] for name in shown}
 
 
-def missing_type_title(missing_type: str, modalities: tuple[str, ...]) -> str:
-    """Returns the title for a value of `missing.SPLIT.type`, such as "Missing text or image"."""
-    if missing_type == "one":
-        return "Missing any one input"
-    if missing_type != "both":
-        return f"Missing {missing_type}"
-    return f"Missing {' or '.join(modalities)}" if len(modalities) == 2 else "Missing any inputs"
+def missing_inputs(missing_type: str, modalities: tuple[str, ...]) -> str:
+    """Returns in words what an example loses under a missing type, such as "text or image".
+
+    The type "both" is never shown by its name, which would read as the loss of both inputs.
+    """
+    if missing_type not in ("both", "one"):
+        return missing_type
+    if len(modalities) == 2:
+        return " or ".join(modalities)
+    if missing_type == "one" or len(modalities) > FEW_MODALITIES:
+        return "any one input"
+    return "any inputs"
+
+
+def missing_rule_clause(rule: MissingRule, modalities: tuple[str, ...]) -> str:
+    """Returns a clause such as "70% of the complete examples lose either text or image"."""
+    if rule.rate == 0 or len(modalities) == 1:
+        return "no input is hidden"
+    lost = missing_inputs(rule.type, modalities)
+    if rule.type in ("both", "one") and len(modalities) == 2:
+        lost = f"either {lost}"
+    elif lost == "any inputs":
+        lost = "some of their inputs, but never all"
+    return f"{100 * rule.rate:g}% of the complete examples lose {lost}"
+
+
+def missing_rule_sentence(rule: MissingRule, modalities: tuple[str, ...]) -> str:
+    """Returns `missing_rule_clause` as a sentence."""
+    clause = missing_rule_clause(rule, modalities)
+    return f"{clause[0].upper()}{clause[1:]}."
+
+
+def listed(items: Iterable[object], conjunction: str = "and") -> str:
+    """Returns each distinct item once and in order, as in "0, 1 and 2"."""
+    *others, last = map(str, dict.fromkeys(items))
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
 def split_title(split: str) -> str:
+    """Returns the title of "val" or "test"."""
     return {"val": "Validation", "test": "Test"}[split]
+
+
+def dataset_title(name: str) -> str:
+    """Returns the title for a value of `data.name`."""
+    return _DATASET_TITLES.get(name, name)
 
 
 def data_of(settings: Settings) -> str:
     """Returns the title of a run's dataset."""
-    return _user_title_or_name(axis_value("data.name", settings.data.name), settings)
+    return _user_title_or_name(dataset_title(settings.data.name), settings)
 
 
 def backbone_of(settings: Settings) -> str:

@@ -24,7 +24,7 @@ COMPLETE = {"missing.val.rate": 0, "missing.test.rate": 0}
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(bootstrap, "RESAMPLES", 100)
-    monkeypatch.setattr(sweep_figures, "robustness_curves", lambda groups: [])
+    monkeypatch.setattr(sweep_figures, "robustness_curves", lambda groups, names: [])
 
 
 def table_of(sweep, name, against=None):

@@ -2,6 +2,7 @@ import csv
 import html
 import io
 import json
+import re
 import statistics
 
 import pytest
@@ -63,7 +64,7 @@ def test_table_1_has_the_papers_form_and_its_numbers(tmp_path):
     assert len(scores.rows) == 9 and len(tables["against_baseline"].rows) == 18
     assert scores.rows[0][:4] == ["MM-IMDb", "text", "100% / 30%", "macro-F1 (%)"]
     assert scores.rows[0][5::2] == ["35.13", "38.16", "39.22"]
-    assert scores.rows[8][:4] == ["Hateful Memes", "both", "65% / 65%", "AUROC (%)"]
+    assert scores.rows[8][:4] == ["Hateful Memes", "text or image", "65% / 65%", "AUROC (%)"]
     assert scores.rows[8][5::2] == ["62.48", "64.55", "66.07"]
 
 
@@ -102,10 +103,15 @@ def test_the_files_agree_with_the_runs(tmp_path):
     cell = f"{100 * mean:.2f} ± {100 * spread:.2f}"
     assert cell in page
     markdown = " ".join((tmp_path / "tables/scores.md").read_text().split())
-    assert f"| Input-level | accuracy (%) | {cell} |" in markdown
-    assert cell.replace("±", r"$\pm$") in (tmp_path / "tables/scores.tex").read_text()
+    assert f"| Input-level | accuracy (%) | {cell} |" in re.sub(r"\\?\*", "", markdown)
+    latex = (tmp_path / "tables/scores.tex").read_text().replace("}", "")
+    assert cell.replace(" ± ", r"\,$\pm$\,") in latex
+    assert f"Input-level,accuracy (%),{cell}" in (tmp_path / "tables/scores.csv").read_text()
     assert (tmp_path / "figures/robustness.pdf").read_bytes().startswith(b"%PDF")
-    assert page.count("src=") == page.count('src="data:') == 2 and "href=" not in page
+    assert page.count("src=") == page.count('src="data:') == 2
+    written = [path for path in tmp_path.glob("*/*") if path.parent.name in ("figures", "tables")]
+    links = [tmp_path / link for link in re.findall('href="(.*?)"', page)]
+    assert sorted(links) == sorted([*written, tmp_path / "results.csv"]) and len(links) == 17
 
     tables, figures = parts_of(sweep)
     gain = 100 * (mean - statistics.mean(scores[:3]))
@@ -216,7 +222,7 @@ def test_runs_of_other_data_or_settings_are_not_mixed_in(tmp_path):
     ]
 
 
-def test_users_text_stays_text(tmp_path):
+def test_users_text_stays_text(tmp_path, unpainted):
     text = r"=<b>&$\oops{_}$|%"
     made_up.sweep("demo", tmp_path, {"train.test": False}, {"data.columns.text": [text, "plain"]})
     page = mmprompt_jax.report(tmp_path).read_text()
@@ -225,6 +231,7 @@ def test_users_text_stays_text(tmp_path):
     assert latex in (tmp_path / "tables/scores.tex").read_text()
     assert r"=\<b\>\&\$\\oops{\_}\$\|%" in (tmp_path / "tables/scores.md").read_text()
     assert rows_of(tmp_path)[0]["data.columns.text"] == f"'{text}"
+    assert f"\n'{text}," in (tmp_path / "tables/scores.csv").read_text()
 
 
 def test_a_regression_is_in_its_own_units_and_query_prompts_have_a_baseline(tmp_path):

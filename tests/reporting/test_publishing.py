@@ -1,0 +1,183 @@
+"""What makes a sweep's report fit for a paper: emphasis, names, colours and captions."""
+
+import re
+
+import numpy as np
+import pytest
+from matplotlib import colors
+
+import mmprompt_jax
+from data_pipelines.errors import UserError
+from mmprompt_jax.config import schema
+from mmprompt_jax.config.settings import MissingRule
+from mmprompt_jax.evaluation import robustness
+from mmprompt_jax.reporting import bootstrap, report, styles, wording
+from mmprompt_jax.reporting.figures import Figure
+from tests.reporting import made_up
+
+KINDS = {"prompt.kind": ["none", "attention", "input"]}
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(bootstrap, "RESAMPLES", 100)
+    monkeypatch.setattr(robustness, "MASK_SEEDS", range(2))
+    monkeypatch.setattr(Figure, "render", lambda figure: {"png": b""})
+
+
+def parts_of(sweep, against=None, names=None):
+    parts = report.of_sweep(sweep.workdir, against, names).parts
+    figures = {part.name: part for part in parts if isinstance(part, Figure)}
+    return {part.name: part for part in parts if not isinstance(part, Figure)}, figures
+
+
+def scores_of(sweep):
+    return np.array([run.folder.read_json("results.json")["test"]["all"] for run in sweep.runs])
+
+
+def bold_cells(table):
+    return {cell for cell, emphasis in table.emphases.items() if emphasis.bold}
+
+
+def marks_of(table):
+    return {cell: emphasis.mark for cell, emphasis in table.emphases.items() if emphasis.mark}
+
+
+@pytest.mark.parametrize(("config", "choose"), [("mmimdb", np.max), ("qap/mosei", np.min)])
+def test_bold_is_the_best_score_among_those_under_one_missing_rule(config, choose, tmp_path):
+    axes = {"missing.rate": [0.1, 0.9], "prompt.kind": ["none", "attention"], "seed": [0, 1]}
+    sweep = made_up.sweep(config, tmp_path, axes=axes)
+    means = scores_of(sweep).reshape(2, 2, 2).mean(axis=2)
+    rows, columns = np.nonzero(means == choose(means, axis=1, keepdims=True))
+    tables, _ = parts_of(sweep)
+    assert bold_cells(tables["scores"]) == set(zip(rows, 2 + columns, strict=True))
+    everyone = tables["cases"].header.index("All")
+    in_cases = {row for row, column in bold_cells(tables["cases"]) if column == everyone}
+    assert in_cases == set(2 * rows + columns)
+
+
+def test_a_score_without_a_rival_is_not_bold(tmp_path):
+    tables, _ = parts_of(made_up.sweep("mmimdb", tmp_path, axes={"missing.rate": [0.1, 0.9]}))
+    assert not tables["scores"].emphases and "Bold" not in tables["scores"].caption
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"), [("mmimdb", ["*", "", "†"]), ("qap/mosei", ["†", "", "*"])]
+)
+def test_a_gap_is_marked_if_its_interval_lies_to_one_side_of_zero(
+    config, expected, tmp_path, monkeypatch
+):
+    intervals = iter([(0.01, 0.2), (0.0, 0.2), (-0.2, -0.01)] * 2)
+    monkeypatch.setattr(
+        bootstrap,
+        "paired_difference",
+        lambda *pairs_and_items: bootstrap.Difference(0.1, *next(intervals), 1),
+    )
+    sweep = made_up.sweep(config, tmp_path, axes={"optimizer.warmup": [0.1, 0.2, 0.3, 0.4]})
+    tables, _ = parts_of(sweep, against={"optimizer.warmup": 0.1})
+    assert marks_of(tables["scores"]) == {(1, 2): expected[0], (3, 2): expected[2]}
+    assert marks_of(tables["against_baseline"]) == {(0, 2): expected[0], (2, 2): expected[2]}
+    assert "Warmup: 0.1”, * marks a score that is significantly better" in tables["scores"].caption
+
+    page = mmprompt_jax.report(tmp_path, against={"optimizer.warmup": 0.1}).read_text()
+    best = tables["scores"].rows[min(bold_cells(tables["scores"]))[0]][2]
+    assert f"<strong>{best}</strong>" in page and page.count('<span class="mark">†<') == 2
+    assert f"**{best}**" in (tmp_path / "tables/scores.md").read_text()
+    assert rf"\textbf{{{best}}}" in (tmp_path / "tables/scores.tex").read_text()
+
+
+def test_axes_and_values_are_renamed_in_every_table_and_figure(tmp_path):
+    (config := tmp_path / "grid.py").write_text(
+        "from mmprompt_jax import load_config\nfrom mmprompt_jax.experiments import Layout\n"
+        "LAYOUT = Layout(names={'No prompts': 'Frozen', 'Input-level': 'Lost', 'DCP': 'Absent'})\n"
+        "def get_config(): return load_config('mmimdb')\n"
+    )
+    axes = KINDS | {"train.epochs": [1, 2], "missing.resample": [False, True]}
+    sweep = made_up.sweep(config, tmp_path / "sweep", axes=axes)
+    names = {
+        "Input-level": "Ours",
+        "train.epochs": "Passes",
+        "Method": "Model",
+        "New masks in each epoch: yes": "Resampled",
+    }
+    tables, figures = parts_of(sweep, {"method": "Frozen"}, names)
+    assert tables["scores"].header[3:] == ["Frozen", "Attention-level", "Ours"]
+    assert tables["cases"].header[:3] == ["Passes", "New masks in each epoch", "Model"]
+    assert tables["cases"].rows[-1][:3] == ["2", "Resampled", "Ours"]
+    assert {row[-1] for row in tables["against_baseline"].rows} == {"Frozen"}
+    first, second = figures["scores"].panels
+    assert (first.title, second.title) == ("New masks in each epoch: no", "Resampled")
+    assert first.x_label == "Passes"
+    assert (first.series[-1].label, first.series[-1].method) == ("Ours", "Input-level")
+    assert figures["robustness_4"].title == "Robustness (Passes: 2, Resampled)"
+
+    with pytest.raises(UserError, match=r"no axis or value 'Input' .* Did you mean 'Input-level'"):
+        mmprompt_jax.report(tmp_path / "sweep", names={"Input": "Ours"})
+    with pytest.raises(UserError, match="no axes to rename"):
+        mmprompt_jax.report(sweep.runs[0].folder.path, names=names)
+
+
+def test_a_method_has_one_colour_whichever_others_a_figure_shows(tmp_path):
+    axes = {"missing.rate": [0.1, 0.5, 0.9], "head.enlarged": [True, False]}
+    axes |= {"head.experts": [False], "lora.rank": [4], "prompt.kind": ["none", "input"]}
+    sweep = made_up.sweep("mmimdb", tmp_path, axes=axes)
+    (sweep.runs[0].folder.path / "results.json").unlink()  # One figure now lacks the first method.
+    _, figures = parts_of(sweep)
+    colours = set()
+    for name in ("scores", "robustness_1", "robustness_2"):
+        (legend,) = figures[name]._draw().legends
+        for text, line in zip(legend.texts, legend.legend_handles, strict=True):
+            colours.add((text.get_text(), line.get_color()))
+    assert len(colours) == len(dict(colours)) == len(set(dict(colours).values())) == 4
+
+
+def test_lines_of_one_method_have_its_hue_in_different_shades():
+    alone = styles.styles_by_label({"Input-level": "Input-level"}, [])["Input-level"]
+    variants = styles.styles_by_label(dict.fromkeys("abcd", "Input-level"), []).values()
+    hues = [colors.rgb_to_hsv(colors.to_rgb(style["color"]))[0] for style in (alone, *variants)]
+    assert hues == pytest.approx([hues[0]] * 5, abs=0.01)
+    assert len({style["color"] for style in variants}) == 4
+    assert len({style["marker"] for style in variants}) == 4
+
+
+def test_captions_and_headings_are_in_words(tmp_path):
+    axes = {"optimizer.head.learning_rate": [0.1, 0.01], "prompt.kind": ["none", "input"]}
+    overrides = {"missing.test.type": "text", "calibration.thresholds": True}
+    sweep = made_up.sweep("mmimdb", tmp_path, overrides, axes, finished=3)
+    folder = sweep.runs[0].folder
+    folder.write_json("results.json", folder.read_json("results.json") | {"cut_texts": {"test": 3}})
+    tables, figures = parts_of(sweep, {"prompt.kind": "none"})
+    texts = [f"{part.title} {part.caption}" for part in (*tables.values(), *figures.values())]
+    texts += [heading for table in tables.values() for heading in table.header]
+    texts += [series.label for series in figures["robustness"].panels[0].series]
+    assert not set(re.findall(r"\w+(?:\.\w+)+", " ".join(texts))) & set(schema.keys())
+    assert tables["scores"].header[0] == "Head learning rate"
+    assert tables["scores"].notes == ["Texts cut to data.max_text_length: 3 in test."]
+    assert wording.CURVE_MASKS_NOTE in figures["robustness"].caption
+
+    facts = report.of_sweep(sweep.workdir).facts
+    assert facts["Number of seeds"] == "1 (seed 0)"
+    assert facts["Hidden inputs"] in tables["scores"].caption
+    assert facts["Hidden inputs"] == (
+        "In training, 70% of the complete examples lose either text or image. "
+        "In testing, 70% of the complete examples lose text."
+    )
+
+
+@pytest.mark.parametrize(
+    ("rule", "modalities", "expected"),
+    [
+        (("both", 0.7), "ab", "70% of the complete examples lose either a or b."),
+        (("one", 0.5), "abc", "50% of the complete examples lose any one input."),
+        (
+            ("both", 1),
+            "abc",
+            "100% of the complete examples lose some of their inputs, but never all.",
+        ),
+        (("both", 0.1), "abcd", "10% of the complete examples lose any one input."),
+        (("a", 0), "ab", "No input is hidden."),
+        (("both", 0.7), "a", "No input is hidden."),
+    ],
+)
+def test_a_missing_rule_in_words(rule, modalities, expected):
+    assert wording.missing_rule_sentence(MissingRule(*rule), tuple(modalities)) == expected
