@@ -31,7 +31,7 @@ def write(folder: RunFolder, facts: Mapping[str, str], parts: Sequence[Part]) ->
         if isinstance(part, Figure):
             for suffix, data in part.render().items():
                 files[paths[suffix.upper()]] = data
-        elif isinstance(part, ReportTable):
+        elif isinstance(part, ReportTable) and part.header:
             # With the folder's name in their labels, tables of several reports can share a paper.
             source = latex.source(part, label=f"{folder.path.name}-{part.name}")
             files[paths["LaTeX"]] = source.encode(errors="replace")
@@ -49,12 +49,13 @@ def write(folder: RunFolder, facts: Mapping[str, str], parts: Sequence[Part]) ->
 
 
 def _paths(part: Part) -> dict[str, str]:
-    """Returns where a part's files lie in the report's folder, by the name of their format."""
+    """Returns where a part's files lie in the report's folder, by the text of their links."""
     if isinstance(part, Figure):
         return {"PDF": f"figures/{part.name}.pdf", "PNG": f"figures/{part.name}.png"}
-    if isinstance(part, ReportTable):
+    if isinstance(part, ReportTable) and part.header:
         stem = f"tables/{part.name}"
-        return {"LaTeX": f"{stem}.tex", "CSV": f"{stem}.csv", "Markdown": f"{stem}.md"}
+        paths = {"LaTeX": f"{stem}.tex", "CSV": f"{stem}.csv", "Markdown": f"{stem}.md"}
+        return paths | {part.link: part.link} if part.link else paths
     return {}
 
 

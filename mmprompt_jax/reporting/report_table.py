@@ -17,7 +17,10 @@ class Emphasis(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ReportTable:
-    """Holds one table of a report, whose cells are already text."""
+    """Holds one table of a report, whose cells are already text.
+
+    One without a header has no files. The page shows only its title, its caption and its notes.
+    """
 
     name: str  # The name of its files, without a suffix.
     title: str
@@ -31,6 +34,7 @@ class ReportTable:
     emphases: Mapping[tuple[int, int], Emphasis] = dataclasses.field(default_factory=dict)
     # The label columns that LaTeX, which is short of width, shows as headings between the rows.
     section_columns: Sequence[int] = ()
+    link: str = ""  # A further file beside the page, to which the page links under the table.
 
     def emphasis(self, row: int, column: int) -> Emphasis:
         """Returns how the cell in this row and column stands out, if it does."""

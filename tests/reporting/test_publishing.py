@@ -11,8 +11,10 @@ from data_pipelines.errors import UserError
 from mmprompt_jax.config import schema
 from mmprompt_jax.config.settings import MissingRule
 from mmprompt_jax.evaluation import robustness
-from mmprompt_jax.reporting import bootstrap, report, styles, wording
+from mmprompt_jax.reporting import bootstrap, page, report, styles, wording
 from mmprompt_jax.reporting.figures import Figure
+from mmprompt_jax.reporting.report_table import ReportTable
+from mmprompt_jax.runs.folder import RunFolder
 from tests.reporting import made_up
 
 KINDS = {"prompt.kind": ["none", "attention", "input"]}
@@ -43,7 +45,7 @@ def marks_of(table):
     return {cell: emphasis.mark for cell, emphasis in table.emphases.items() if emphasis.mark}
 
 
-@pytest.mark.parametrize(("config", "choose"), [("mmimdb", np.max), ("qap/mosei", np.min)])
+@pytest.mark.parametrize(("config", "choose"), [("demo", np.max), ("qap/mosei", np.min)])
 def test_bold_is_the_best_score_among_those_under_one_missing_rule(config, choose, tmp_path):
     axes = {"missing.rate": [0.1, 0.9], "prompt.kind": ["none", "attention"], "seed": [0, 1]}
     sweep = made_up.sweep(config, tmp_path, axes=axes)
@@ -79,9 +81,9 @@ def test_a_gap_is_marked_if_its_interval_lies_to_one_side_of_zero(
     assert marks_of(tables["against_baseline"]) == {(0, 2): expected[0], (2, 2): expected[2]}
     assert "Warmup: 0.1”, * marks a score that is significantly better" in tables["scores"].caption
 
-    page = mmprompt_jax.report(tmp_path, against={"optimizer.warmup": 0.1}).read_text()
+    html = mmprompt_jax.report(tmp_path, against={"optimizer.warmup": 0.1}).read_text()
     best = tables["scores"].rows[min(bold_cells(tables["scores"]))[0]][2]
-    assert f"<strong>{best}</strong>" in page and page.count('<span class="mark">†<') == 2
+    assert f"<strong>{best}</strong>" in html and html.count('<span class="mark">†<') == 2
     assert f"**{best}**" in (tmp_path / "tables/scores.md").read_text()
     assert rf"\textbf{{{best}}}" in (tmp_path / "tables/scores.tex").read_text()
 
@@ -118,9 +120,9 @@ def test_axes_and_values_are_renamed_in_every_table_and_figure(tmp_path):
 
 
 def test_a_method_has_one_colour_whichever_others_a_figure_shows(tmp_path):
-    axes = {"missing.rate": [0.1, 0.5, 0.9], "head.enlarged": [True, False]}
-    axes |= {"head.experts": [False], "lora.rank": [4], "prompt.kind": ["none", "input"]}
-    sweep = made_up.sweep("mmimdb", tmp_path, axes=axes)
+    axes = {"missing.rate": [0.1, 0.5, 0.9], "head.experts": [True, False]}
+    axes["prompt.kind"] = ["none", "input"]
+    sweep = made_up.sweep("demo", tmp_path, {"lora.rank": 4}, axes)
     (sweep.runs[0].folder.path / "results.json").unlink()  # One figure now lacks the first method.
     _, figures = parts_of(sweep)
     colours = set()
@@ -181,3 +183,22 @@ def test_captions_and_headings_are_in_words(tmp_path):
 )
 def test_a_missing_rule_in_words(rule, modalities, expected):
     assert wording.missing_rule_sentence(MissingRule(*rule), tuple(modalities)) == expected
+
+
+def test_a_case_without_examples_gets_no_column(tmp_path):
+    overrides = {f"missing.{split}.type": "audio" for split in ("val", "test")}
+    overrides["missing.test.rate"] = 0.5
+    sweep = made_up.sweep("qap/mosei", tmp_path, overrides, {"seed": [0]}, finished=0)
+    made_up.finish(sweep.runs[0], ("text", "visual", "audio"))  # The data itself lacks some.
+    header = parts_of(sweep)[0]["cases"].header
+    assert header[2:-3] == ["All", "Complete", "Missing text", "Missing visual", "Missing audio"]
+
+
+def test_a_table_may_link_a_further_file_or_be_only_a_remark(tmp_path):
+    table = ReportTable("rows", "Rows", "Some.", ["Id"], [["1"]], 1, link="all rows.csv")
+    remark = ReportTable("absent", "Absent", "Too few.", [], [], 0, notes=["Add <more>."])
+    page.write(RunFolder(tmp_path), {}, [table, remark])
+    html = (tmp_path / "report.html").read_text()
+    assert '<a href="all%20rows.csv">all rows.csv</a>' in html and html.count("<table") == 1
+    assert "Too few." in html and "<li>Add &lt;more&gt;.</li>" in html
+    assert {path.stem for path in (tmp_path / "tables").iterdir()} == {"rows"}

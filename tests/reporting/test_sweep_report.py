@@ -188,9 +188,8 @@ def test_untested_runs_show_validation_scores_as_such(tmp_path):
 
 
 def test_the_cells_of_one_grid_may_have_one_modality_or_three(tmp_path):
-    sweep = made_up.sweep(
-        "qap/mosei", tmp_path, axes={"data.features": ["", "visual,audio"]}, finished=0
-    )
+    axes = {"data.features": ["", "visual,audio"]}
+    sweep = made_up.sweep("qap/mosei", tmp_path, {"missing.test.rate": 0.7}, axes, finished=0)
     made_up.finish(sweep.runs[0], ("text",))
     made_up.finish(sweep.runs[1], ("text", "visual", "audio"))
     tables, figures = parts_of(sweep)
