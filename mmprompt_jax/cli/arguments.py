@@ -97,9 +97,10 @@ def add_workdir(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_seeds(parser: argparse.ArgumentParser) -> None:
-    """Adds `--seeds`, which is short for `--sweep.seed`."""
+def add_seeds_and_folds(parser: argparse.ArgumentParser) -> None:
+    """Adds `--seeds`, which is short for `--sweep.seed`, and `--folds` for cross-validation."""
     parser.add_argument("--seeds", help="as in 0,1,2; by default the config's seed")
+    parser.add_argument("--folds", type=int, metavar="K", help="cross-validate in K folds")
 
 
 def config_overrides(args: argparse.Namespace) -> dict[str, Any]:
@@ -131,4 +132,4 @@ def load_grid(args: argparse.Namespace) -> "Grid":
     from mmprompt_jax.experiments import grid
 
     axes = {key: grid.parse_axis(text) for key, text in axis_texts(args).items()}
-    return grid.expand(args.config, config_overrides(args), axes)
+    return grid.expand(args.config, config_overrides(args), axes, args.folds)

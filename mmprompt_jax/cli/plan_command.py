@@ -28,7 +28,7 @@ def add_plan(commands: Subparsers) -> None:
     )
     arguments.add_config(parser)
     parser.add_argument("--devices", required=True, help=DEVICES_HELP)
-    arguments.add_seeds(parser)
+    arguments.add_seeds_and_folds(parser)
     parser.add_argument("--output", help="a JSON file for the figures")
     parser.add_argument(
         "--compile", action="store_true", help="ask XLA's compiler, where its plugin is installed"
@@ -59,13 +59,15 @@ def run_plan(args: argparse.Namespace) -> None:
 def cells_of(args: argparse.Namespace, may_sweep: bool) -> Sequence["Cell"]:
     """Returns the cells that a command line asks for. A single run is one cell without axes.
 
-    With `may_sweep`, it asks for a sweep if it has axes or if its config declares a grid.
+    With `may_sweep`, it asks for a sweep if it has axes or folds, or if its config declares a grid.
     """
     from mmprompt_jax.config import files
     from mmprompt_jax.experiments.grid import Cell
 
-    if may_sweep and (arguments.axis_texts(args) or "sweep" in files.run_config_file(args.config)):
-        return arguments.load_grid(args).cells
+    if may_sweep:
+        has_axes = arguments.axis_texts(args) or args.folds is not None
+        if has_axes or "sweep" in files.run_config_file(args.config):
+            return arguments.load_grid(args).cells
     return [Cell({}, arguments.load_settings(args))]
 
 

@@ -26,7 +26,7 @@ def add_sweep(commands: Subparsers) -> None:
     )
     arguments.add_config(parser)
     arguments.add_workdir(parser)
-    arguments.add_seeds(parser)
+    arguments.add_seeds_and_folds(parser)
     parser.add_argument("--dry-run", action="store_true", help="only list and check the cells")
     parser.add_argument("--shard", metavar="I/N", help="take every Nth run; I counts from 0")
     parser.add_argument("--gpus", help="as in 0,1,2,3: one worker on each of these GPUs")
@@ -82,6 +82,7 @@ def _check_data_and_backbones(sweep: "Sweep") -> None:
 def _worker_arguments(args: argparse.Namespace) -> list[str]:
     """Returns the command line of a worker on one GPU: this sweep's, without `--gpus`."""
     flags = {"config": args.config, "workdir": args.workdir, "shard": args.shard}
+    flags["folds"] = args.folds
     flags |= {f"config.{key}": text for key, text in args.overrides["config"].items()}
     flags |= {f"sweep.{key}": text for key, text in arguments.axis_texts(args).items()}
     return ["sweep", *(f"--{flag}={text}" for flag, text in flags.items() if text is not None)]

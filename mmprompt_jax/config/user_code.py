@@ -76,7 +76,7 @@ def unused_keys(first: Mapping[str, Any], second: Mapping[str, Any]) -> set[str]
     say, and so even if the code has been edited between them.
     """
     unused = set()
-    for key in first | second:
+    for key in {*first, *second}:
         section = key.partition(".")[0]
         title_key = f"{section}.title"  # Only a class that takes part in the run has a title.
         if f"{section}.use" in first and first.get(title_key) == second.get(title_key) == "":

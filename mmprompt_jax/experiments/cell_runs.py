@@ -7,12 +7,13 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from data_pipelines.errors import UserError
-from mmprompt_jax.config import Settings, schema, sections
+from mmprompt_jax.config import Settings, schema, sections, user_code
 from mmprompt_jax.config.settings import CalibrationSettings
 from mmprompt_jax.experiments.grid import Cell, keys_of
 from mmprompt_jax.runs.folder import (
     MANIFEST,
     RESULTS,
+    Manifest,
     RunFolder,
     may_change,
     with_absolute_paths,
@@ -41,7 +42,23 @@ class Run:
         results = self.folder.read_current(RESULTS)
         if not results or (self.settings.train.test and "test" not in results):
             return False
-        return self.folder.read_manifest().settings.calibration == self.settings.calibration
+        trained = self.folder.read_manifest().settings
+        is_stale = bool(edited_files(trained, self.settings))
+        return trained.calibration == self.settings.calibration and not is_stale
+
+    def edited_files(self) -> str:
+        """Returns the names of the user's files whose edits make the folder's run stale, or ""."""
+        if not self.folder.has(MANIFEST):
+            return ""
+        return edited_files(self.folder.read_manifest().settings, self.settings)
+
+    def manifest_to_resume(self) -> Manifest | None:
+        """Returns the manifest of the folder's run, or None if training would start afresh.
+
+        Raises:
+          UserError: If the folder holds something else, which is not a stale run.
+        """
+        return None if self.edited_files() else self.folder.check_usable(self.settings)
 
 
 def state_of(folder: RunFolder) -> str:
@@ -53,17 +70,36 @@ def state_of(folder: RunFolder) -> str:
     return "started" if folder.has(MANIFEST) else "new"
 
 
+def edited_files(trained: Settings, requested: Settings) -> str:
+    """Returns the names of the files whose code has changed since a run was trained, or "".
+
+    A class of the user's counts only if it takes part in the run, or would do so now.
+    """
+    trained_sections = {section.name: section for section in sections.user_sections(trained)}
+    names = []
+    for section in sections.user_sections(requested):
+        former = trained_sections.get(section.name)
+        if former and (former.title or section.title):
+            names.append(user_code.changed_files(former.sha256, section.sha256))
+    return ", ".join(dict.fromkeys(filter(None, names)))
+
+
 def training_values(settings: Settings) -> dict[str, Any]:
-    """Returns the settings by dotted key, without those that cannot change what is trained."""
+    """Returns the settings by dotted key, without those that cannot change what is trained.
+
+    The hashes and the title that describe the user's code are left out too. See `edited_files`.
+    """
     irrelevant_prefixes = ["missing.test.", "calibration."]
     for split in ("train", "val"):
         if getattr(settings.missing, split).rate == 0:
             irrelevant_prefixes.append(f"missing.{split}.type")
-    idle_keys = sections.idle_keys(settings)
+    irrelevant_keys = sections.idle_keys(settings)
+    for section in sections.user_sections(settings):
+        irrelevant_keys |= {f"{section.name}.sha256", f"{section.name}.title"}
     return {
         key: value
         for key, value in schema.values_of(settings).items()
-        if key not in idle_keys and not key.startswith(tuple(irrelevant_prefixes))
+        if key not in irrelevant_keys and not key.startswith(tuple(irrelevant_prefixes))
     }
 
 
@@ -160,9 +196,20 @@ def _identity(settings: Settings, varied_keys: set[str]) -> Hashable:
 
 
 def _resumed(run: Run, requested: Settings) -> Run:
-    """Returns an existing run with the requested values of the keys that may change on resuming."""
-    changes = {key: value for key, value in schema.values_of(requested).items() if may_change(key)}
-    return Run(run.folder, schema.to_settings(schema.values_of(run.settings) | changes))
+    """Returns an existing run with the requested values of the keys that may change on resuming.
+
+    It also gets the requested sections of the user's, since only the present code can be imported.
+    """
+    user_prefixes = tuple(f"{section.name}." for section in sections.user_sections(requested))
+    values = {
+        key: value
+        for key, value in schema.values_of(run.settings).items()
+        if not key.startswith(user_prefixes)
+    }
+    for key, value in schema.values_of(requested).items():
+        if may_change(key) or key.startswith(user_prefixes):
+            values[key] = value
+    return Run(run.folder, schema.to_settings(values))
 
 
 def _also_calibrated(run: Run, requested: CalibrationSettings) -> Run:
@@ -175,7 +222,7 @@ def _also_calibrated(run: Run, requested: CalibrationSettings) -> Run:
 def _check_folder(run: Run) -> None:
     """Raises an error if a new run's folder already holds something else."""
     try:
-        run.folder.check_usable(run.settings)
+        run.manifest_to_resume()
     except UserError as error:
         raise UserError(f"{error}\nTo compare both in one sweep, use --sweep.KEY=V1,V2.") from None
 

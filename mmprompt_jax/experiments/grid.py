@@ -18,6 +18,10 @@ from mmprompt_jax.config.keys import CommandLineText
 
 Values = Mapping[str, Any]  # By dotted key, or by axis.
 
+# Cross-validation makes an axis of the fold that is held out, whose scores a report pools.
+FOLD = "data.fold"
+_FOLD_COUNT = "data.folds"
+
 # These two axes each set a key of the training, validation and test splits together.
 JOINT_AXES = {
     "missing.type": ("missing.train.type", "missing.val.type", "missing.test.type"),
@@ -56,7 +60,7 @@ class Layout:
 class Cell:
     """Holds one point of a grid: its value on each axis, and all the settings that follow."""
 
-    axes: Values  # The seed is always among them, as the last.
+    axes: Values  # The seed is always among them, as the last. Any fold comes just before it.
     settings: Settings
 
 
@@ -101,6 +105,7 @@ def expand(
     config: str | os.PathLike[str] | ConfigDict,
     overrides: Values | None = None,
     axes: Mapping[str, Sequence[Any]] | None = None,
+    folds: int | None = None,
 ) -> Grid:
     """Returns every cell of the config's own grid, if it has one, at every point of `axes`.
 
@@ -108,6 +113,8 @@ def expand(
       config: A config file, a shipped config's name, or a ConfigDict, which declares no grid.
       overrides: Values for every cell. One for an axis of the config's grid selects its cells.
       axes: The values to try on each further axis.
+      folds: The number of folds of a cross-validation, which is short for overriding `data.folds`.
+        A cell that has this setting is repeated for each fold.
 
     Raises:
       UserError: If there is nothing to sweep, or any cell's settings are not allowed.
@@ -121,10 +128,12 @@ def expand(
     overrides = _checked(overrides or {}, base)
     axes = axes or {}
     _check_axes(axes, overrides)
-    if not (axes or "sweep" in definitions):
+    if folds is not None:
+        overrides[_FOLD_COUNT] = _checked_fold_count(folds, base, [*overrides, *axes])
+    if not (axes or "sweep" in definitions or overrides.get(_FOLD_COUNT, base.data.folds)):
         raise UserError(
-            "There is nothing to sweep. Give --sweep.KEY=V1,V2 or --seeds=0,1,2, or define "
-            "sweep(config, add) in the config."
+            "There is nothing to sweep. Give --sweep.KEY=V1,V2, --seeds=0,1,2 or --folds=5, or "
+            "define sweep(config, add) in the config."
         )
 
     sweep_function = definitions.get("sweep", _add_single_cell)
@@ -138,7 +147,7 @@ def expand(
                     f"The grid has two different cells at {describe(cell.axes)}. "
                     "Make what sets them apart an axis."
                 )
-    cells = _seeds_together(list(cell_by_axes.values()))
+    cells = _repeats_together(list(cell_by_axes.values()))
     return Grid(cells, definitions.get("LAYOUT", Layout()))
 
 
@@ -151,6 +160,16 @@ def _check_axes(axes: Mapping[str, Sequence[Any]], overrides: Values) -> None:
     for axis, values in axes.items():
         if len(values) == 0:  # It may be a NumPy array, which has no truth value.
             raise UserError(f"The axis {axis} has no values.")
+
+
+def _checked_fold_count(folds: int, config: ConfigDict, given_keys: Sequence[str]) -> int:
+    """Returns the value of `--folds`, or raises if it is too small or `data.folds` is given too."""
+    if _FOLD_COUNT in given_keys:
+        raise UserError(f"Give either --folds or {_FOLD_COUNT}.")
+    count = _checked({_FOLD_COUNT: folds}, config)[_FOLD_COUNT]
+    if count < 2:
+        raise UserError(f"Cross-validation needs at least 2 folds, not {count}.")
+    return count
 
 
 def _add_single_cell(config: ConfigDict, add: Add) -> None:
@@ -173,10 +192,29 @@ def _cells_at(
         axes = {**cell.axes, **point}
         try:
             settings = to_settings(files.override(copy.deepcopy(base), values))
+            _check_cross_validation(settings)
         except UserError as error:
             raise UserError(f"In the cell {describe(axes)}: {error}") from None
         axes.pop("seed", None)
-        yield Cell({**axes, "seed": settings.seed}, settings)
+        if not settings.data.folds:
+            yield Cell({**axes, "seed": settings.seed}, settings)
+            continue
+        axes.pop(FOLD, None)
+        for fold in [values[FOLD]] if FOLD in values else range(settings.data.folds):
+            data = dataclasses.replace(settings.data, fold=fold)
+            fold_settings = dataclasses.replace(settings, data=data)
+            yield Cell({**axes, FOLD: data.fold, "seed": settings.seed}, fold_settings)
+
+
+def _check_cross_validation(settings: Settings) -> None:
+    """Raises an error if the settings have folds, but could give no held-out scores for them."""
+    if settings.data.folds and not settings.train.test:
+        raise UserError("The held-out fold is a run's test split, so folds need train.test=true.")
+    if settings.data.folds and settings.missing.tables:
+        raise UserError(
+            "missing.tables has masks for the dataset's own splits, which folds divide anew. "
+            "Leave one of them out."
+        )
 
 
 def _declared_cells(sweep_function: _SweepFunction, config: ConfigDict) -> list[_DeclaredCell]:
@@ -226,10 +264,10 @@ def _by_key(values: Values) -> dict[str, Any]:
     return {key: value for axis, value in values.items() for key in keys_of(axis)}
 
 
-def _seeds_together(cells: Sequence[Cell]) -> list[Cell]:
-    """Returns the cells reordered so that those that differ only in their seed are neighbours."""
+def _repeats_together(cells: Sequence[Cell]) -> list[Cell]:
+    """Returns the cells reordered so that those that differ only in seed or fold are neighbours."""
     groups: dict[frozenset[tuple[str, Any]], list[Cell]] = {}
     for cell in cells:
-        other_axes = frozenset(item for item in cell.axes.items() if item[0] != "seed")
+        other_axes = frozenset(item for item in cell.axes.items() if item[0] not in (FOLD, "seed"))
         groups.setdefault(other_axes, []).append(cell)
     return [cell for group in groups.values() for cell in group]

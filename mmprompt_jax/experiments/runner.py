@@ -17,7 +17,7 @@ from ml_collections import ConfigDict
 from data_pipelines.dataset import DataRules
 from data_pipelines.errors import UserError
 from mmprompt_jax.errors import Stopped
-from mmprompt_jax.experiments import cell_runs, sweep_file, workers
+from mmprompt_jax.experiments import cell_runs, former_runs, sweep_file, workers
 from mmprompt_jax.experiments.cell_runs import FAILURE, Run
 from mmprompt_jax.experiments.grid import Grid, describe, expand
 from mmprompt_jax.pretrained.revisions import StoredBackbone
@@ -38,9 +38,14 @@ class Outcome:
     skipped: list[str] = dataclasses.field(default_factory=list)  # They were finished already.
     elsewhere: list[str] = dataclasses.field(default_factory=list)  # Another worker took them.
     failed: dict[str, str] = dataclasses.field(default_factory=dict)  # Each has its cause.
+    # The user's code that they use had been edited. Each is also in one of the lists above.
+    stale: list[str] = dataclasses.field(default_factory=list)
 
     def __str__(self) -> str:
-        counts = f"Runs: {len(self.trained)} trained, {len(self.skipped)} already finished"
+        counts = f"Runs: {len(self.trained)} trained"
+        if retrained := set(self.trained).intersection(self.stale):
+            counts += f" ({len(retrained)} of them again, since their code was edited)"
+        counts += f", {len(self.skipped)} already finished"
         if self.elsewhere:
             counts += f", {len(self.elsewhere)} left to other workers"
         if not self.failed:
@@ -79,7 +84,10 @@ class Sweep:
 
     def listing(self) -> str:
         """Returns the text of a dry run: each of this worker's cells with its state, and totals."""
-        states = {run.name: cell_runs.state_of(run.folder) for run in self.shard_runs}
+        states = {
+            run.name: "stale" if run.edited_files() else cell_runs.state_of(run.folder)
+            for run in self.shard_runs
+        }
         lines = [
             f"{states[run.name]:9}{describe(cell.axes)}"
             for cell, run in zip(self.grid.cells, self.runs, strict=True)
@@ -111,6 +119,9 @@ class Sweep:
         resources = Resources()
         processes.start(self.runs[0].settings.runtime)
         unfinished = [run for run in self.shard_runs if not run.is_done()]
+        # This is settled at the launch, so that a sweep which is still running on older code
+        # never sets aside what a later launch has trained meanwhile.
+        stale = [run.name for run in unfinished if run.edited_files()]
         for run in self.runs:  # New runs use the models that the others did, wherever the hub is.
             if run.folder.has(MANIFEST):
                 resources.hub_commits |= run.folder.read_manifest().hub_commits
@@ -125,7 +136,8 @@ class Sweep:
                 "%d runs here are not in this grid, so its report leaves them out.", len(outside)
             )
 
-        outcome = Outcome(skipped=[run.name for run in self.shard_runs if run not in unfinished])
+        skipped = [run.name for run in self.shard_runs if run not in unfinished]
+        outcome = Outcome(skipped=skipped, stale=stale)
         for number, run in enumerate(unfinished, 1):
             progress = f"{number} of {len(unfinished)}"
             resources.data_rules = inherited_rules.get(cell_runs.data_and_backbone(run.settings))
@@ -141,7 +153,7 @@ class Sweep:
         """
         rules = {}
         for run in self.runs:
-            manifest = run.folder.check_usable(run.settings)
+            manifest = run.manifest_to_resume()
             if manifest and manifest.data_rules.version == 2:
                 rules[cell_runs.data_and_backbone(run.settings)] = manifest.data_rules
         return rules
@@ -153,7 +165,7 @@ class Sweep:
         inputs_of_new_runs = {
             cell_runs.data_and_backbone(run.settings)
             for run in self.runs
-            if run.folder.check_usable(run.settings) is None
+            if run.manifest_to_resume() is None
         }
         # Going backwards leaves `resources` holding what the first run needs.
         for run in reversed(cell_runs.in_working_order(self.runs)):
@@ -168,8 +180,9 @@ def sweep(
     overrides: Mapping[str, Any] | None = None,
     axes: Mapping[str, Sequence[Any]] | None = None,
     shard: str | None = None,
+    folds: int | None = None,
 ) -> Outcome:
-    """Trains every cell of a grid that is not finished yet.
+    """Trains every cell of a grid that is not finished yet, or whose code has been edited.
 
     Args:
       config: A config file, a shipped config's name or a ConfigDict. A file may declare a grid.
@@ -177,11 +190,12 @@ def sweep(
       overrides: Values by dotted key for every cell.
       axes: The values to try for each key, which are crossed with the config's own grid.
       shard: This worker's share of the runs, as "I/N".
+      folds: If given, every cell is cross-validated in so many folds.
 
     Returns:
       What became of each run. One that fails is listed there, and does not stop the others.
     """
-    return Sweep.create(expand(config, overrides, axes), workdir, shard).run()
+    return Sweep.create(expand(config, overrides, axes, folds), workdir, shard).run()
 
 
 def _check_up_to_date(
@@ -193,7 +207,7 @@ def _check_up_to_date(
     compared with it (`beside_new_runs`), their way must give the same data and backbone too. They
     read the data by `new_rules`, or without those by today's.
     """
-    manifest = run.folder.check_usable(run.settings)
+    manifest = run.manifest_to_resume()
     if manifest is None:
         return
 
@@ -240,8 +254,10 @@ def _try_to_train(
         outcome.elsewhere.append(run.name)
         return
     logger.info("Run %s: %s", progress, run.name)
-    had_results = folder.has(RESULTS)
     try:
+        if run.name in outcome.stale:
+            processes.on_leader(lambda: former_runs.set_aside(run))
+        had_results = folder.has(RESULTS)
         results = job.train(run.settings, folder.path, resources)
     except lock.Busy:
         logger.info("Another worker has it.")

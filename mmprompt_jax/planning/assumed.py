@@ -96,12 +96,42 @@ def _paper_dataset(data: DataSettings, preprocessor: Preprocessor) -> Dataset:
     """Returns one of the paper's datasets with the sizes that this preprocessor would give it."""
     inputs: dict[str, Any] = {modality.name: modality for modality in preprocessor.modalities}
     image_size = inputs["image"].rule.output_size(*PAPER_DATASETS[data.name].image_size)
-    return _dataset_of_sizes(
+    dataset = _dataset_of_sizes(
         data.name,
         all_texts=data.plots == "all",
         text_limit=inputs["text"].limit,
         image_size=image_size,
     )
+    return _as_fold(dataset, data) if data.folds else dataset
+
+
+def _as_fold(dataset: Dataset, data: DataSettings) -> Dataset:
+    """Returns a made-up dataset divided anew, into splits of the sizes that `data.fold` has."""
+    arrays_by_split = [split.index.arrays() for split in dataset.splits.values()]
+    arrays = {
+        name: np.concatenate([arrays[name] for arrays in arrays_by_split])
+        for name in arrays_by_split[0]
+    }
+    positions = np.arange(len(arrays["ids"]))
+    starts_item = np.append(True, arrays["items"][1:] != arrays["items"][:-1])
+    item_numbers = np.cumsum(starts_item)
+    renumbered = {"ids": positions.astype(str), "items": item_numbers.astype(str)}
+    index = Index.from_arrays(arrays | renumbered)
+
+    is_held_out = item_numbers % data.folds == data.fold
+    others = positions[~is_held_out]
+    val_count = round(data.val_share * len(others))
+    positions_by_split = {
+        "train": others[val_count:],
+        "val": others[:val_count],
+        "test": positions[is_held_out],
+    }
+    splits = {
+        split: MemorySplit([], IMAGE_TEXT, index.take(chosen))
+        for split, chosen in positions_by_split.items()
+    }
+    fingerprint = f"{dataset.fingerprint}, fold {data.fold} of {data.folds}"
+    return dataclasses.replace(dataset, splits=splits, fingerprint=fingerprint)
 
 
 @functools.lru_cache(maxsize=8)

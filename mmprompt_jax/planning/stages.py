@@ -230,14 +230,11 @@ class Scheduler:
         split, positions, cases = _examples_to_encode(activation, run, examples)
         index = run.dataset.splits[split].index
         store_key = cell_runs.data_and_backbone(run.settings), activation.name, activation.program
-        table_shape = len(index), missing.case_count(run.dataset.modalities)
-        is_scheduled = self._is_scheduled.setdefault(
-            (store_key, split), np.zeros(table_shape, bool)
-        )
-        is_new = ~is_scheduled[positions, cases]
+        is_scheduled, rows = self._scheduled_table(run, activation, split)
+        is_new = ~is_scheduled[rows[positions], cases]
         if not is_new.any():
             return None
-        is_scheduled[positions, cases] = True
+        is_scheduled[rows[positions], cases] = True
         new = Examples(split, positions[is_new], cases[is_new])
 
         engine = cache_rule.backbone_alone(run.engine, activation.bit)
@@ -250,6 +247,31 @@ class Scheduler:
         output_fn = cache_rule.ReadActivation(activation.name)
         work = MicroBatchWork(engine, backbone, index, launches, len(new.cases), output_fn)
         return self._stage(run, CACHING, work, new, repeats=1)
+
+    def _scheduled_table(
+        self, run: PlannedSetup, activation: Activation, split: str
+    ) -> tuple[Bool[np.ndarray, "R K"], Int[np.ndarray, "N"]]:
+        """Returns the table of what earlier stages would cache, and the split's rows within it.
+
+        The folds of a cross-validation have the same examples in other splits, and share one table.
+        """
+        settings = run.settings
+        splits = run.dataset.splits
+        index = splits[split].index
+        rows = np.arange(len(index))
+        row_count = len(index)
+        if settings.data.folds:
+            all_keys = np.concatenate([part.index.example_keys for part in splits.values()])
+            rows = np.searchsorted(np.sort(all_keys), index.example_keys)
+            row_count = len(all_keys)
+            split = "every split"
+            settings = dataclasses.replace(
+                settings, data=dataclasses.replace(settings.data, fold=0)
+            )
+        inputs = cell_runs.data_and_backbone(settings)
+        key = inputs, activation.name, activation.program, split, row_count
+        empty = np.zeros((row_count, missing.case_count(run.dataset.modalities)), bool)
+        return self._is_scheduled.setdefault(key, empty), rows
 
 
 def _examples_to_encode(activation: Activation, run: PlannedSetup, examples: Examples) -> Examples:

@@ -84,6 +84,10 @@ def test_an_override_narrows_an_axis_and_wins_over_a_default():
         ("--config=demo --seeds=0,,1", "seed must be a whole number"),
         ("--config=demo --sweep.head.enlarged=false,true", "In the cell head.enlarged=True"),
         ("--config=demo", "nothing to sweep"),
+        ("--config=demo --folds=1", "at least 2 folds, not 1"),
+        ("--config=demo --folds=3 --config.data.folds=3", "either --folds or data.folds"),
+        ("--config=demo --folds=3 --config.train.test=false", "folds need train.test=true"),
+        ("--config=mmimdb --folds=3 --config.missing.tables=masks", "which folds divide anew"),
         ("--config=demo --seeds=0 --shard=2/2", "I from 0 to N-1"),
     ],
 )
@@ -154,3 +158,23 @@ def test_the_compared_recipe_is_the_shipped_one(tmp_path):
     protocol = {f"missing.{x}.rate": 0.7 for x in ("train", "val", "test")}
     protocol |= {"data.max_text_length": 64}
     assert compared == to_settings(files.load_config("recipes/fast", protocol))
+
+
+def test_folds_repeat_every_cell_of_a_configs_own_grid(tmp_path, capsys):
+    flags = ["--config=ablations/table1", f"--workdir={tmp_path}", "--seeds=0,1", "--dry-run"]
+    assert main.run(["sweep", *flags, "--config.data.name=mmimdb", "--folds=2"]) == 0
+    *cells, total = capsys.readouterr().out.splitlines()
+    assert total == "36 cells in 36 runs."
+    assert [line.partition("prompt.kind=none ")[2] for line in cells[:4]] == [
+        f"data.fold={fold} seed={seed}" for seed in (0, 1) for fold in (0, 1)
+    ]
+
+
+def test_a_cell_is_repeated_for_its_own_number_of_folds_unless_one_is_chosen():
+    def folds_of(**arguments):
+        cells = grid.expand("demo", **arguments).cells
+        return [(cell.settings.data.folds, cell.settings.data.fold) for cell in cells]
+
+    assert folds_of(folds=2) == folds_of(overrides={"data.folds": 2}) == [(2, 0), (2, 1)]
+    assert folds_of(folds=3, overrides={"data.fold": 1}) == [(3, 1)]
+    assert folds_of(axes={"data.folds": [0, 2]}) == [(0, 0), (2, 0), (2, 1)]

@@ -188,7 +188,7 @@ def test_each_gpu_gets_a_worker_with_the_same_command(table, tmp_path, monkeypat
     python.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(python))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
-    flags = arguments(table, tmp_path / "sweep")
+    flags = arguments(table, tmp_path / "sweep", "--folds=2")
     assert main.run([*flags, "--gpus=0"]) == 0
     assert main.run([*flags, "--gpus=0,2"]) == 1  # The second worker fails.
     assert sorted(path.name for path in tmp_path.glob("gpu-*")) == ["gpu-4", "gpu-6"]

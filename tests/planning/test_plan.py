@@ -34,6 +34,10 @@ def setup_of(config):
     return PlannedSetup(to_settings(config), AssumedResources(), H200)
 
 
+def indexes_of(run):
+    return {name: split.index for name, split in run.dataset.splits.items()}
+
+
 def test_the_steps_and_the_weights_are_those_of_the_real_run(table, finished_run):
     results = json.loads((finished_run / "results.json").read_text())
     plan = plan_of(table, runtime__precision="float32")
@@ -84,6 +88,17 @@ def test_frozen_outputs_are_computed_once_for_all_epochs_and_runs(table):
     assert first[::2] == [(CACHING, 44), (CACHING, 13), (CACHING, 3 * 17)]
 
 
+@pytest.mark.slow
+def test_folds_share_their_frozen_outputs(table):
+    frozen = tiny.overrides(table, prompt__kind="none", backbone__dropout=0.0)
+    scheduler = Scheduler()
+    cached = 0
+    for cell in grid.expand("table", frozen, folds=2).cells:
+        stages = scheduler.stages(PlannedSetup(cell.settings, AssumedResources(), H200))
+        cached += sum(stage.work.examples for stage in stages if stage.name == CACHING)
+    assert cached == 3 * (44 + 13 + 17)  # Every row is tested once, in each of the three cases.
+
+
 def test_a_sweep_trains_and_compiles_equal_models_once(table):
     axes = {"missing.test.rate": [0.3, 0.5], "seed": [0, 1, 2]}
     overrides = tiny.overrides(table)
@@ -94,6 +109,27 @@ def test_a_sweep_trains_and_compiles_equal_models_once(table):
     assert sweep.hours_by_part[TRAINING] == pytest.approx(3 * single[TRAINING])
     assert sweep.hours_by_part["compiling"] == pytest.approx(single["compiling"])
     assert wording.report(sweep).startswith("3 runs for 6 cells on 1 x h200.")
+
+
+def test_a_papers_dataset_is_divided_into_folds_without_its_files():
+    rows = sum(map(len, indexes_of(setup_of(load_config("hateful_memes"))).values()))
+    held_out = []
+    for cell in grid.expand("hateful_memes", folds=4).cells:
+        run = setup_of(cell.settings)
+        assert run.steps == 20 * math.ceil(rows * 3 / 4 * 0.9 / 256)
+        held_out += list(indexes_of(run)["test"].ids)
+    assert len(held_out) == len(set(held_out)) == rows
+
+
+@pytest.mark.slow
+def test_the_command_counts_each_fold_as_a_run(table, tmp_path):
+    flags = [*tiny.flags(table), "--devices=h200", f"--output={tmp_path}/plan.json"]
+    assert main.run(["plan", *flags, "--folds=2"]) == 0
+    runs = json.loads((tmp_path / "plan.json").read_text())["runs"]
+    steps = 2 * math.ceil(74 / 2 * 0.9 / 8)
+    assert [(run["name"], run["steps"]) for run in runs] == [
+        (f"data.fold={fold} seed=0", steps) for fold in range(2)
+    ]
 
 
 def test_a_run_that_does_not_fit_is_refused_with_remedies(table):

@@ -38,12 +38,20 @@ def case_logits(task, rng, modalities=IMAGE_TEXT, skill=1.0, size=60):
     return CaseLogits(index, logits.astype(np.float32), "made up")
 
 
+def held_out(stored, data):
+    """Returns the examples of one fold. The items take the folds in turn."""
+    (rows,) = np.nonzero(stored.index.items.astype(int) % data.folds == data.fold)
+    return CaseLogits(stored.index.take(rows), stored.logits[rows], stored.origin)
+
+
 def finish(run, modalities=IMAGE_TEXT, task=None, data="data"):
     settings, folder = run.settings, run.folder
     task = task or TASKS.get(settings.data.name, TASKS["food101"])
     prompts = 144 * settings.prompt.length * (settings.prompt.kind != "none")
     rng = np.random.default_rng(list(run.name.encode()))
     stored = case_logits(task, rng, modalities, skill=1.0 if prompts else 0.4)
+    if settings.data.folds:
+        stored = held_out(stored, settings.data)
     stored.save(folder, "test")
     folder.write_manifest(manifest := Manifest(settings, task, modalities, "backbone", data, None))
     task = manifest.task
