@@ -11,7 +11,6 @@ from mmprompt_jax.config.keys import CommandLineText, Key
 from mmprompt_jax.experiments.grid import Cell, Values, keys_of
 from mmprompt_jax.reporting import bootstrap, results, wording
 from mmprompt_jax.reporting.results import FinishedCell, SeedGroup
-from mmprompt_jax.tasks import metrics
 
 
 class Comparison(NamedTuple):
@@ -19,7 +18,7 @@ class Comparison(NamedTuple):
 
     group: SeedGroup
     baseline: SeedGroup
-    difference: bootstrap.Difference
+    difference: bootstrap.Estimate
 
 
 class _Candidate(NamedTuple):
@@ -46,9 +45,8 @@ def compare(groups: Sequence[SeedGroup], against: Values) -> list[Comparison]:
         if baseline is group or not (group.tested and baseline.tested):
             continue
         if pairs := _pairs_by_seed(group, baseline):
-            items = results.stored_logits(pairs[0][0].folder).index.items
-            scorers = [(_test_scorer(first), _test_scorer(second)) for first, second in pairs]
-            difference = bootstrap.paired_difference(scorers, items)
+            scorers = [(first.scorer(), second.scorer()) for first, second in pairs]
+            difference = bootstrap.paired_difference(scorers, pairs[0][0].independent_units())
             comparisons.append(Comparison(group, baseline, difference))
     return comparisons
 
@@ -140,19 +138,11 @@ def _have_same_test(first: FinishedCell, second: FinishedCell) -> bool:
 
     The data's fingerprint cannot tell, since it also differs between backbones.
     """
-    first_index = results.stored_logits(first.folder).index
-    second_index = results.stored_logits(second.folder).index
+    first_index = first.logits().index
+    second_index = second.logits().index
     assert first_index.labels is not None and second_index.labels is not None
     return (
         np.array_equal(first_index.ids, second_index.ids)
         and np.array_equal(first_index.labels, second_index.labels)
         and first.manifest.task == second.manifest.task
     )
-
-
-def _test_scorer(cell: FinishedCell) -> metrics.Scorer:
-    """Returns the scorer of a cell's test predictions, under the cell's own missing rule."""
-    logits = results.stored_logits(cell.folder)
-    assert logits.index.labels is not None
-    cases = results.scored_cases(cell.cell.settings, cell.manifest, logits)
-    return metrics.scorer(cell.manifest.task, logits.select(cases), logits.index.labels)

@@ -1,6 +1,7 @@
 """Reads what the cells of a sweep have scored, and groups the cells that differ only in seed."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,16 +11,18 @@ from jaxtyping import Float, Int
 from data_pipelines.errors import UserError
 from mmprompt_jax.config import Settings, defaults, schema, sections
 from mmprompt_jax.experiments import cell_runs
-from mmprompt_jax.experiments.grid import Cell, keys_of
-from mmprompt_jax.reporting import results_file, wording
+from mmprompt_jax.experiments.grid import FOLD, Cell, keys_of
+from mmprompt_jax.reporting import bootstrap, results_file, wording
 from mmprompt_jax.reporting.wording import METHOD, METHOD_AXES
 from mmprompt_jax.runs import calibration, masks, training_rows
+from mmprompt_jax.runs.calibration import Calibration
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import Manifest, RunFolder, may_change
-from mmprompt_jax.tasks import scoring
+from mmprompt_jax.tasks import metrics, scoring
 
 # Scores on different data, or by different metrics, never share a panel.
 DATA_AXES = ("data.name", "data.path", "train.metric")
+ALL_FOLDS = "all"  # The fold of a cell that pools those of a cross-validation.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +54,28 @@ class FinishedCell:
         added = counts["trainable"] - counts.get("head", 0) - counts.get("backbone", 0)
         return added / max(counts["trainable"] + counts["frozen"], 1)
 
+    def logits(self) -> CaseLogits:
+        """Reads the test examples' logits in every missing case."""
+        return stored_logits(self.folder)
+
+    def cases(self) -> Int[np.ndarray, "N"]:
+        """Returns each test example's missing case, under the cell's own rule."""
+        return scored_cases(self.cell.settings, self.manifest, self.logits())
+
+    def scorer(self) -> metrics.Scorer:
+        """Returns the scorer of the test predictions in those cases, by the main metric."""
+        logits = self.logits()
+        assert logits.index.labels is not None
+        return metrics.scorer(self.manifest.task, logits.select(self.cases()), logits.index.labels)
+
+    def independent_units(self) -> Int[np.ndarray, "N"]:
+        """Returns the unit of each test example, such as its group, which is resampled whole."""
+        return bootstrap.independent_units(self.logits().index)
+
+    def calibration(self) -> Calibration | None:
+        """Returns the calibration that the cell's settings ask for, if any."""
+        return _calibration_for(self.cell.settings, self.folder, self.manifest)
+
 
 @dataclasses.dataclass(frozen=True)
 class UnfinishedCell:
@@ -58,7 +83,7 @@ class UnfinishedCell:
 
     cell: Cell
     folder: RunFolder
-    state: str  # "new", "started", "failed", "replaced" or "imported".
+    state: str  # "new", "started", "failed", "stale", "replaced" or "imported".
     cause: str = ""
 
 
@@ -87,6 +112,20 @@ class SeedGroup:
         """Returns whether all its finished cells were scored on the test split."""
         return all(cell.split == "test" for cell in self.finished)
 
+    @property
+    def folds(self) -> int:
+        """Returns the number of folds that each of its scores pools, or 0 if none are pooled."""
+        is_pooled = self.finished and self.finished[0].cell.axes.get(FOLD) == ALL_FOLDS
+        return self.settings.data.folds if is_pooled else 0
+
+    @functools.cached_property
+    def interval(self) -> bootstrap.Estimate | None:
+        """Returns the mean pooled score with its 95% interval, or None without pooled folds."""
+        if not self.folds:
+            return None
+        scorers = [cell.scorer() for cell in self.finished]
+        return bootstrap.mean_over_seeds(scorers, self.finished[0].independent_units())
+
     def scores(self, case: str = "all") -> Float[np.ndarray, "seeds"]:
         """Returns each finished cell's main score in a missing case, or NaN where it has none."""
         return np.array([cell.summary["scores"][case] for cell in self.finished], float)
@@ -106,6 +145,9 @@ def read(cell: Cell, folder: RunFolder) -> FinishedCell | UnfinishedCell:
     if not folder.is_current(results_json.get("checkpoint", "")):
         cause = "Its results are of other checkpoints than those now in its folder."
         return UnfinishedCell(cell, folder, "replaced", cause)
+    if edited_files := cell_runs.edited_files(manifest.settings, cell.settings):
+        cause = f"{edited_files} has been edited since the run in its folder was trained."
+        return UnfinishedCell(cell, folder, "stale", cause)
     if key := _first_differing_key(cell.settings, manifest.settings):
         cause = f"The run in its folder was trained with a different {key}."
         return UnfinishedCell(cell, folder, "replaced", cause)
@@ -175,23 +217,27 @@ def check_comparable(cells: Iterable[FinishedCell]) -> None:
 
 
 def group_by_seed(cells: Sequence[FinishedCell | UnfinishedCell]) -> list[SeedGroup]:
-    """Gathers the cells that differ only in their seed into groups, in the order of the grid."""
-    axes = dict.fromkeys(axis for entry in cells for axis in entry.cell.axes if axis != "seed")
+    """Gathers the cells that differ only in their seed into groups, in the order of the grid.
+
+    Any folds must have been pooled first, by `cross_validation.pool`, or they count as an axis.
+    """
+    axes = dict.fromkeys(axis for entry in cells for axis in _axes_of_group(entry.cell))
     points = [_coordinates(entry.cell, axes) for entry in cells]
-    varied = [axis for axis in points[0] if len({point[axis] for point in points}) > 1]
+    varied = [axis for axis in points[0] if _tells_apart(axis, points, cells[0].cell.settings)]
     if all(axis in DATA_AXES for axis in varied):  # A figure needs something for its x axis.
         varied.append(METHOD)
 
     groups: dict[tuple[Any, ...], SeedGroup] = {}
+    counted = set()
     for entry, point in zip(cells, points, strict=True):
         coordinates = {axis: point[axis] for axis in varied}
         key = tuple(coordinates.values())
         group = groups.setdefault(key, SeedGroup(coordinates, entry.cell.settings))
-        if isinstance(entry, UnfinishedCell):
-            group.seeds += 1
-        # A grid may reach the same run by two ways, and that is not a second seed.
-        elif all(other.folder.path != entry.folder.path for other in group.finished):
-            group.seeds += 1
+        if (key, entry.folder.path) in counted:
+            continue  # A grid may reach the same run by two ways, and that is not a second seed.
+        counted.add((key, entry.folder.path))
+        group.seeds += 1
+        if isinstance(entry, FinishedCell):
             group.finished.append(entry)
     return list(groups.values())
 
@@ -218,10 +264,37 @@ def value_on(axis: str, cell: Cell) -> Any:
     return schema.values_of(settings).get(keys_of(axis)[0])
 
 
+def _axes_of_group(cell: Cell) -> list[str]:
+    """Returns a cell's axes, without the seed and any pooled folds."""
+    is_pooled = cell.axes.get(FOLD) == ALL_FOLDS
+    repeats = ("seed", FOLD) if is_pooled else ("seed",)
+    return [axis for axis in cell.axes if axis not in repeats]
+
+
 def _coordinates(cell: Cell, axes: Iterable[str]) -> dict[str, Any]:
     """Returns a cell's value on each axis, with those that choose methods merged into `METHOD`."""
     coordinates = {axis: value_on(axis, cell) for axis in axes if axis not in METHOD_AXES}
+    for section in sections.user_sections(cell.settings):
+        if not section.title:  # It is off, so the cell is a baseline for all of its values.
+            coordinates |= {axis: None for axis in axes if axis.startswith(f"{section.name}.")}
     return coordinates | {METHOD: wording.method_of(cell.settings)}
+
+
+def _tells_apart(axis: str, points: Sequence[dict[str, Any]], settings: Settings) -> bool:
+    """Returns whether a report needs an axis to tell these points apart.
+
+    It does not need a setting that only switches a method on and off, since `METHOD` shows that.
+    Which of a user's settings does so is not declared, but shows in the grid: each method has at
+    most one value of it. The same goes for a built-in switch that is a number, such as `lora.rank`.
+    """
+    user_prefixes = tuple(f"{section.name}." for section in sections.user_sections(settings))
+    if not (axis.startswith(user_prefixes) or axis in sections.switches()):
+        return len({point[axis] for point in points}) > 1
+    values_by_method: dict[str, set[Any]] = {}
+    for point in points:
+        if point[axis] is not None:
+            values_by_method.setdefault(point[METHOD], set()).add(point[axis])
+    return any(len(values) > 1 for values in values_by_method.values())
 
 
 def _first_differing_key(requested: Settings, trained: Settings) -> str | None:
@@ -235,10 +308,10 @@ def _first_differing_key(requested: Settings, trained: Settings) -> str | None:
 
 def _calibration_for(
     settings: Settings, folder: RunFolder, manifest: Manifest
-) -> calibration.Calibration | None:
+) -> Calibration | None:
     """Returns the calibration that `settings` ask for: the run's stored one, or one fitted now."""
     if settings.calibration == manifest.settings.calibration:
-        return calibration.Calibration.load(folder)
+        return Calibration.load(folder)
     if not calibration.applies(settings.calibration, manifest.task):
         return None
     val_logits = stored_logits(folder, "val")

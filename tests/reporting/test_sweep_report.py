@@ -127,7 +127,7 @@ def test_lora_is_compared_with_the_run_that_has_neither_it_nor_prompts(tmp_path)
     sweep = made_up.sweep("demo", tmp_path, axes=axes)
     plain, *others = (run.folder.read_json("results.json")["test"]["all"] for run in sweep.runs)
     rows = parts_of(sweep)[0]["against_baseline"].rows
-    assert [row[3] for row in rows] == [f"{100 * (x - plain):+z.2f}" for x in others]
+    assert [row[2] for row in rows] == [f"{100 * (x - plain):+z.2f}" for x in others]
 
     (sweep.runs[0].folder.path / "results.json").unlink()
     assert "against_baseline" not in parts_of(sweep)[0]

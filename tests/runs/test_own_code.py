@@ -7,7 +7,7 @@ import pytest
 import mmprompt_jax
 from mmprompt_jax import UserError
 from mmprompt_jax.cli import main
-from mmprompt_jax.config import to_settings, user_code
+from mmprompt_jax.config import sections, to_settings, user_code
 from mmprompt_jax.reporting import report
 from mmprompt_jax.reporting.figures import Figure
 from mmprompt_jax.runs import trained
@@ -57,24 +57,34 @@ def test_output_does_not_replace_a_runs_code(sweep, tmp_path, capsys):
 def test_edited_code_is_refused_by_the_name_of_its_file(sweep, tmp_path):
     folder, config = sweep.runs[1].folder, str(tmp_path / "mine/config.py")
     with (tmp_path / "mine/method.py").open("a") as file:
-        file.write("# An edit.\n")
+        file.write("EDITED = True\n")
     with pytest.raises(UserError, match=r"method\.py in .* is not as it was"):
         mmprompt_jax.load(folder.path, trust_code=True)
     with pytest.raises(UserError, match=r"settings:\n  method\.py has been edited\n"):
         mmprompt_jax.train(
             mmprompt_jax.load_config(config, {"input_prompt.length": 4}), folder.path
         )
-    with pytest.raises(UserError, match=r"method\.py has been edited"):
-        mmprompt_jax.sweep(config, sweep.workdir.path, axes={"input_prompt.length": [0, 4]})
+    baseline = to_settings(mmprompt_jax.load_config(config, {"input_prompt.length": 0}))
+    assert sweep.runs[0].folder.check_usable(baseline) is not None
     with pytest.raises(UserError, match=r"input_prompt\.length: 4 there, absent here"):
         folder.check_usable(to_settings(mmprompt_jax.load_config("demo")))
+
+
+def test_a_run_opens_and_resumes_after_a_comment_is_added_to_its_code(sweep, tmp_path):
+    folder, config = sweep.runs[1].folder, str(tmp_path / "mine/config.py")
+    with (tmp_path / "mine/method.py").open("a") as file:
+        file.write("# A comment.\n")
+    stored = trained.read_manifest(folder, {}, trust_code=True).settings
+    assert [name for name, _ in sections.methods(stored)] == ["input_prompt"]
+    requested = to_settings(mmprompt_jax.load_config(config, {"input_prompt.length": 4}))
+    assert folder.check_usable(requested) is not None
 
 
 def test_a_users_method_is_compared_with_the_run_in_which_it_is_off(sweep):
     off, on = (run.folder.read_json("results.json")["test"]["all"] for run in sweep.runs)
     parts = {part.name: part for part in report.of_sweep(sweep.workdir).parts}
     (row,) = parts["against_baseline"].rows
-    assert (row[1], row[3], row[-1]) == (
+    assert (row[0], row[2], row[-1]) == (
         "Input-dependent prompt",
         f"{100 * (on - off):+z.2f}",
         "No prompts",
