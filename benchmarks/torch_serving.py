@@ -5,7 +5,7 @@ It pads only to the longest text of a batch, and runs each tower only on the row
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import safetensors.torch
@@ -17,7 +17,7 @@ from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.shaping import CostModel, Shape
 from mmprompt_jax.prediction import protocol, server
 from mmprompt_jax.prediction.export_format import WEIGHTS, Export
-from mmprompt_jax.prediction.predictor import Output, Predictor
+from mmprompt_jax.prediction.predictor import Outputs, Predictor
 from mmprompt_jax.runs.folder import RunFolder
 
 HEADS = {"text": 12, "image": 6}
@@ -38,7 +38,7 @@ class TorchPredictor(Predictor):
         self.shapes = []  # Nothing to compile.
 
     @torch.inference_mode()
-    def _outputs(self, split: MemorySplit, output: Output) -> np.ndarray:
+    def outputs(self, split: MemorySplit, names: Sequence[str]) -> Outputs:
         """Returns the logits of all the examples, which run as one batch."""
         rows = len(split.index)
         longest = int(split.index.sizes["text"].max())
@@ -55,7 +55,7 @@ class TorchPredictor(Predictor):
                 pooled = tower(torch.from_numpy(batch["case"][present]), **arrays)
                 joined[present, bit] = F.rms_norm(pooled, (384,), eps=1e-12)
         hidden = self._norm("head/norm", self._dense("head/hidden", joined.flatten(1)), 1e-5)
-        return self._dense("head/output", F.gelu(hidden)).numpy()
+        return {"logits": self._dense("head/output", F.gelu(hidden)).numpy()}
 
     def _text(self, case: Tensor, tokens: Tensor, length: Tensor) -> Tensor:
         """Returns the mean of the text tower's final states."""

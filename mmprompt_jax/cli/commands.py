@@ -16,6 +16,7 @@ def add_all(commands: Subparsers) -> None:
     run_commands.add_train(commands)
     run_commands.add_evaluate(commands)
     prediction_commands.add_predict(commands)
+    prediction_commands.add_explain(commands)
     prediction_commands.add_embed(commands)
     prediction_commands.add_export(commands)
     prediction_commands.add_serve(commands)

@@ -1,9 +1,9 @@
 """Decides whether `--output` may write to a path.
 
 There is one rule: an existing file is replaced only if it is an earlier output of `evaluate`,
-`predict`, `embed` or `plan`, and is no input. Images, features, weights and code are never such
-outputs, so they are safe without being listed. The names that a run or an export uses are refused
-even before those files exist.
+`predict`, `explain`, `embed` or `plan`, and is no input. Images, features, weights and code are
+never such outputs, so they are safe without being listed. The names that a run or an export uses
+are refused even before those files exist.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ _NAMES_IN_A_RUN = (
     LOCK,
 )
 
-# How the output of the other commands than `predict` is recognised.
+# How the output of the other commands than `predict` and `explain` is recognised.
 _START_OF_RESULTS = b'{\n  "format_version"'
 _MEMBERS_OF_EMBEDDINGS = {"ids.npy", "embeddings.npy"}
 
@@ -74,7 +74,8 @@ def check_file(output: str, workdir: str | None, inputs: Iterable[files.Location
     if not _is_earlier_output(target):
         raise UserError(
             f"--output would overwrite an input or another file of yours, {target}. Only an "
-            "earlier output of evaluate, predict, embed or plan is replaced. Choose another name."
+            "earlier output of evaluate, predict, explain, embed or plan is replaced. Choose "
+            "another name."
         )
 
 

@@ -1,6 +1,7 @@
-"""The commands that use a trained model on new data: `predict`, `embed`, `export` and `serve`."""
+"""The commands that use a trained model: `predict`, `explain`, `embed`, `export` and `serve`."""
 
 import argparse
+import contextlib
 import importlib.util
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -20,6 +21,18 @@ def add_predict(commands: Subparsers) -> None:
     """Adds the command `predict` and its flags."""
     summary = "Classify the rows of a table, or one example."
     parser = arguments.add_command(commands, "predict", predict, summary, MOVED_PATHS_HELP)
+    _add_flags_for_rows(parser)
+
+
+def add_explain(commands: Subparsers) -> None:
+    """Adds the command `explain` and its flags."""
+    summary = "Predict, and say what each input did and which absent one is most worth collecting."
+    parser = arguments.add_command(commands, "explain", explain, summary, MOVED_PATHS_HELP)
+    _add_flags_for_rows(parser)
+
+
+def _add_flags_for_rows(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that `predict` and `explain` share."""
     arguments.add_workdir(parser)
     parser.add_argument("--input", help="a table with the run's input columns, and maybe id")
     parser.add_argument("--image", help="or the image of one example")
@@ -31,10 +44,30 @@ def add_predict(commands: Subparsers) -> None:
     parser.add_argument("--choice", action="append", help="one of an example's candidate answers")
     parser.add_argument("--output", help="the .csv, .jsonl or .parquet file to write")
     parser.add_argument("--split", help=_SPLIT_HELP)
+    coverage_help = "such as 0.9: add a set of classes, or an interval, that is right so often"
+    parser.add_argument("--coverage", type=_share, help=coverage_help)
+
+
+def _share(text: str) -> float:
+    """Returns the value of `--coverage`, so that a mistake is reported before the model loads."""
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"give a number between 0 and 1, such as 0.9, not {text!r}")
 
 
 def predict(args: argparse.Namespace) -> None:
     """Writes the predictions for a table to a file, or prints those for one example."""
+    _answer_rows(args, explain=False)
+
+
+def explain(args: argparse.Namespace) -> None:
+    """Does what `predict` does, and adds each input's effect and each absent input's gain."""
+    _answer_rows(args, explain=True)
+
+
+def _answer_rows(args: argparse.Namespace, explain: bool) -> None:
+    """Predicts or explains the table or the one example that the flags give."""
     _check_table_or_example(args)
     cells = _parse_cells(args.cell or ())
     if args.input and not args.output:
@@ -44,16 +77,26 @@ def predict(args: argparse.Namespace) -> None:
     input_paths = [args.input, args.image, *cells.values()]
     model = _check_output_and_load_model(args, input_paths, prediction_files.SUFFIXES)
     if args.input:
-        prediction_table.predict_table(model, args.input, args.output, args.split, args.features)
+        prediction_table.predict_table(
+            model, args.input, args.output, args.split, args.features, args.coverage, explain
+        )
     else:
         answer = prediction_table.predict_one(
-            model, args.image, args.text, args.output, args.features, args.choice, cells
+            model,
+            args.image,
+            args.text,
+            args.output,
+            args.features,
+            args.choice,
+            cells,
+            args.coverage,
+            explain,
         )
         print(answer)
 
 
 def _check_table_or_example(args: argparse.Namespace) -> None:
-    """Raises a UserError if `predict` was given both a table and an example, or neither."""
+    """Raises a UserError if the flags give both a table and an example, or neither."""
     has_example = args.image is not None or args.text is not None or args.choice or args.cell
     has_both = args.input and has_example
     # --features can go with a table, and can also be all that one example has.
@@ -101,7 +144,7 @@ def _check_output_and_load_model(
     """Checks that the file in `--output` may be written, and returns the model in `--workdir`.
 
     Args:
-        args: The flags of `predict` or `embed`.
+        args: The flags of `predict`, `explain` or `embed`.
         input_paths: The values of the flags that may name a file to read, besides `--features`.
             A flag that was not given is None.
         suffixes: The formats that the command can write.

@@ -11,10 +11,12 @@ from flax import traverse_util
 from jaxtyping import Array
 
 from data_pipelines.batching.collate import Batch
-from mmprompt_jax.engine import auxiliary
+from mmprompt_jax.engine import auxiliary, named_outputs
 from mmprompt_jax.engine.model import Model
+from mmprompt_jax.engine.named_outputs import Outputs
 from mmprompt_jax.models.context import Context
-from mmprompt_jax.models.network import Fusion, Network
+from mmprompt_jax.models.mode import Mode
+from mmprompt_jax.models.network import Network
 from mmprompt_jax.models.tokens import Tokens, Tuning
 from mmprompt_jax.pretrained.parts import Params
 
@@ -72,22 +74,19 @@ class _MergingContext(Context):
         return operands
 
 
-def apply(model: Model, weights: Weights, batch: Batch) -> tuple[dict[str, Array], Weights]:
+def apply(model: Model, weights: Weights, batch: Batch) -> tuple[Outputs, Weights]:
     """Runs the model with merged kernels, and returns its outputs and those kernels.
 
-    The outputs are the "logits", and the "features" that the head reads. Both they and the merging
-    come from intercepting the modules' calls, so that the model need know nothing of exports.
+    The outputs are those of `named_outputs`. The merging comes from intercepting the modules'
+    calls, so that the model need know nothing of exports.
     """
     merged_kernels = {
         path: weight for path, weight in weights.items() if path.startswith(f"{MERGED}/")
     }
-    outputs = {}
 
     def intercept(method: Callable[..., Any], args: Any, kwargs: Any, call: Any) -> Any:
-        """Runs a Flax method, notes the backbone's features, and swaps in the merging context."""
+        """Runs a Flax method, and swaps in the merging context."""
         result = method(*args, **kwargs)
-        if isinstance(call.module, Fusion) and call.method_name == "__call__":
-            outputs["features"] = result
         if isinstance(call.module, Network) and isinstance(result, Context):
             return _MergingContext(**vars(result), merged_kernels=merged_kernels)
         return result
@@ -96,7 +95,8 @@ def apply(model: Model, weights: Weights, batch: Batch) -> tuple[dict[str, Array
     with nn.intercept_methods(intercept), jax.default_matmul_precision("highest"):
         if "consulted" in batch:
             batch = batch | {"consulted": _run_auxiliary_encoder(model, params[CONSULTED], batch)}
-        outputs["logits"] = model.module.apply({"params": params}, batch)[0]
+        function = named_outputs.function_for(model, batch)
+        outputs: Any = model.module.apply({"params": params}, batch, Mode(), method=function)[0]
     return outputs, merged_kernels
 
 
@@ -121,7 +121,7 @@ def _run_auxiliary_encoder(model: Model, params: Params, batch: Batch) -> dict[s
     return embeddings
 
 
-def forward_pass(model: Model, unused: Weights) -> Callable[[Weights, Batch], dict[str, Array]]:
+def forward_pass(model: Model, unused: Weights) -> Callable[[Weights, Batch], Outputs]:
     """Returns the function from an export's weights and a batch of any size to `apply`'s outputs.
 
     Args:
@@ -129,12 +129,12 @@ def forward_pass(model: Model, unused: Weights) -> Callable[[Weights, Batch], di
         unused: The shapes and dtypes of the weights that the export leaves out.
     """
 
-    def forward(weights: Weights, batch: Batch) -> dict[str, Array]:
+    def forward(weights: Weights, batch: Batch) -> Outputs:
         # Flax still looks the unused weights up, though nothing is computed from them.
         placeholders = {path: jnp.zeros(spec.shape, spec.dtype) for path, spec in unused.items()}
 
         # The model sees one row, so neither it nor a user's method has to allow symbolic shapes.
-        def forward_row(row: Batch) -> dict[str, Array]:
+        def forward_row(row: Batch) -> Outputs:
             batch_of_one = jax.tree.map(lambda array: array[None], row)
             outputs, _ = apply(model, weights | placeholders, batch_of_one)
             return jax.tree.map(jnp.ravel, outputs)

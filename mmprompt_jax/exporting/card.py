@@ -29,6 +29,7 @@ tables, `pyarrow`.
     pip install --no-deps PATH/TO/mmprompt-jax
     mmprompt serve --workdir=. --port=8000
     mmprompt predict --workdir=. --input=rows.csv --output=../predictions.csv
+    mmprompt explain --workdir=. --input=rows.csv --output=../explanations.csv
 
 In Python, `mmprompt_jax.load(FOLDER)` opens it. It computes in float32 on a CPU, CUDA or a TPU."""
 

@@ -8,41 +8,33 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 import safetensors.numpy
 from etils import epath
 
-from data_pipelines import missing
 from data_pipelines.batching.auxiliary_inputs import AuxiliaryInputsCollator
-from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.shaping import Shape
-from data_pipelines.dataset import Example, Task
+from data_pipelines.dataset import Task
 from data_pipelines.errors import UserError
 from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.settings import DataSettings
 from mmprompt_jax.config import Settings
 from mmprompt_jax.engine import portable
 from mmprompt_jax.engine.resources import Resources
-from mmprompt_jax.exporting import card, destination, programs
-from mmprompt_jax.prediction import architecture, export_format, samples
+from mmprompt_jax.exporting import card, check, destination, programs
+from mmprompt_jax.prediction import architecture, export_format
 from mmprompt_jax.prediction.description import ModelDescription
 from mmprompt_jax.prediction.export_format import MANIFEST, Export
 from mmprompt_jax.prediction.from_export import ExportPredictor
 from mmprompt_jax.prediction.from_run import RunPredictor
-from mmprompt_jax.prediction.predictor import Predictor
+from mmprompt_jax.prediction.row_statistics import RowStatistics
 from mmprompt_jax.pretrained.parts import Backbone
 from mmprompt_jax.runs import trained
 from mmprompt_jax.runs.folder import RunFolder
-from mmprompt_jax.runs.trained import TrainedRun
 from mmprompt_jax.runtime import processes
 
 logger = logging.getLogger(__name__)
 
 TOLERANCE = 1e-5  # Of a probability, or of a regression's value in units of its labels' spread.
-CHECK_SIZES = (
-    2,
-    100,
-)  # Of the made-up rows that an export is checked on; see `samples.random_row`.
 # With these settings the programs run on any platform.
 _PORTABLE_SETTINGS = {
     "runtime.precision": "float32",
@@ -96,7 +88,7 @@ def export(
 
     checksums = {}
     with destination.writing(folder):
-        for name, content in _files(run, backbone, description, tokenizer_files):
+        for name, content in _files(model, backbone, description, tokenizer_files):
             checksums[name] = zlib.crc32(content)
             folder.write_bytes(name, content)
         manifest_content = {
@@ -104,10 +96,11 @@ def export(
             "jax": jax.__version__,
             "crc32": checksums,
             "description": stored_description,
+            "tower_reuse": export_format.to_json(model.tower_reuse, tokenizer_files),
         }
         manifest = json.dumps(manifest_content, indent=1).encode()
         logger.info("Checking the export against the run.")
-        difference = _largest_difference(model, ExportPredictor(Export(folder, manifest), {}))
+        difference = check.largest_difference(model, ExportPredictor(Export(folder, manifest), {}))
         if not difference <= TOLERANCE:  # Written so that NaN fails too.
             raise UserError(
                 f"The export's predictions differ from the run's by {difference:.2g}, more than "
@@ -168,12 +161,13 @@ def _without_table_notes(preprocessor: Preprocessor, data: DataSettings) -> Prep
 
 
 def _files(
-    run: TrainedRun,
+    predictor: RunPredictor,
     backbone: Backbone,
     description: ModelDescription,
     tokenizer_files: Mapping[str, bytes],
 ) -> Iterator[tuple[str, bytes]]:
     """Yields the name and the content of each file of the export, except for its manifest."""
+    run = predictor.run
     model = run.engine.model
     shapes = [Shape(group, 1, length) for group, length in description.lengths]
     weights, unused = programs.final_weights(model, run.params, description.blank(shapes[0]))
@@ -182,60 +176,22 @@ def _files(
         logger.info("Writing program %d of %d.", number, len(shapes))
         program = programs.program(model, weights, unused, description.blank(shape))
         yield export_format.program_name(shape.group, shape.length), program
+    if reuse := predictor.tower_reuse:
+        for group, length in reuse.lengths:
+            batch = reuse.with_outputs(description.blank(Shape(group, 1, length)))
+            program = programs.program(model, weights, unused, batch)
+            yield export_format.program_name(group, length, reuses_towers=True), program
+    yield export_format.STATISTICS, _statistics_file(predictor.statistics)
     if stored_architecture := architecture.to_json(run.manifest.settings, backbone, model, unused):
         yield export_format.ARCHITECTURE, stored_architecture
     yield from tokenizer_files.items()
     yield from card.files(run, backbone)
 
 
-def _largest_difference(run: Predictor, exported: Predictor) -> float:
-    """Returns how far an export's predictions are from its run's, on made-up rows.
-
-    All the rows are first predicted as a user's would be. Each program is then tried alone, on the
-    longest row that it can hold. The `shapes` of both predictors are changed on the way.
-    """
-    rows = _rows_to_check(run.description)
-    examples = [exported.encode(row) for row in rows]
-    index = MemorySplit.of(examples, run.preprocessor.names).index
-    groups, lengths = run.description.layout.sizes(index, index.cases)
-
-    # The run takes the plainest way: one shape of the complete case, in which it skips nothing.
-    run.shapes = [next(shape for shape in run.shapes if shape.length >= lengths.max())]
-    expected = _comparable_outputs(run, [run.encode(row) for row in rows])
-    differences = [np.abs(_comparable_outputs(exported, examples) - expected).max()]
-
-    for group, length in exported.description.lengths:
-        in_group = groups == group
-        fitting = np.flatnonzero((lengths <= length) & (in_group | (group == missing.COMPLETE)))
-        if not len(fitting):
-            continue
-        # The last in this order is the longest, among those of the program's own group if any.
-        chosen = fitting[np.lexsort((lengths[fitting], in_group[fitting]))[-1]]
-        exported.shapes = [Shape(group, 1, length)]
-        outputs = _comparable_outputs(exported, [examples[chosen]])
-        differences.append(np.abs(outputs - expected[chosen]).max())
-    return float(np.max(differences))
-
-
-def _rows_to_check(description: ModelDescription) -> list[dict[str, Any]]:
-    """Returns short and long made-up rows: complete, without each input, and with each alone."""
-    names = frozenset(description.preprocessor.names)
-    absences: set[frozenset[str]] = {frozenset()}
-    for name in names:
-        absences |= {frozenset([name]), names - {name}}
-    absences.discard(names)  # A row needs at least one input.
-    rows = []
-    for size in CHECK_SIZES:
-        complete_row = samples.random_row(description, size)
-        for absent in sorted(absences, key=sorted):
-            rows.append({key: value for key, value in complete_row.items() if key not in absent})
-    return rows
-
-
-def _comparable_outputs(model: Predictor, examples: list[Example]) -> np.ndarray:
-    """Returns the probabilities, or a regression's values in units of its labels' spread."""
-    model.cases_to_warn_of.clear()  # The user did not ask about these cases.
-    predictions = model.predict_examples(examples)
-    if predictions.classes:
-        return predictions.probabilities
-    return np.array(predictions.labels) / model.description.task.spread
+def _statistics_file(statistics: RowStatistics) -> bytes:
+    """Returns the content of statistics.json, and warns if it cannot give sets or gains."""
+    if statistics.conformal is None:
+        logger.warning(
+            "The export will give no coverage and no gains. %s", statistics.why_not_fitted
+        )
+    return json.dumps(statistics.to_json()).encode()

@@ -13,6 +13,7 @@ from jaxtyping import Array
 from data_pipelines.batching.collate import Batch
 from mmprompt_jax.engine import portable
 from mmprompt_jax.engine.model import Model
+from mmprompt_jax.engine.named_outputs import Outputs
 from mmprompt_jax.engine.portable import CONSULTED, Weights
 from mmprompt_jax.models.method import MEMORY
 from mmprompt_jax.pretrained.parts import Params
@@ -56,7 +57,7 @@ def final_weights(model: Model, params: Params, batch: Batch) -> tuple[Weights, 
 def _which_are_read(model: Model, weights: Weights, batch: Batch) -> dict[str, bool]:
     """Returns for each weight whether the model's outputs depend on it."""
 
-    def outputs_of(weights: Weights) -> dict[str, Array]:
+    def outputs_of(weights: Weights) -> Outputs:
         outputs, _ = portable.apply(model, weights, batch)
         return outputs
 

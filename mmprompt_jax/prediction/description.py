@@ -4,6 +4,7 @@ import bisect
 import dataclasses
 import functools
 import math
+from collections.abc import Iterable
 
 import numpy as np
 from jaxtyping import Int
@@ -84,16 +85,6 @@ class ModelDescription:
         """The columns that a table has each input in."""
         return {name: tuple(columns) for name, (_, columns) in self.reader.inputs.items()}
 
-    def shapes(self, budget: CostModel, accelerated: bool) -> list[Shape]:
-        """Returns every shape to compile: at each length one row, a few, and a full micro-batch."""
-        row_limit = ACCELERATOR_ROWS if accelerated else CPU_ROWS
-        shapes = set()
-        for group, length in self.lengths:
-            rows_in_budget = max(1, budget.tokens // budget.row_tokens(group, length))
-            full = min(rows_in_budget, row_limit)
-            shapes |= {Shape(group, rows, length) for rows in (1, math.isqrt(full), full)}
-        return sorted(shapes)
-
     def collate(self, shape: Shape, split: MemorySplit, positions: Int[np.ndarray, "n"]) -> Batch:
         """Returns the examples at these positions as one micro-batch, padded to `shape`."""
         micro_batch = batches.MicroBatch(shape, positions, split.index.cases[positions])
@@ -106,13 +97,26 @@ class ModelDescription:
         return self.collate(shape, MemorySplit.of([{}], self.preprocessor.names), np.zeros(0, int))
 
 
+def shapes_of(
+    lengths: Iterable[tuple[int, int]], budget: CostModel, accelerated: bool
+) -> list[Shape]:
+    """Returns the shapes to compile: at each (group, length) one row, a few, and a full batch."""
+    row_limit = ACCELERATOR_ROWS if accelerated else CPU_ROWS
+    shapes = set()
+    for group, length in lengths:
+        rows_in_budget = max(1, budget.tokens // budget.row_tokens(group, length))
+        full = min(rows_in_budget, row_limit)
+        shapes |= {Shape(group, rows, length) for rows in (1, math.isqrt(full), full)}
+    return sorted(shapes)
+
+
 def standard_lengths(layout: Collator, modalities: tuple[str, ...]) -> tuple[tuple[int, int], ...]:
     """Returns each (group, length) that a model with this layout pads rows to predict to."""
     groups = sorted({case & layout.skipped for case in range(missing.case_count(modalities))})
-    return tuple((group, length) for group in groups for length in _length_buckets(layout, group))
+    return tuple((group, length) for group in groups for length in length_buckets(layout, group))
 
 
-def _length_buckets(layout: Collator, group: int) -> list[int]:
+def length_buckets(layout: Collator, group: int) -> list[int]:
     """Returns lengths up to that of the longest input, whose costs rise by a constant factor."""
 
     def row_cost(length: int) -> int:

@@ -19,6 +19,8 @@ from data_pipelines.errors import UserError
 from data_pipelines.formats import files
 from mmprompt_jax.prediction.description import ModelDescription
 from mmprompt_jax.prediction.export_names import STORED_CLASSES
+from mmprompt_jax.prediction.row_statistics import RowStatistics
+from mmprompt_jax.prediction.tower_reuse import TowerReuse
 from mmprompt_jax.runs.folder import RunFolder
 
 # In version 1, the programs take a batch that has its inputs beside "case", not in "inputs".
@@ -26,15 +28,16 @@ VERSION = 2
 MANIFEST = "export.json"  # Written last, so that a folder without it is no export.
 WEIGHTS = "model.safetensors"
 ARCHITECTURE = "architecture.json"  # From version 2, unless the model has code of the user's.
+STATISTICS = "statistics.json"  # From version 2. It is read only to explain, or for a coverage.
 CARD = "README.md"
 REQUIREMENTS = "requirements.txt"
 
 _STORED_BY_NAME = {stored.name: stored for stored in STORED_CLASSES}
 
 
-def program_name(group: int, length: int) -> str:
-    """Returns the name of the file with the forward pass for one group of cases and one length."""
-    return f"forward-{group}-{length}.jaxexport"
+def program_name(group: int, length: int, reuses_towers: bool = False) -> str:
+    """Returns the name of the file with a forward pass for one group of cases and one length."""
+    return f"{'reuse' if reuses_towers else 'forward'}-{group}-{length}.jaxexport"
 
 
 def names_in(folder: epath.Path) -> list[str]:
@@ -122,6 +125,8 @@ class Export:
             self.jax_version: str = content.get("jax") or self._pinned_jax()
             load_tokenizer = functools.cache(self._load_tokenizer)
             self.description: ModelDescription = _from_json(content["description"], load_tokenizer)
+            stored_reuse = content.get("tower_reuse")
+            self.tower_reuse: TowerReuse | None = _from_json(stored_reuse, load_tokenizer)
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged, or is of a newer release: {error!r}.") from None
 
@@ -134,6 +139,13 @@ class Export:
         if zlib.crc32(content) != self.checksums.get(name):
             raise UserError(f"{path} is not as it was exported. Copy the whole folder again.")
         return content
+
+    def read_statistics(self) -> RowStatistics:
+        """Returns what the export knows of its run's rows, which in format 1 is nothing."""
+        if STATISTICS not in self.checksums:
+            reason = "An earlier release exported it without held-out scores. Export its run again."
+            return RowStatistics(why_not_fitted=reason)
+        return RowStatistics.from_json(json.loads(self.read(STATISTICS)))
 
     def _pinned_jax(self) -> str:
         """Returns the version of JAX in the export's requirements, or "of an unknown version"."""

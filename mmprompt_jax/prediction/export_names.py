@@ -23,6 +23,7 @@ from data_pipelines.modalities.text import TemplatedText, Text
 from data_pipelines.modalities.video import Video
 from data_pipelines.settings import Columns, DataSettings
 from mmprompt_jax.prediction.description import ModelDescription
+from mmprompt_jax.prediction.tower_reuse import TowerReuse
 from mmprompt_jax.runs.calibration import Calibration
 
 
@@ -85,6 +86,7 @@ STORED_CLASSES = (
         Calibration,
         "temperatures thresholds unweighted_temperatures checkpoint class_weights",
     ),
+    StoredClass("TowerReuse", TowerReuse, "inputs widths unread skipped lengths"),
     # How rows are read.
     StoredClass(
         "DataSettings",
@@ -92,9 +94,9 @@ STORED_CLASSES = (
         "name path cache_dir max_text_length max_unknown_share image_size inputs decimal "
         "categories columns encoding missing_markers task label_separator allow_similar_labels "
         "bad_rows val_share test_share split_seed plots memes_val memes_test workers template "
-        "features frames",
+        "features frames folds fold",
     ),
-    StoredClass("Columns", Columns, "id image text label split group time"),
+    StoredClass("Columns", Columns, "id image text label split group time weight"),
     StoredClass(
         "DataRules", DataRules, "version white_level fitted label_type inherits_unit_features"
     ),

@@ -1,6 +1,7 @@
 """Reads an export's stored programs, and refuses one that would call code outside itself."""
 
 import re
+from typing import Any
 
 import jax
 from jax import export as jax_export
@@ -8,7 +9,6 @@ from jaxtyping import Array
 
 from data_pipelines.batching.collate import Batch
 from data_pipelines.errors import UserError
-from mmprompt_jax.prediction import export_format
 from mmprompt_jax.prediction.export_format import Export
 
 # A custom call runs whatever native function is registered under its name. JAX lowers our models
@@ -20,16 +20,15 @@ _CUSTOM_CALL = re.compile(r"\.custom_call\b\s*@?([^(\n]*)")
 
 
 class StoredPrograms:
-    """Holds the serialized forward passes of an export, one for each group of cases and length."""
+    """Holds the serialized forward passes of an export, by the names of their files."""
 
     def __init__(self, export: Export):
         self._export = export
-        self._serialized = {
-            key: export.read(export_format.program_name(*key)) for key in export.description.lengths
-        }
-        self._loaded: dict[tuple[int, int], jax_export.Exported] = {}
+        names = [name for name in export.checksums if name.endswith(".jaxexport")]
+        self._serialized = {name: export.read(name) for name in names}
+        self._loaded: dict[str, jax_export.Exported] = {}
 
-    def load(self, group: int, length: int) -> jax_export.Exported:
+    def load(self, name: str) -> jax_export.Exported:
         """Returns a program. Each is parsed when it is first needed, since that takes a while.
 
         A JAX that cannot read the program raises errors of many types.
@@ -37,24 +36,22 @@ class StoredPrograms:
         Raises:
             UserError: If the program has a custom call that is not allowed.
         """
-        if (group, length) not in self._loaded:
-            program = jax_export.deserialize(bytearray(self._serialized[group, length]))
+        if name not in self._loaded:
+            program = jax_export.deserialize(bytearray(self._serialized[name]))
             targets = set(_CUSTOM_CALL.findall(program.mlir_module()))
             if refused := sorted(targets - ALLOWED_CUSTOM_CALLS):
-                path = self._export.folder.path / export_format.program_name(group, length)
+                path = self._export.folder.path / name
                 raise UserError(
                     f"{path} has the custom call {', '.join(refused)}, which would run code from "
                     "outside the program. An export may not do that. If your own method or tower "
                     "needs it, `predict` and `serve` take the run itself."
                 )
-            self._loaded[group, length] = program
-        return self._loaded[group, length]
+            self._loaded[name] = program
+        return self._loaded[name]
 
-    def call(
-        self, group: int, length: int, weights: dict[str, Array], batch: Batch
-    ) -> dict[str, Array]:
+    def call(self, name: str, weights: dict[str, Array], batch: Batch) -> dict[str, Any]:
         """Calls a program with just those entries of the batch that it was written for."""
-        program = self.load(group, length)
+        program = self.load(name)
         if self._export.version == 1:
             other_entries = {key: value for key, value in batch.items() if key != "inputs"}
             batch = other_entries | batch["inputs"]

@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 import safetensors.numpy
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from data_pipelines.batching.collate import Batch
 from data_pipelines.batching.shaping import CostModel, Shape
@@ -24,12 +24,14 @@ from mmprompt_jax.config.keys import keys_of
 from mmprompt_jax.prediction import export_format
 from mmprompt_jax.prediction.export_format import Export
 from mmprompt_jax.prediction.export_programs import StoredPrograms
-from mmprompt_jax.prediction.predictor import Output, Predictor
+from mmprompt_jax.prediction.predictor import Outputs, Predictor
+from mmprompt_jax.prediction.row_statistics import RowStatistics
+from mmprompt_jax.prediction.tower_reuse import TowerReuse
 from mmprompt_jax.runs.folder import root_cause
 
 logger = logging.getLogger(__name__)
 
-ForwardPass = Callable[[dict[str, Array], Batch], dict[str, Array]]  # From weights and a batch.
+ForwardPass = Callable[[dict[str, Array], Batch], Outputs]  # From weights and a batch.
 
 # The tokens in a micro-batch, and the cost of launching one in tokens, as in `DeviceProfile`.
 CPU_BUDGET = (2048, 48)
@@ -77,9 +79,19 @@ class ExportPredictor(Predictor):
         budget = CostModel(tokens, overhead, 1, description.layout.row_tokens)
         super().__init__(dataclasses.replace(description, data=data), budget, not is_cpu)
         self.weights = jax.device_put(safetensors.numpy.load(export.read(export_format.WEIGHTS)))
-        self._compiled: dict[Shape, jax.stages.Compiled] = {}
+        self._compiled: dict[tuple[Shape, bool], jax.stages.Compiled] = {}
         self._compiles_one_row_quickly = is_cpu
         self._rebuilt = self._rebuild(read_error) if read_error else None
+
+    @functools.cached_property
+    def statistics(self) -> RowStatistics:
+        """What the export has stored of its run's rows."""
+        return self._export.read_statistics()
+
+    @functools.cached_property
+    def tower_reuse(self) -> TowerReuse | None:
+        """The towers that the export has programs for reusing."""
+        return self._export.tower_reuse
 
     def warm_up(self) -> None:
         """Compiles every shape with full optimisation, in place of any that was compiled before."""
@@ -87,15 +99,16 @@ class ExportPredictor(Predictor):
         self._compiles_one_row_quickly = False
         super().warm_up()
 
-    def _forward(self, shape: Shape, batch: Batch, output: Output) -> Float[Array, "B D"]:
-        if shape not in self._compiled:
-            self._compiled[shape] = self._compile(shape, batch)
-        return self._compiled[shape](self.weights, batch)[output]
+    def _forward(self, shape: Shape, batch: Batch) -> Outputs:
+        key = shape, "tower_outputs" in batch
+        if key not in self._compiled:
+            self._compiled[key] = self._compile(shape, batch)
+        return self._compiled[key](self.weights, batch)
 
     def _read_error(self) -> Exception | None:
         """Returns the error with which this JAX fails to read the first program, if it does."""
         try:
-            self._programs.load(*self._export.description.lengths[0])
+            self._programs.load(export_format.program_name(*self._export.description.lengths[0]))
         except UserError:
             raise
         except Exception as error:
@@ -105,7 +118,8 @@ class ExportPredictor(Predictor):
     def _compile(self, shape: Shape, batch: Batch) -> jax.stages.Compiled:
         """Compiles the stored program of a shape's group and length, or else the rebuilt model."""
         if not self._rebuilt:
-            stored = functools.partial(self._programs.call, shape.group, shape.length)
+            name = export_format.program_name(shape.group, shape.length, "tower_outputs" in batch)
+            stored = functools.partial(self._programs.call, name)
             try:
                 return self._compile_function(stored, shape, batch)
             except Exception as error:

@@ -1,22 +1,29 @@
 """Predicts with a run and its backbone, without TensorFlow or the training data."""
 
+import functools
 import logging
 from collections.abc import Mapping
 from typing import Any
 
 import jax
-from jaxtyping import Array, Float
 
 from data_pipelines.batching.collate import Batch
 from data_pipelines.batching.shaping import Shape
 from data_pipelines.dataset import Task
-from mmprompt_jax.engine import auxiliary
+from data_pipelines.errors import UserError
+from mmprompt_jax.engine import auxiliary, named_outputs
 from mmprompt_jax.engine.inference import forward
 from mmprompt_jax.engine.resources import Resources
+from mmprompt_jax.evaluation.conformal import Conformal
+from mmprompt_jax.evaluation.gains import GainModel
+from mmprompt_jax.evaluation.held_out import HeldOut
 from mmprompt_jax.prediction.description import ModelDescription, standard_lengths
-from mmprompt_jax.prediction.predictor import Output, Predictor
+from mmprompt_jax.prediction.predictor import Outputs, Predictor
+from mmprompt_jax.prediction.row_statistics import RowStatistics
+from mmprompt_jax.prediction.tower_reuse import TowerReuse
 from mmprompt_jax.runs import trained
 from mmprompt_jax.runs.folder import RunFolder
+from mmprompt_jax.runs.training_rows import TrainingRows
 from mmprompt_jax.runtime import mesh, processes
 
 logger = logging.getLogger(__name__)
@@ -46,10 +53,32 @@ class RunPredictor(Predictor):
         self.settings = manifest.settings
         _warn_of_unrecorded_class_weights(run)
 
-    def _forward(self, shape: Shape, batch: Batch, output: Output) -> Float[Array, "B D"]:
+    @functools.cached_property
+    def statistics(self) -> RowStatistics:
+        """The prior of the run's training rows, and what is fitted on its held-out rows."""
+        training_rows = TrainingRows.load(self.run.folder)
+        prior_logits = training_rows.guesses[-1].tolist() if training_rows else None
+        try:
+            held_out = HeldOut.load(self.run.folder, self.run.manifest)
+        except UserError as error:
+            return RowStatistics(prior_logits, why_not_fitted=str(error))
+        return RowStatistics(prior_logits, Conformal.fit(held_out), GainModel.fit(held_out))
+
+    @functools.cached_property
+    def tower_reuse(self) -> TowerReuse | None:
+        """Which towers explaining need not run again. Finding that out traces the model."""
+        model = self.run.engine.model
+        has_subsets = len(model.modalities) > 1
+        towers = named_outputs.reusable_towers(model, self.run.params) if has_subsets else {}
+        if not towers:
+            return None
+        runs_encoder = bool(named_outputs.encoder_names(model) - towers.keys())
+        return TowerReuse.of(self.description, towers, runs_encoder)
+
+    def _forward(self, shape: Shape, batch: Batch) -> Outputs:
         engine = self.run.engine
-        method = "__call__" if output == "logits" else output
-        return forward(self.run.params, mesh.place_rows(batch, engine.mesh), engine, method)
+        function = named_outputs.function_for(engine.model, batch)
+        return forward(self.run.params, mesh.place_rows(batch, engine.mesh), engine, function)
 
 
 def open_run(folder: RunFolder, overrides: Mapping[str, Any], trust_code: bool) -> RunPredictor:

@@ -1,45 +1,50 @@
-"""Writes predictions as CSV, JSON Lines or Parquet, and recognises the files that it wrote."""
+"""Writes predictions and explanations as CSV, JSON Lines or Parquet, and recognises such files."""
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import IO, Any
+
+import numpy as np
 
 from data_pipelines.formats import files, spreadsheet, tables
 from mmprompt_jax.prediction.description import ModelDescription
-from mmprompt_jax.prediction.predictor import Predictions
-from mmprompt_jax.tasks import objectives
+from mmprompt_jax.prediction.predictions import Explanations, Predictions
 
-Chunk = tuple[Sequence[str], Predictions]  # The ids of some rows, and their predictions.
+Answers = Predictions | Explanations
+Chunk = tuple[Sequence[str], Answers]  # The ids of some rows, and the answers for them.
 
 SUFFIXES = (".csv", ".jsonl", ".ndjson", ".parquet")  # A name without a suffix gets CSV.
 _FIRST_COLUMNS = ["id", "case", "prediction"]
+_LABEL_COLUMNS = ("prediction", "set", "explained")
 _LONGEST_LINE = 2**24  # In bytes.
 
 
-def write(output: str, description: ModelDescription, chunks: Iterable[Chunk]) -> None:
-    """Streams predictions to a file, in the format that its suffix names.
+def write(
+    output: str, description: ModelDescription, columns: Sequence[str], chunks: Iterable[Chunk]
+) -> None:
+    """Streams predictions or explanations to a file, in the format that its suffix names.
 
-    The file appears only once it is whole. A skipped row has no prediction and no probabilities.
+    The file appears only once it is whole. A skipped row has only its id, its case and its notes.
+
+    Args:
+        output: The path of the file.
+        description: The model.
+        columns: The keys of each chunk's `to_dict`, which follow the id.
+        chunks: The rows, some at a time.
     """
-    classes = objectives.class_names(description.task)
-    header = [*_FIRST_COLUMNS, *(f"p_{name}" for name in classes), "notes"]
+    header = ["id", *columns]
     suffix = files.resolve(output).suffix.lower()
     if suffix == ".parquet":
         _write_parquet(output, header, description, chunks)
         return
-    rows = (row for chunk in chunks for row in _rows_of(chunk))
+    records = (record for chunk in chunks for record in _records_of(chunk, description))
     if suffix in (".jsonl", ".ndjson"):
         with spreadsheet.replacing(output) as draft, draft.open("w", encoding="utf-8") as file:
-            for row in rows:
-                record = dict(zip(header, row, strict=True))
+            for record in records:
                 file.write(json.dumps(record, ensure_ascii=False) + "\n")
     else:
-        written_rows = (
-            [row_id, case, as_written(label, description), *others]
-            for row_id, case, label, *others in rows
-        )
-        spreadsheet.write_csv(output, header, written_rows)
+        spreadsheet.write_csv(output, header, (_csv_row(record, description) for record in records))
 
 
 def as_written(label: Any, description: ModelDescription) -> Any:
@@ -78,28 +83,37 @@ def _write_parquet(
 ) -> None:
     """Writes each chunk as a row group. The types are stated, since a chunk may be all skipped."""
     pa = tables.import_arrow(f"Writing {output}")
-    label_type = pa.infer_type(list(description.labels.values()))
-    if description.task.kind == "regression":
-        label_type = pa.float64()
-    elif description.task.kind == "multi_label":
-        label_type = pa.list_(label_type)
-    types = dict.fromkeys(["id", "case", "notes"], pa.string()) | {"prediction": label_type}
+    is_regression = description.task.kind == "regression"
+    label_type = pa.float64() if is_regression else pa.infer_type(list(description.labels.values()))
+    types = dict.fromkeys(["id", "case", "collect", "notes"], pa.string())
+    types |= {"prediction": label_type, "explained": label_type, "set": pa.list_(label_type)}
+    if description.task.kind == "multi_label":
+        types["prediction"] = pa.list_(label_type)
     schema = pa.schema([(name, types.get(name, pa.float64())) for name in header])
     with spreadsheet.replacing(output) as draft, pa.parquet.ParquetWriter(draft, schema) as writer:
         for chunk in chunks:
-            columns = [list(column) for column in zip(*_rows_of(chunk), strict=True)]
-            writer.write_table(pa.table(columns, schema=schema))
+            writer.write_table(pa.Table.from_pylist(_records_of(chunk, description), schema))
 
 
-def _rows_of(chunk: Chunk) -> Iterator[list[Any]]:
-    """Yields each row's id, case, prediction, probabilities and notes."""
-    ids, predictions = chunk
-    for number, row_id in enumerate(ids):
-        label = predictions.labels[number]
-        if label is not None and not predictions.classes:  # It is a regression's number.
-            label = _rounded(label)
-        probabilities = map(_rounded, predictions.probabilities[number].tolist())
-        yield [row_id, predictions.cases[number], label, *probabilities, predictions.notes[number]]
+def _records_of(chunk: Chunk, description: ModelDescription) -> list[dict[str, Any]]:
+    """Returns each row's values by column, with its numbers rounded."""
+    ids, answers = chunk
+    columns = {"id": ids} | answers.to_dict()
+    for name, values in columns.items():
+        if isinstance(values, np.ndarray):
+            columns[name] = [_rounded(number) for number in values.tolist()]
+    if description.task.kind == "regression":
+        labels = columns["prediction"]
+        columns["prediction"] = [None if label is None else _rounded(label) for label in labels]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _csv_row(record: Mapping[str, Any], description: ModelDescription) -> list[Any]:
+    """Returns the cells of a row, with its labels as text."""
+    return [
+        as_written(value, description) if name in _LABEL_COLUMNS else value
+        for name, value in record.items()
+    ]
 
 
 def _rounded(number: float) -> float | None:

@@ -1,10 +1,11 @@
-"""The commands `predict` and `embed`: a file for a table, or a few lines for one example."""
+"""The commands `predict`, `explain` and `embed`: a file for a table, or lines for one example."""
 
+import functools
 import io
 import itertools
 import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,15 @@ from data_pipelines.formats import files
 from data_pipelines.modalities import feature_files
 from data_pipelines.modalities.preprocess import EncodedRow
 from data_pipelines.reading import open_inputs, read_inputs
-from mmprompt_jax.prediction import arguments, prediction_files
-from mmprompt_jax.prediction.predictor import CHUNK, Predictions, Predictor
+from mmprompt_jax.prediction import arguments, one_example, prediction_files
+from mmprompt_jax.prediction.predictor import CHUNK, Predictor
 from mmprompt_jax.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-SHOWN_CLASSES = 5
 LOG_SECONDS = 10  # Between lines of progress, where there is no terminal for a bar.
+
+_Answer = Callable[[Iterable[EncodedRow]], prediction_files.Answers]
 
 
 def predict_table(
@@ -32,6 +34,8 @@ def predict_table(
     output: str,
     split: str | None = None,
     features: str | None = None,
+    coverage: float | None = None,
+    explain: bool = False,
 ) -> None:
     """Writes a file with the prediction for each row of a table, in order.
 
@@ -41,9 +45,13 @@ def predict_table(
         output: The path of the file, whose suffix names its format.
         split: Keeps only the rows whose split column names this split.
         features: The feature files, as NAME=PATH between commas. None looks beside the table.
+        coverage: Adds sets or intervals that hold the truth this often.
+        explain: Adds the inputs' effects and gains.
     """
+    answer = _answering(predictor, coverage, explain)
     rows = _read_table(predictor, table, split, features)
-    prediction_files.write(output, predictor.description, _predict_in_chunks(predictor, rows))
+    columns = list(answer([]).to_dict())
+    prediction_files.write(output, predictor.description, columns, _answer_in_chunks(answer, rows))
 
 
 def embed_table(
@@ -80,6 +88,8 @@ def predict_one(
     features: str | None = None,
     choices: Sequence[str] | None = None,
     cells: Mapping[str, str] | None = None,
+    coverage: float | None = None,
+    explain: bool = False,
 ) -> str:
     """Returns lines of text with one example's prediction, its likeliest classes and its notes.
 
@@ -91,7 +101,10 @@ def predict_one(
         features: The example's .npy files, as NAME=PATH between commas.
         choices: The candidates of a multiple-choice question.
         cells: Any of the example's cells, each by its column or by the name of its input.
+        coverage: Adds a set or an interval that holds the truth this often.
+        explain: Adds the inputs' effects and gains.
     """
+    answer = _answering(predictor, coverage, explain)
     description = predictor.description
     feature_names = [spec.name for spec in description.features]
     feature_paths = feature_files.paths_in_flag(features or "", feature_names)
@@ -107,28 +120,17 @@ def predict_one(
     except UserError as error:
         raise UserError(f"The example cannot be used: {error}.") from None
 
-    predictions = predictor.predict_rows([row])
+    answers = answer([row])
     if output:
-        prediction_files.write(output, description, [(["1"], predictions)])
-    return _describe_one(predictor, predictions)
+        prediction_files.write(output, description, list(answers.to_dict()), [(["1"], answers)])
+    return one_example.describe(description, answers, coverage)
 
 
-def _describe_one(predictor: Predictor, predictions: Predictions) -> str:
-    """Returns the lines that show a single prediction to a person."""
-    (case,) = predictions.cases
-    (label,) = predictions.labels
-    (notes,) = predictions.notes
-    if label is None:
-        lines = [f"No prediction ({case})"]
-    else:
-        written_label = prediction_files.as_written(label, predictor.description)
-        lines = [f"{'No class reaches its threshold' if label == [] else written_label} ({case})"]
-        probabilities = predictions.probabilities[0].tolist()
-        ranked = sorted(zip(probabilities, predictor.classes, strict=True), reverse=True)
-        lines += [f"  {probability:.4f}  {name}" for probability, name in ranked[:SHOWN_CLASSES]]
-    if notes:
-        lines.append(f"Notes: {notes}.")
-    return "\n".join(lines)
+def _answering(predictor: Predictor, coverage: float | None, explain: bool) -> _Answer:
+    """Returns the function that predicts or explains rows, once the coverage has been checked."""
+    predictor.check_coverage(coverage)
+    method = predictor.explain_rows if explain else predictor.predict_rows
+    return functools.partial(method, coverage=coverage)
 
 
 def _read_table(
@@ -161,17 +163,17 @@ class _NotedRows:
             logger.info("Rows with notes: %s. %s", f"{self._count:,}", self._first)
 
 
-def _predict_in_chunks(
-    predictor: Predictor, rows: Iterable[tuple[str, EncodedRow]]
+def _answer_in_chunks(
+    answer: _Answer, rows: Iterable[tuple[str, EncodedRow]]
 ) -> Iterator[prediction_files.Chunk]:
-    """Yields the ids and the predictions of a few rows at a time, and shows the progress."""
+    """Yields the ids and the answers of a few rows at a time, and shows the progress."""
     rows = iter(rows)
     noted_rows = _NotedRows()
     rows_done = 0
     last_logged = time.monotonic()
     with tqdm.tqdm(desc="Predicting", unit=" rows", leave=False, disable=None) as bar:
         while chunk := list(itertools.islice(rows, CHUNK)):
-            yield [row_id for row_id, _ in chunk], predictor.predict_rows(row for _, row in chunk)
+            yield [row_id for row_id, _ in chunk], answer(row for _, row in chunk)
             for row_id, row in chunk:
                 noted_rows.add(row_id, row)
             rows_done += len(chunk)

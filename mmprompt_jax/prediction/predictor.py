@@ -1,13 +1,14 @@
 """From inputs to predictions, the same for a run and for an export. It needs no Flax."""
 
 import dataclasses
-import importlib
+import functools
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
+import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
 from data_pipelines import missing, parallel
@@ -15,85 +16,30 @@ from data_pipelines.batching import length_buckets
 from data_pipelines.batching.collate import Batch
 from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.shaping import CostModel, Shape, Sizes
-from data_pipelines.dataset import Example, Row
-from data_pipelines.errors import UserError
-from data_pipelines.formats import files, tables
-from data_pipelines.formats.cells import text_in
-from data_pipelines.modalities.data_frames import is_frame
+from data_pipelines.dataset import Example
+from data_pipelines.formats import files
 from data_pipelines.modalities.images import ImageSource
-from data_pipelines.modalities.modality import Modality
 from data_pipelines.modalities.preprocess import EncodedRow
-from data_pipelines.reading import read_frame
 from data_pipelines.sources.row_reader import InputCells
 from mmprompt_jax.config import Settings
-from mmprompt_jax.prediction import arguments, plain_tables, samples
-from mmprompt_jax.prediction.description import ModelDescription
-from mmprompt_jax.tasks import balance, objectives
+from mmprompt_jax.prediction import encoding, from_logits, plain_tables, samples, shapley
+from mmprompt_jax.prediction.description import ModelDescription, shapes_of
+from mmprompt_jax.prediction.from_logits import RowOutputs
+from mmprompt_jax.prediction.predictions import Explanations, Predictions
+from mmprompt_jax.prediction.row_statistics import RowStatistics
+from mmprompt_jax.prediction.tower_reuse import TowerOutputs, TowerReuse
+from mmprompt_jax.tasks import objectives
 
 logger = logging.getLogger(__name__)
 
 CHUNK = 512  # So many examples are in memory at once.
-_SKIPPED = -1  # As an index, it picks the entry for skipped rows that follows all the others.
-_OVERFLOW = "its values are so large that the model overflows"
 
-Output = Literal["logits", "features"]  # Features are what the head reads.
-
-
-@dataclasses.dataclass(frozen=True)
-class Predictions:
-    """Holds the predictions for N examples, in the order in which they were given.
-
-    Attributes:
-        classes: The names of the C classes. A regression has none.
-        cases: Each example's missing case, such as "complete" or "missing_text".
-        labels: For each example a label of the type that training had, a list of them, or a
-            regression's number. An example that was skipped has None.
-        probabilities: Each example's probability of each class.
-        notes: For each example, what was cut, unseen, unreadable or far out of range, or "".
-        index: The index of the pandas frame that was predicted, if it was one.
-    """
-
-    classes: tuple[str, ...]
-    cases: list[str]
-    labels: list[Any]
-    probabilities: Float[np.ndarray, "N C"]
-    notes: list[str]
-    index: Any = None
-
-    def to_dict(self) -> dict[str, Any]:
-        """Returns the columns that the `predict` command writes, without the ids."""
-        columns: dict[str, Any] = {"case": self.cases, "prediction": self.labels}
-        for name, probabilities in zip(self.classes, self.probabilities.T, strict=True):
-            columns[f"p_{name}"] = probabilities
-        return columns | {"notes": self.notes}
-
-    def to_pandas(self) -> Any:
-        """Returns the columns of `to_dict` as a pandas frame, with the index of the input."""
-        pandas = importlib.import_module("pandas")
-        columns = self.to_dict()
-        if None in self.labels and any(isinstance(label, int) for label in self.labels):
-            columns["prediction"] = pandas.array(self.labels)  # A list would turn into floats.
-        return pandas.DataFrame(columns, index=self.index)
-
-    def to_polars(self) -> Any:
-        """Returns the columns of `to_dict` as a Polars frame."""
-        return importlib.import_module("polars").from_arrow(self.to_arrow())
-
-    def to_arrow(self) -> Any:
-        """Returns the columns of `to_dict` as an Arrow table."""
-        return tables.import_arrow("to_arrow").table(self.to_dict())
-
-
-class _ModelOutputs(NamedTuple):
-    """Holds the model's outputs for the examples that were not skipped."""
-
-    chunks: list[Float[np.ndarray, "n D"]]
-    cases: list[int]  # One for each row of the chunks, taken end to end.
-    positions: list[int]  # For each given example, its row in the chunks or `_SKIPPED`.
+# The "logits", the "features" that the head reads, and the "tower_outputs" by input.
+Outputs = dict[str, Any]
 
 
 class Predictor:
-    """Predicts with a trained model. A subclass supplies the forward pass.
+    """Predicts and explains with a trained model. A subclass supplies the forward pass.
 
     Inputs are padded to a fixed set of `shapes`, so that only so many programs are ever compiled.
     """
@@ -104,10 +50,32 @@ class Predictor:
         self.description = description
         self.preprocessor = description.preprocessor
         self.classes = objectives.class_names(description.task)
-        self.shapes = description.shapes(budget, accelerated)
+        self.shapes = shapes_of(description.lengths, budget, accelerated)
         self.cases_to_warn_of = set(description.untrained_cases)
         self._cost_model = budget
-        self._compile_threads = 1 if accelerated else parallel.cores()
+        self._accelerated = accelerated
+        self._has_explained = False
+
+    @functools.cached_property
+    def statistics(self) -> RowStatistics:
+        """What sets, intervals and explanations need to know of the run's rows."""
+        return RowStatistics()
+
+    @functools.cached_property
+    def tower_reuse(self) -> TowerReuse | None:
+        """How explaining avoids running towers again, or None if it runs the whole model."""
+        return None
+
+    @functools.cached_property
+    def reuse_shapes(self) -> list[Shape]:
+        """The shapes of the forward pass that reuses the towers' outputs."""
+        lengths = self.tower_reuse.lengths if self.tower_reuse else ()
+        return shapes_of(lengths, self._cost_model, self._accelerated)
+
+    @property
+    def highest_coverage(self) -> float:
+        """The most that `check_coverage` accepts, or 0 if it accepts none."""
+        return self.statistics.conformal.highest_coverage if self.statistics.conformal else 0.0
 
     def predict(
         self,
@@ -119,6 +87,7 @@ class Predictor:
         *,
         inputs: Mapping[str, Any] | None = None,
         folder: files.Location = ".",
+        coverage: float | None = None,
     ) -> Predictions:
         """Returns the predictions for a frame, for one example, or for lists of examples.
 
@@ -137,85 +106,74 @@ class Predictor:
             inputs: The values of any inputs, by name. A sound or a video is a path or a file's
                 bytes, and a table input is a dict by column.
             folder: Where the relative paths in a frame start.
+            coverage: Adds a set of classes, or a regression's interval, that holds the truth this
+                often in each missing case, such as 0.9.
 
         Raises:
-            UserError: If the arguments do not fit the model, or an example is a bad row and
-                `data.bad_rows` is "error".
+            UserError: If the arguments do not fit the model, if an example is a bad row and
+                `data.bad_rows` is "error", or if `check_coverage` refuses the coverage.
         """
-        rows = self._rows(images, texts, features, choices, subtitles, inputs, folder)
+        rows = encoding.encode_arguments(
+            self.description, images, texts, features, choices, subtitles, inputs, folder
+        )
         index = plain_tables.index_of(images, self.description)
-        return dataclasses.replace(self.predict_rows(rows), index=index)
+        return dataclasses.replace(self.predict_rows(rows, coverage), index=index)
+
+    def explain(
+        self, images: Any = None, *args: Any, coverage: float | None = None, **kwargs: Any
+    ) -> Explanations:
+        """Returns predictions with each input's effect, and the gain from each that is absent.
+
+        It takes the arguments of `predict`, such as a frame. docs/explaining.md has examples.
+        """
+        rows = encoding.encode_arguments(self.description, images, *args, **kwargs)
+        explanations = self.explain_rows(rows, coverage)
+        index = plain_tables.index_of(images, self.description)
+        predictions = dataclasses.replace(explanations.predictions, index=index)
+        return dataclasses.replace(explanations, predictions=predictions, index=index)
 
     def embed(self, *args: Any, **kwargs: Any) -> Float[np.ndarray, "N D"]:
         """Returns the features that the head reads. It takes the arguments of `predict`."""
-        return self.embed_examples(row.example for row in self._rows(*args, **kwargs))
+        rows = encoding.encode_arguments(self.description, *args, **kwargs)
+        return self.embed_examples(row.example for row in rows)
 
-    def predict_rows(self, rows: Iterable[EncodedRow]) -> Predictions:
+    def check_coverage(self, coverage: float | None) -> None:
+        """Raises a `UserError` if a coverage is not between 0 and 1, or has too few rows."""
+        if coverage is not None:
+            self.statistics.conformal_for(coverage)
+
+    def predict_rows(
+        self, rows: Iterable[EncodedRow], coverage: float | None = None
+    ) -> Predictions:
         """Returns the predictions for encoded rows, with the rows' notes."""
-        notes = []
+        self.check_coverage(coverage)
+        class_count = len(self.description.task.classes)
+        logits = _run_in_chunks(self._output("logits"), rows, self.description, (class_count,))
+        return self._predictions(logits, coverage)
 
-        def examples() -> Iterator[Example | None]:
-            for row in rows:
-                notes.append(row.notes)
-                yield row.example
-
-        predictions = self.predict_examples(examples())
-        pairs = zip(notes, predictions.notes, strict=True)
-        joined_notes = ["; ".join(filter(None, pair)) for pair in pairs]
-        return dataclasses.replace(predictions, notes=joined_notes)
+    def explain_rows(
+        self, rows: Iterable[EncodedRow], coverage: float | None = None
+    ) -> Explanations:
+        """Returns the explanations for encoded rows. No row's depends on the other rows."""
+        self.check_coverage(coverage)
+        self._warn_of_limited_explanations()
+        shape = 1 + len(self.preprocessor.names), len(self.description.task.classes)
+        outputs = _run_in_chunks(self._logits_and_effects, rows, self.description, shape)
+        logits = outputs._replace(values=outputs.values[:, 0])
+        predictions = self._predictions(logits, coverage)
+        return from_logits.explanations(
+            self.description, logits, predictions, outputs.values[:, 1:], self.statistics
+        )
 
     def predict_examples(self, examples: Iterable[Example | None]) -> Predictions:
-        """Returns the predictions for encoded examples.
-
-        None is a row that was skipped. It gets the case "skipped", no label and NaN probabilities.
-        So does an example whose logits are not finite, with a note that says so.
-        """
-        task = self.description.task
-        outputs = self._run_model(examples, "logits")
-        cases = [self.description.case_names[case] for case in outputs.cases]
-        self._warn_of_untrained_cases(cases)
-
-        logits = np.concatenate([np.zeros((0, len(task.classes))), *outputs.chunks])
-        overflowed = set(np.flatnonzero(~np.isfinite(logits).all(axis=1)).tolist())
-        positions = [_SKIPPED if row in overflowed else row for row in outputs.positions]
-        logits = np.where(np.isfinite(logits), logits, 0)
-        # Class weights are meant to shift the decisions, but must not skew the probabilities.
-        decision_logits = logits
-        probability_logits = balance.unweighted(logits, self.description.class_weights)
-        if calibration := self.description.calibration:
-            case_numbers = np.array(outputs.cases, int)
-            decision_logits = calibration.margins(decision_logits, case_numbers)
-            probability_logits = calibration.temper(probability_logits, case_numbers)
-        names = objectives.name_decisions(task, objectives.decide(task, decision_logits))
-        labels = [self._typed_label(name) for name in names]
-        probabilities = objectives.probabilities(task, probability_logits)
-
-        cases_or_skipped = [*cases, "skipped"]
-        labels_or_none = [*labels, None]
-        return Predictions(
-            self.classes,
-            [cases_or_skipped[position] for position in positions],
-            [labels_or_none[position] for position in positions],
-            _append_nan_row(probabilities)[positions],
-            notes=[_OVERFLOW if row in overflowed else "" for row in outputs.positions],
-        )
+        """Returns the predictions for encoded examples. None is a row that was skipped."""
+        return self.predict_rows(map(EncodedRow, examples))
 
     def embed_examples(self, examples: Iterable[Example | None]) -> Float[np.ndarray, "N D"]:
         """Returns the features that the head reads for encoded examples, and NaN for a None."""
-        outputs = self._run_model(examples, "features")
-        features = np.concatenate(outputs.chunks or [np.zeros((0, 0))], dtype=np.float32)
-        return _append_nan_row(features)[outputs.positions]
-
-    def encode(self, values: Mapping[str, Any]) -> Example:
-        """Encodes a made-up row as training would, so that even nonsense counts as an input.
-
-        Args:
-            values: Python values by input, as `samples.random_row` gives them.
-        """
-        encoded = self.preprocessor.encode(self._read(*self._cells_of(values)))
-        if not encoded.example:
-            raise UserError(encoded.problem)
-        return encoded.example
+        rows = map(EncodedRow, examples)
+        features = _run_in_chunks(self._output("features"), rows, self.description, (0,))
+        return features.values.astype(np.float32)
 
     def encode_cells(
         self, cells_by_input: InputCells, choices: Any = None, subtitles: Any = None
@@ -227,105 +185,95 @@ class Predictor:
                 subtitles do not fit the model. The message is a clause without a full stop, for
                 the caller to say which row it is about.
         """
-        policy = self.description.data.bad_rows
-        row = self._read(cells_by_input, choices, subtitles)
-        encoded = self.preprocessor.interpret(row, bad_is_missing=policy == "missing")
-        if encoded.problem and policy == "error":
-            raise UserError(encoded.problem)
-        return encoded
+        return encoding.encode_cells(self.description, cells_by_input, choices, subtitles)
 
     def warm_up(self) -> None:
-        """Compiles and runs every shape, so that no later prediction waits for the compiler."""
-
-        def run(shape: Shape) -> None:
-            self._forward(shape, self.description.blank(shape), "logits").block_until_ready()
-
-        list(parallel.ordered_map(run, self.shapes, self._compile_threads))
-        # One whole prediction also loads the tokenizers and the decoders.
-        example = self.encode(samples.random_row(self.description, size=2))
-        self._outputs(MemorySplit.of([example], self.preprocessor.names), "logits")
-
-    def _rows(
-        self,
-        images: Any = None,
-        texts: Any = None,
-        features: Any = None,
-        choices: Any = None,
-        subtitles: Any = None,
-        inputs: Any = None,
-        folder: files.Location = ".",
-    ) -> Iterator[EncodedRow]:
-        """Returns the encoded rows for the arguments of `predict`, one at a time."""
+        """Compiles and runs every shape, so that no later call waits for the compiler."""
         description = self.description
-        is_alone = all(other is None for other in (texts, features, choices, subtitles, inputs))
-        if is_alone:
-            images = plain_tables.as_frame(images, description) or images
-        if is_frame(images):
-            if not is_alone:
-                raise UserError("Give a frame alone, with all the inputs as its columns.")
-            return read_frame(
-                images,
-                description.data,
-                description.preprocessor,
-                description.features,
-                description.task.choices,
-                folder,
+
+        def run(shape: Shape, reuse: TowerReuse | None) -> None:
+            batch = description.blank(shape)
+            jax.block_until_ready(
+                self._forward(shape, reuse.with_outputs(batch) if reuse else batch)
             )
-        if folder != ".":
-            raise UserError("Only a frame takes a folder. Give these paths in full.")
-        rows = arguments.rows_of(description, images, texts, features, choices, subtitles, inputs)
-        return self._encode_rows(rows)
 
-    def _encode_rows(self, rows: Iterable[Mapping[str, Any]]) -> Iterator[EncodedRow]:
-        """Yields each row, encoded. An error names the row by its number, counted from 0."""
-        for number, values in enumerate(rows):
-            try:
-                yield self.encode_cells(*self._cells_of(values))
-            except UserError as error:
-                raise UserError(f"Example {number}: {error}.") from None
+        passes = [(shape, None) for shape in self.shapes]
+        reusing_passes = [(shape, self.tower_reuse) for shape in self.reuse_shapes]
+        threads = 1 if self._accelerated else parallel.cores()
+        list(parallel.ordered_map(lambda pair: run(*pair), [*passes, *reusing_passes], threads))
+        # One whole prediction also loads the tokenizers and the decoders.
+        example = encoding.encode_made_up(description, samples.random_row(description, size=2))
+        self.outputs(MemorySplit.of([example], self.preprocessor.names), ["logits"])
 
-    def _cells_of(self, values: Mapping[str, Any]) -> tuple[InputCells, Any, Any]:
-        """Returns the arguments of `encode_cells` for one of the rows of `arguments.rows_of`."""
-        reader = self.description.reader
-        cells_by_input = {
-            name: reader.cells_of_value(name, values.get(name)) for name in reader.inputs
-        }
-        return cells_by_input, values.get(arguments.CHOICES), values.get(arguments.SUBTITLES)
+    def first_pass(self, split: MemorySplit) -> tuple[Float[np.ndarray, "N C"], TowerOutputs]:
+        """Returns the examples' logits, and the towers' outputs that later passes can reuse."""
+        if not self.tower_reuse:
+            return self.outputs(split, ["logits"])["logits"], {}
+        outputs = self.outputs(split, ["logits", "tower_outputs"])
+        reused = {name: outputs["tower_outputs"][name] for name in self.tower_reuse.inputs}
+        return outputs["logits"], reused
 
-    def _read(self, cells_by_input: InputCells, choices: Any, subtitles: Any) -> Row:
-        """Returns the row that these cells make, with its inputs not yet encoded."""
-        inputs = self.description.reader.read(cells_by_input)
-        return Row(
-            "",
-            inputs.values,
-            subtitles=self._checked_subtitles(subtitles),
-            choices=self._checked_choices(choices),
-            notes=inputs.unreadable,
-            flaw=inputs.flaw,
+    def logits_in_cases(
+        self,
+        split: MemorySplit,
+        positions: Int[np.ndarray, "n"],
+        cases: Int[np.ndarray, "n"],
+        reused: TowerOutputs,
+    ) -> Float[np.ndarray, "n C"]:
+        """Returns the logits of examples from which inputs are hidden.
+
+        Args:
+            split: The examples.
+            positions: Which of them to predict. They may repeat.
+            cases: The missing case to put each in.
+            reused: The towers' outputs from `first_pass` on the split. With none, the towers run.
+        """
+        requests = zip(positions.tolist(), cases.tolist(), strict=True)
+        hidden = MemorySplit.of(list(split.read(requests)), split.modalities)
+        if not (reused and self.tower_reuse):
+            return self.outputs(hidden, ["logits"])["logits"]
+        sizes = self.tower_reuse.sizes(self.description.layout, hidden.index)
+        reused = {name: output[positions] for name, output in reused.items()}
+        return self._run_micro_batches(hidden, sizes, ["logits"], reused)["logits"]
+
+    def outputs(self, split: MemorySplit, names: Sequence[str]) -> Outputs:
+        """Runs the whole model, and returns the named outputs with a flat row for each example."""
+        groups, lengths = self.description.layout.sizes(split.index, split.index.cases)
+        # The complete case's shapes can hold any row, and mask what it lacks.
+        has_shapes = np.isin(groups, [shape.group for shape in self.shapes])
+        groups = np.where(has_shapes, groups, missing.COMPLETE)
+        return self._run_micro_batches(split, Sizes(groups, lengths), names, reused={})
+
+    def _output(self, name: str) -> Callable[[MemorySplit], Float[np.ndarray, "N D"]]:
+        """Returns a function that runs the model on a split, and returns one of its outputs."""
+        return lambda split: self.outputs(split, [name])[name]
+
+    def _logits_and_effects(self, split: MemorySplit) -> Float[np.ndarray, "N 1+M C"]:
+        """Returns for each example its logits, followed by each input's Shapley values."""
+        description = self.description
+        logits, reused = self.first_pass(split)
+
+        def predict_in_cases(positions: np.ndarray, cases: np.ndarray) -> np.ndarray:
+            partial_logits = self.logits_in_cases(split, positions, cases, reused)
+            return from_logits.explained_values(description, partial_logits, cases)
+
+        effects = shapley.shapley_values(
+            predict_in_cases,
+            split.index.cases,
+            from_logits.explained_values(description, logits, split.index.cases),
+            from_logits.prior_values(description.task, self.statistics),
+            len(split.modalities),
         )
+        return np.concatenate([logits[:, None], effects], axis=1)
 
-    def _typed_label(self, decision: Any) -> Any:
-        """Returns a class's name, or a list of names, in the type of the training labels."""
-        if isinstance(decision, list):
-            return [self.description.labels[name] for name in decision]
-        return self.description.labels[decision] if isinstance(decision, str) else decision
-
-    def _checked_subtitles(self, subtitles: Any) -> str:
-        """Returns the subtitles as text, and refuses any that the model would not read."""
-        if tables.is_blank(subtitles):
-            return ""
-        if not isinstance(subtitles, str) or "subtitles" not in self.description.data.slots:
-            raise UserError("this model takes no such subtitles")
-        return text_in(subtitles, "subtitles")
-
-    def _checked_choices(self, choices: Any) -> tuple[str, ...]:
-        """Returns a question's candidates, and refuses any but as many texts as the task has."""
-        listed = [] if tables.is_blank(choices) else Modality("choices").listed(choices)
-        count = self.description.task.choices
-        are_texts = all(isinstance(choice, str) and choice.strip() for choice in listed)
-        if len(listed) != count or not are_texts:
-            raise UserError(f"this model takes {count} choices, each a text, not {listed!r:.200}")
-        return tuple(text_in(choice, "choice") for choice in listed)
+    def _predictions(self, logits: RowOutputs, coverage: float | None) -> Predictions:
+        """Returns the predictions for rows' logits, with sets or intervals given a coverage."""
+        cases = np.unique(logits.cases[~logits.is_skipped])
+        self._warn_of_untrained_cases([self.description.case_names[case] for case in cases])
+        if coverage is None:
+            return from_logits.predictions(self.description, logits)
+        conformal = self.statistics.conformal_for(coverage)
+        return from_logits.covering_predictions(self.description, logits, conformal, coverage)
 
     def _warn_of_untrained_cases(self, cases: Sequence[str]) -> None:
         """Logs a warning the first time that a case comes up which training never saw."""
@@ -335,47 +283,86 @@ class Predictor:
             )
         self.cases_to_warn_of.difference_update(cases)
 
-    def _run_model(self, examples: Iterable[Example | None], output: Output) -> _ModelOutputs:
-        """Runs the model on the examples that are not None, a chunk at a time."""
-        outputs = _ModelOutputs(chunks=[], cases=[], positions=[])
-        for chunk in parallel.batched(examples, CHUNK):
-            present: list[Example] = []
-            for example in chunk:
-                if example is None:
-                    outputs.positions.append(_SKIPPED)
-                else:
-                    outputs.positions.append(len(outputs.cases) + len(present))
-                    present.append(example)
-            if present:
-                split = MemorySplit.of(present, self.preprocessor.names)
-                outputs.chunks.append(self._outputs(split, output))
-                outputs.cases.extend(split.index.cases.tolist())
-        return outputs
+    def _warn_of_limited_explanations(self) -> None:
+        """Logs, before the first explanation, whatever this model's explanations fall short in."""
+        if self._has_explained:
+            return
+        self._has_explained = True
+        if self.statistics.prior_logits is None:
+            logger.warning(
+                "This model did not record its prior, so the effects count from equal odds, or "
+                "from the centre of a regression's labels. Their differences are unaffected."
+            )
+        if self.statistics.gain_model is None:
+            logger.warning("The gains are left empty. %s", self.statistics.why_not_fitted)
+        if untrained := self.description.untrained_cases:
+            logger.warning(
+                "The effects rest on predictions without some inputs, and so on cases that "
+                "training never saw, such as %s. Expect them to be poor there.",
+                untrained[0],
+            )
 
-    def _outputs(self, split: MemorySplit, output: Output) -> Float[np.ndarray, "N D"]:
-        """Runs the examples in micro-batches of `shapes`, and returns their outputs in order."""
-        groups, lengths = self.description.layout.sizes(split.index, split.index.cases)
-        # The complete case's shapes can hold any row, and mask what it lacks.
-        has_shapes = np.isin(groups, [shape.group for shape in self.shapes])
-        groups = np.where(has_shapes, groups, missing.COMPLETE)
-        micro_batches = length_buckets.plan(Sizes(groups, lengths), self.shapes, self._cost_model)
-
+    def _run_micro_batches(
+        self, split: MemorySplit, sizes: Sizes, names: Sequence[str], reused: TowerOutputs
+    ) -> Outputs:
+        """Runs the examples, with any towers' outputs to reuse, and returns outputs in order."""
+        shapes = self.reuse_shapes if reused else self.shapes
+        micro_batches = length_buckets.plan(sizes, shapes, self._cost_model)
+        pending = []
         # JAX dispatches asynchronously, so each micro-batch runs while the next is collated.
-        pending = [
-            self._forward(shape, self.description.collate(shape, split, members), output)
-            for shape, members in micro_batches
-        ]
-        unpadded = [
-            np.asarray(values).reshape(shape.rows, -1)[: len(members)]
-            for values, (shape, members) in zip(pending, micro_batches, strict=True)
-        ]
+        for shape, members in micro_batches:
+            batch = self.description.collate(shape, split, members)
+            if reused and self.tower_reuse:
+                members_outputs = {name: output[members] for name, output in reused.items()}
+                batch = self.tower_reuse.with_outputs(batch, members_outputs)
+            outputs = self._forward(shape, batch)
+            pending.append({name: outputs[name] for name in names})
         order_run = np.concatenate([members for _, members in micro_batches])
-        return np.concatenate(unpadded)[np.argsort(order_run)]
 
-    def _forward(self, shape: Shape, batch: Batch, output: Output) -> Float[Array, "B D"]:
-        """Starts the forward pass on one micro-batch, and returns its logits or features."""
+        def in_order(*parts: ArrayLike) -> Float[np.ndarray, "N D"]:
+            unpadded = [
+                np.asarray(part).reshape(shape.rows, -1)[: len(members)]
+                for part, (shape, members) in zip(parts, micro_batches, strict=True)
+            ]
+            return np.concatenate(unpadded)[np.argsort(order_run)]
+
+        return jax.tree.map(in_order, *pending)
+
+    def _forward(self, shape: Shape, batch: Batch) -> Outputs:
+        """Starts the forward pass on one micro-batch, reusing its "tower_outputs" if it has any."""
         raise NotImplementedError
 
 
-def _append_nan_row(values: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N+1 D"]:
-    return np.pad(values, ((0, 1), (0, 0)), constant_values=np.nan)
+def _run_in_chunks(
+    compute: Callable[[MemorySplit], np.ndarray],
+    rows: Iterable[EncodedRow],
+    description: ModelDescription,
+    shape_if_none: tuple[int, ...],
+) -> RowOutputs:
+    """Computes an output for the rows that were not skipped, a chunk of them at a time.
+
+    Args:
+        compute: Returns the output of each of a split's examples.
+        rows: The encoded rows.
+        description: The model.
+        shape_if_none: The shape of one row's output, for when no row is there to show it.
+    """
+    parts = []
+    computed_cases = []
+    was_skipped = []
+    notes = []
+    for chunk in parallel.batched(rows, CHUNK):
+        was_skipped += [row.example is None for row in chunk]
+        notes += [row.notes for row in chunk]
+        if examples := [row.example for row in chunk if row.example is not None]:
+            split = MemorySplit.of(examples, description.preprocessor.names)
+            parts.append(compute(split))
+            computed_cases += split.index.cases.tolist()
+    computed = np.concatenate(parts or [np.zeros((0, *shape_if_none))])
+    is_skipped = np.array(was_skipped, bool)
+    dtype = np.promote_types(computed.dtype, np.float32)
+    values = np.full((len(is_skipped), *computed.shape[1:]), np.nan, dtype)
+    values[~is_skipped] = computed
+    cases = np.full(len(is_skipped), missing.COMPLETE)
+    cases[~is_skipped] = computed_cases
+    return RowOutputs(values, cases, is_skipped, notes)

@@ -25,7 +25,7 @@ _SAMPLES_PER_SIZE = 320  # 20 ms of sound.
 
 
 def random_row(description: ModelDescription, size: int) -> dict[str, Any]:
-    """Returns a random row with every input, as `Predictor.encode` takes it.
+    """Returns a random row with every input, as `encoding.encode_made_up` takes it.
 
     Args:
         description: The model that the row is for.

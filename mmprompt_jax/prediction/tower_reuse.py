@@ -1,0 +1,77 @@
+"""Says how rows are batched for the forward pass that reuses their towers' outputs."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+from jaxtyping import Float
+
+from data_pipelines import missing
+from data_pipelines.batching.collate import Batch, Collator
+from data_pipelines.batching.shaping import Sizes
+from data_pipelines.dataset import Index
+from mmprompt_jax.prediction.description import ModelDescription, length_buckets
+
+TowerOutputs = dict[str, Float[np.ndarray, "N width"]]  # By input.
+
+
+@dataclasses.dataclass(frozen=True)
+class TowerReuse:
+    """Describes the pass that predicts a row again, with fewer inputs, without running its towers.
+
+    Attributes:
+        inputs: The inputs whose towers' outputs are reused.
+        widths: How many numbers each of those outputs has for one row.
+        unread: The bits of those of them that nothing else reads, so that batches leave them out.
+        skipped: The bits of the other inputs whose towers are skipped where they are absent.
+        lengths: Each (group, length) that rows are padded to, as in `ModelDescription`.
+    """
+
+    inputs: tuple[str, ...]
+    widths: tuple[int, ...]
+    unread: int
+    skipped: int
+    lengths: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def of(
+        cls,
+        description: ModelDescription,
+        towers: Mapping[str, tuple[int, bool]],
+        runs_encoder: bool,
+    ) -> "TowerReuse":
+        """Returns the description of that pass for a model.
+
+        Args:
+            description: The model.
+            towers: For each input whose tower is reused, the width of that tower's output, and
+                whether the model reads the input elsewhere too.
+            runs_encoder: Whether any encoder still has to run. If only the head does, padding
+                costs so little that one length will do.
+        """
+        layout = description.layout
+        names = description.preprocessor.names
+        bit_of = {name: 1 << number for number, name in enumerate(names)}
+        unread = sum(bit_of[name] for name, (_, is_read) in towers.items() if not is_read)
+        skipped = layout.skipped & ~sum(bit_of[name] for name in towers)
+        lengths = []
+        for group in sorted({unread | case & skipped for case in range(missing.case_count(names))}):
+            has_arrays = group.bit_count() < len(layout.modalities)
+            buckets = length_buckets(layout, group) if has_arrays else [0]
+            lengths += [(group, length) for length in (buckets if runs_encoder else buckets[-1:])]
+        widths = tuple(width for width, _ in towers.values())
+        return cls(tuple(towers), widths, unread, skipped, tuple(lengths))
+
+    def sizes(self, layout: Collator, index: Index) -> Sizes:
+        """Returns the group and the length of each example in that pass."""
+        _, lengths = layout.sizes(index, index.cases | self.unread)
+        return Sizes(self.unread | index.cases & self.skipped, lengths)
+
+    def with_outputs(self, batch: Batch, outputs: TowerOutputs | None = None) -> Batch:
+        """Returns a micro-batch with the towers' outputs for its first rows, padded with zeros."""
+        padded = {}
+        for name, width in zip(self.inputs, self.widths, strict=True):
+            padded[name] = np.zeros((len(batch["case"]), width), np.float32)
+            if outputs:
+                padded[name][: len(outputs[name])] = outputs[name]
+        return batch | {"tower_outputs": padded}
