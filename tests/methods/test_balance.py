@@ -123,7 +123,7 @@ def test_probabilities_are_true_and_decisions_stay_those_of_the_weighted_model(
         fitted = calibration.fit(switches, task, val, cases, weights) if calibrated else None
         model = RunPredictor(dataclasses.replace(run, manifest=manifest, calibration=fitted))
         chunks = iter(np.split(logits, range(CHUNK, count, CHUNK)))
-        model._outputs = lambda split, output: next(chunks)
+        model.outputs = lambda split, names: {"logits": next(chunks)}
         return model.predict_examples(iter(examples))
 
     found, raw = predict(weights), predict(())

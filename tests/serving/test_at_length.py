@@ -9,11 +9,13 @@ import subprocess
 from concurrent import futures
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 
 import mmprompt_jax
 from mmprompt_jax.cli import main
+from mmprompt_jax.prediction import prediction_table
 from tests import test_any_inputs, tiny, tiny_language
 from tests.data_pipelines.samples import write_csv
 from tests.methods.test_published import CLIP, PAIR, config_of
@@ -36,6 +38,19 @@ def own_method(table, _, folder):
 def six_inputs(_, clips, __):
     changes = {"lora.rank": 1, "calibration.temperatures": True, "train.epochs": 1}
     return test_any_inputs.config(clips, **changes)
+
+
+def six_inputs_with_lora(_, clips, __):
+    changes = {"lora.rank": 1, "prompt.kind": "none", "train.epochs": 1}
+    return test_any_inputs.config(clips, **changes)
+
+
+def language_with_towers(_, clips, folder):
+    changes = {"data.inputs": "sight=video:clip,sound=audio:clip", "data.template": "what is it"}
+    changes |= {"backbone.name": str(tiny_language.write_bert(folder / "model"))}
+    changes |= {"data.bad_rows": "skip", "query.gate_start": 1.0, "query.adapter_factor": 0}
+    values = test_any_inputs.overrides(clips, train__epochs=1, **changes)
+    return mmprompt_jax.load_config("qap/table", values)
 
 
 def language(write, template, choices=0):
@@ -86,9 +101,21 @@ FAMILIES = {
     ),
     "towers_own_method": own_method,
     "six_inputs": six_inputs,
+    "six_inputs_with_lora": six_inputs_with_lora,
+    "language_with_towers": language_with_towers,
     "bert_regression": language(tiny_language.write_bert, "{text}"),
     "deberta_choices": language(tiny_language.write_deberta, "{text} {choice} [MASK]", 3),
 }
+# The towers that explaining runs only once. In the other families, methods rule that out.
+REUSED = {
+    "six_inputs_with_lora": ("photo", "sight", "sound", "words"),
+    "language_with_towers": ("sight", "sound"),
+}
+
+
+def effects_of(model, rows, output):
+    prediction_table.predict_table(model, rows, str(output), explain=True)
+    return pd.read_csv(output).filter(like="effect_").to_numpy()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -99,6 +126,11 @@ def test_each_familys_export_gives_its_runs_predictions(family, table, listings,
     flags = f"--workdir={run}", "--trust-code"
     assert main.run(["predict", *flags, f"--input={rows}", f"--output={tmp_path}/run.csv"]) == 0
     assert main.run(["export", *flags, f"--output={export}", "--keep-rows"]) == 0
+    from_run = mmprompt_jax.load(run, trust_code=True)
+    effects = [effects_of(from_run, rows, tmp_path / "effects.csv")]
+    assert getattr(from_run.tower_reuse, "inputs", None) == REUSED.get(family)
+    from_run.tower_reuse = None
+    plain_effects = effects_of(from_run, rows, tmp_path / "effects.csv")
     for name in "run", "mine", "model":
         shutil.rmtree(tmp_path / name, ignore_errors=True)
 
@@ -106,17 +138,27 @@ def test_each_familys_export_gives_its_runs_predictions(family, table, listings,
     expected = np.array(list(csv.reader((tmp_path / "run.csv").read_text().splitlines())))
     first, scale = (2, 9) if "regression" in family else (3, 1)
     assert found[:, :first].tolist() == expected[:, :first].tolist()
-    found, expected = (x[1:, first:-1].astype(float) / scale for x in (found, expected))
+    is_answered = expected[:, 1] != "skipped"
+    found, expected = (
+        x[is_answered][1:, first:-1].astype(float) / scale for x in (found, expected)
+    )
     print(f"\n{family}: {np.abs(found - expected).max():.1e}")
     assert np.abs(found - expected).max() <= 1e-5 < expected.std(0).max()
     assert ("holds training data" in (export / "README.md").read_text()) == ("ragpt" in family)
     assert not any(str(tmp_path.parent).encode() in x.read_bytes() for x in export.iterdir())
 
     model = mmprompt_jax.load(export)
+    effects.append(effects_of(model, rows, tmp_path / "effects.csv"))
+    assert np.nanmax(np.abs(plain_effects)) > 1e-3
+    np.testing.assert_allclose(effects, [plain_effects] * 2, atol=1e-5 * scale)
     model.warm_up = lambda: None  # Compiling every shape would take minutes more.
     with using.serving(model) as port:
-        _, reply = using.ask(port, body={"rows": as_request(pathlib.Path(rows))})
-    served = [[*x["probabilities"].values()] or [x["prediction"]] for x in reply["predictions"]]
+        request = as_request(pathlib.Path(rows))
+        if family == "language_with_towers":
+            request = [{"clip": row["clip"]} for row in request]
+        _, reply = using.ask(port, body={"rows": request})
+    answers = [answer for answer in reply["predictions"] if answer["case"] != "skipped"]
+    served = [[*answer["probabilities"].values()] or [answer["prediction"]] for answer in answers]
     np.testing.assert_allclose(np.array(served) / scale, expected, atol=1e-5)
 
     foreign = using.replace_programs(shutil.copytree(export, tmp_path / "foreign"), b"unreadable")
@@ -127,7 +169,11 @@ def test_each_familys_export_gives_its_runs_predictions(family, table, listings,
     flags = f"--workdir={foreign}", f"--input={rows}", f"--output={tmp_path}/rebuilt.csv"
     assert main.run(["predict", *flags]) == 0
     rebuilt = np.array(list(csv.reader((tmp_path / "rebuilt.csv").read_text().splitlines())))
-    np.testing.assert_allclose(rebuilt[1:, first:-1].astype(float) / scale, expected, atol=1e-5)
+    rebuilt = rebuilt[is_answered][1:, first:-1].astype(float) / scale
+    np.testing.assert_allclose(rebuilt, expected, atol=1e-5)
+    if family in REUSED:
+        rebuilt_effects = effects_of(mmprompt_jax.load(foreign), rows, tmp_path / "effects.csv")
+        np.testing.assert_allclose(rebuilt_effects, plain_effects, atol=1e-5)
 
 
 def test_ten_thousand_requests_are_answered_rightly_in_level_memory(exported, table, finished_run):

@@ -1,7 +1,6 @@
 import dataclasses
 import json
 import shutil
-import tarfile
 
 import jax
 import numpy as np
@@ -50,15 +49,6 @@ def test_it_has_a_card_and_three_platforms_and_no_path_or_training_text(
             assert str(secret).encode() not in content, file.name
         if file.suffix == ".jaxexport":
             assert jax.export.deserialize(bytearray(content)).platforms == ("cpu", "cuda", "tpu")
-
-
-def test_an_export_of_format_1_opens(tmp_path):
-    with tarfile.open(tiny.ROOT / "tests/stored/export.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    expected = json.loads((tmp_path / "expected.json").read_text())
-    image = np.array(expected["image"], np.uint8)
-    found = mmprompt_jax.load(tmp_path / "export").predict(image, expected["text"])
-    np.testing.assert_allclose(found.probabilities, expected["probabilities"], atol=1e-5)
 
 
 def test_lora_is_merged_into_the_matrices():

@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import datetime
+import functools
 import json
 import types
 
@@ -26,6 +27,7 @@ from mmprompt_jax.prediction import description, opening, prediction_table
 from tests import tiny
 from tests.data_pipelines.samples import write_csv, write_json_lines, write_workbook
 from tests.serving import using
+from tests.serving.test_shapley import by_every_order
 
 FACTS = ("temp", "load", "first_day", "member", "colour")
 COLUMNS = ("note", *FACTS, "wave")
@@ -251,6 +253,32 @@ def by_every_route(model, port, table, rng, folder):
         "--cell": from_cells(model, spelt(), folder / "one.jsonl"),
         "HTTP": from_server(port, requested),
     }
+
+
+def test_explaining_runs_the_text_tower_once_and_equals_the_sum_over_orders(model, monkeypatch):
+    columns = {"words": ["note"], "facts": FACTS, "wave": ["wave"]}
+    rows = [FULL_ROW, FULL_ROW | {"note": "a farm, rain", "wave": None}]
+    forward, texts_read = model._forward, []
+
+    def counting(shape, batch):
+        texts_read.append("words" in batch["inputs"])
+        return forward(shape, batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(model, "_forward", counting)
+        found = model.explain(rows)
+    assert (sum(texts_read), len(texts_read)) == (2, 7 + 3)
+
+    def probabilities(row, shown):
+        hidden = {column: None for name in columns if name not in shown for column in columns[name]}
+        return model.predict([row | hidden]).probabilities[0] if shown else prior
+
+    prior = np.exp(model.statistics.prior_logits)
+    for row, effects in zip(rows, found.effects_by_class, strict=True):
+        present = [name for name in columns if row[columns[name][0]]]
+        expected = by_every_order(functools.partial(probabilities, row), present)
+        expected = [expected.get(name, np.zeros(3)) for name in columns]
+        np.testing.assert_allclose(effects, expected, atol=1e-6)
 
 
 def test_a_drawn_table_gets_the_same_answers_and_notes_on_every_route(models, model, tmp_path):
