@@ -70,5 +70,4 @@ def test_a_sample_adds_up_ignores_a_useless_input_and_is_near_the_exact_values(m
     monkeypatch.setattr(shapley, "MAX_EXACT_INPUTS", 12)
     exact_weights = shapley.subsets_of.__wrapped__(12).weights
     errors = sampled[..., 0] - game[:, ::-1, 0] @ exact_weights.T
-    print(np.abs(errors).mean(), np.abs(errors).max(), np.abs(sampled).mean())
     assert 0 < np.abs(errors).mean() < 0.01
