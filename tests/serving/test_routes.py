@@ -261,13 +261,13 @@ def test_explaining_runs_the_text_tower_once_and_equals_the_sum_over_orders(mode
     forward, texts_read = model._forward, []
 
     def counting(shape, batch):
-        texts_read.append("words" in batch["inputs"])
+        texts_read.append(shape.rows if "words" in batch["inputs"] else 0)
         return forward(shape, batch)
 
     with monkeypatch.context() as patch:
         patch.setattr(model, "_forward", counting)
         found = model.explain(rows)
-    assert (sum(texts_read), len(texts_read)) == (2, 7 + 3)
+    assert sum(texts_read) == len(rows) < len(texts_read)
 
     def probabilities(row, shown):
         hidden = {column: None for name in columns if name not in shown for column in columns[name]}
