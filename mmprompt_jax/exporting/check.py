@@ -1,28 +1,47 @@
-"""Checks an export against its run, on made-up rows that come from no training row."""
+"""Checks an export against its run, on made-up rows.
 
+The run is no exact reference, since it too computes in float32. Where a head sums thousands of
+large terms that mostly cancel, the run's own result depends on their order by more than
+`TOLERANCE`, and the export's is no further from the exact one. So a larger difference is accepted
+only if the model is measured to be that sensitive to rounding.
+"""
+
+import copy
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
 from data_pipelines import missing
 from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.shaping import Shape
+from data_pipelines.errors import UserError
 from mmprompt_jax.prediction import encoding, from_logits, samples
 from mmprompt_jax.prediction.description import ModelDescription
+from mmprompt_jax.prediction.from_run import RunPredictor
 from mmprompt_jax.prediction.predictor import Predictor
 
+TOLERANCE = 1e-5  # Of a probability, or of a regression's value in units of its labels' spread.
+# Another order of summing has moved results up to four times as far as `_rounding_error` does.
+ROUNDING_MARGIN = 8
+MAX_TOLERANCE = 1e-3  # However sensitive the model is.
+ROUNDING_TRIALS = 3
 CHECK_SIZES = (2, 100)  # Of the made-up rows; see `samples.random_row`.
 
 # Some of the made-up rows by their numbers, and the logits that were computed for them.
 _Trial = tuple[Int[np.ndarray, "n"], Float[np.ndarray, "n C"]]
 
 
-def largest_difference(run: Predictor, exported: Predictor) -> float:
+def checked_difference(run: RunPredictor, exported: Predictor) -> float:
     """Returns how far an export's predictions are from its run's.
 
     The shapes of both predictors are changed on the way.
+
+    Raises:
+        UserError: If that is further than rounding explains.
     """
     run_split = _made_up_rows(run.description)
     cases = run_split.index.cases
@@ -35,7 +54,40 @@ def largest_difference(run: Predictor, exported: Predictor) -> float:
     for rows, logits in _trials(exported):
         found = _comparable(exported.description, logits, cases[rows])
         differences.append(np.abs(found - expected[rows]).max())
-    return float(np.max(differences))
+    difference = float(np.max(differences))
+    if difference <= TOLERANCE:
+        return difference
+    rounding_error = _rounding_error(run, run_split, expected)
+    tolerance = np.clip(ROUNDING_MARGIN * rounding_error, TOLERANCE, MAX_TOLERANCE)
+    if not difference <= tolerance:  # Written so that NaN fails too.
+        raise UserError(
+            f"The export's predictions differ from the run's by {difference:.2g}, more than "
+            f"{tolerance:.2g}, so it has been removed. `serve` takes the run itself."
+        )
+    return difference
+
+
+def _rounding_error(
+    run: RunPredictor, split: MemorySplit, expected: Float[np.ndarray, "N C"]
+) -> float:
+    """Returns how far the run's predictions move when each weight's last bit changes at random."""
+    rng = np.random.default_rng(0)
+
+    def nudged(weight: Array) -> Array:
+        if weight.dtype != np.float32:
+            return weight
+        values = np.asarray(weight)
+        directions = rng.choice(np.float32([-np.inf, np.inf]), weight.shape)
+        neighbours = np.where(values == 0, values, np.nextafter(values, directions))
+        return jax.device_put(neighbours, weight.sharding)
+
+    errors = []
+    trial = copy.copy(run)
+    for _ in range(ROUNDING_TRIALS):
+        trial.run = dataclasses.replace(run.run, params=jax.tree.map(nudged, run.run.params))
+        found = _comparable(run.description, _logits(trial, split), split.index.cases)
+        errors.append(np.abs(found - expected).max())
+    return float(np.nan_to_num(np.max(errors)))
 
 
 def _trials(exported: Predictor) -> Iterator[_Trial]:

@@ -34,7 +34,6 @@ from mmprompt_jax.runtime import processes
 
 logger = logging.getLogger(__name__)
 
-TOLERANCE = 1e-5  # Of a probability, or of a regression's value in units of its labels' spread.
 # With these settings the programs run on any platform.
 _PORTABLE_SETTINGS = {
     "runtime.precision": "float32",
@@ -63,8 +62,8 @@ def export(
         The largest difference between the export's predictions and the run's.
 
     Raises:
-        UserError: If the run cannot be exported, or the difference is over `TOLERANCE`. Whatever
-            had been written is then removed.
+        UserError: If the run cannot be exported, or the export fails its check. Whatever had been
+            written is then removed.
     """
     run_folder = RunFolder(workdir)
     folder = RunFolder(output)
@@ -100,12 +99,7 @@ def export(
         }
         manifest = json.dumps(manifest_content, indent=1).encode()
         logger.info("Checking the export against the run.")
-        difference = check.largest_difference(model, ExportPredictor(Export(folder, manifest), {}))
-        if not difference <= TOLERANCE:  # Written so that NaN fails too.
-            raise UserError(
-                f"The export's predictions differ from the run's by {difference:.2g}, more than "
-                f"{TOLERANCE:g}, so it has been removed. `serve` takes the run itself."
-            )
+        difference = check.checked_difference(model, ExportPredictor(Export(folder, manifest), {}))
         folder.write_bytes(MANIFEST, manifest)
     return difference
 

@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import json
 import shutil
@@ -14,7 +15,7 @@ from data_pipelines.modalities.modality import Media, Modality
 from mmprompt_jax import UserError
 from mmprompt_jax.cli import main
 from mmprompt_jax.engine.optimizer import merge_params
-from mmprompt_jax.exporting import export, programs
+from mmprompt_jax.exporting import check, export, programs
 from mmprompt_jax.prediction import description, export_format, export_names
 from mmprompt_jax.runs.calibration import Calibration
 from tests import harness, tiny
@@ -24,8 +25,8 @@ from tests.serving import using
 def test_a_copy_predicts_as_evaluate_without_the_packages_for_training(
     exported, finished_run, table, tmp_path
 ):
-    copy = shutil.copytree(exported, tmp_path / "copy")
-    header, *rows = using.slim_predictions(copy, table / "test.csv", tmp_path / "out.csv")
+    moved = shutil.copytree(exported, tmp_path / "copy")
+    header, *rows = using.slim_predictions(moved, table / "test.csv", tmp_path / "out.csv")
     expected = special.softmax(np.load(finished_run / "logits/test.npz")["logits"][:, 0], -1)
     assert header == ["id", "case", "prediction", "p_dawn", "p_farm", "p_rain", "notes"]
     np.testing.assert_allclose(np.array(rows)[:, 3:-1].astype(float), expected, atol=1e-5)
@@ -153,3 +154,22 @@ def test_an_export_that_differs_from_its_run_is_removed(finished_run, tmp_path, 
     with pytest.raises(UserError, match="differ from the run's"):
         export.export(finished_run, output)
     assert not output.exists()
+
+
+@pytest.mark.parametrize(
+    ("offset", "error", "passes"), [(1024, 2**-13, True), (0, 2**-13, False), (1024, 0.01, False)]
+)
+def test_the_check_allows_for_rounding_only_as_far_as_the_model_magnifies_it(
+    finished_run, model, offset, error, passes
+):
+    """An offset to all logits changes no probability, but makes their last bit worth 2^-13."""
+    run, exported = mmprompt_jax.load(finished_run), copy.copy(model)
+    layer = run.run.params["head"]["output"]
+    layer["bias"] += offset
+    wrong_bias = np.asarray(layer["bias"]) + np.float32([error, 0, 0])
+    exported.weights = model.weights | {"head/output/bias": wrong_bias}
+    if passes:
+        assert check.checked_difference(run, exported) > check.TOLERANCE
+    else:
+        with pytest.raises(UserError, match="differ from the run's"):
+            check.checked_difference(run, exported)
