@@ -77,7 +77,7 @@ def _rounding_error(
         if weight.dtype != np.float32:
             return weight
         values = np.asarray(weight)
-        directions = rng.choice(np.float32([-np.inf, np.inf]), weight.shape)
+        directions = rng.choice(np.array([-np.inf, np.inf], np.float32), weight.shape)
         neighbours = np.where(values == 0, values, np.nextafter(values, directions))
         return jax.device_put(neighbours, weight.sharding)
 

@@ -98,7 +98,7 @@ def _write_parquet(
 def _records_of(chunk: Chunk, description: ModelDescription) -> list[dict[str, Any]]:
     """Returns each row's values by column, with its numbers rounded."""
     ids, answers = chunk
-    columns = {"id": ids} | answers.to_dict()
+    columns: dict[str, Any] = {"id": ids} | answers.to_dict()
     for name, values in columns.items():
         if isinstance(values, np.ndarray):
             columns[name] = [_rounded(number) for number in values.tolist()]

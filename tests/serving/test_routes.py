@@ -332,7 +332,7 @@ def test_a_row_whose_only_cell_is_an_unseen_category_lacks_that_input(model):
 
 def test_a_row_that_overflows_the_model_is_skipped(models, monkeypatch):
     logits = np.array([[0, np.nan, 0], [0, 0, 1]])
-    monkeypatch.setattr(models["run"], "_outputs", lambda *_: logits)
+    monkeypatch.setattr(models["run"], "outputs", lambda *_: {"logits": logits})
     predictions = models["run"].predict([FULL_ROW, FULL_ROW])
     assert (predictions.cases, predictions.labels) == (["skipped", "complete"], [None, 2])
     assert predictions.notes == ["its values are so large that the model overflows", ""]
