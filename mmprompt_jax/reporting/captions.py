@@ -19,6 +19,14 @@ def seeds(groups: Sequence[SeedGroup], spread: str = "± one standard deviation"
     return f"Each score is the mean over {count} seeds, {spread}."
 
 
+def method(groups: Sequence[SeedGroup], names: AxisNames) -> list[str]:
+    """Returns the sentence that names these groups' one method, unless an axis shows it."""
+    if wording.METHOD in groups[0].coordinates:
+        return []
+    title = names.value(wording.METHOD, wording.method_of(groups[0].settings))
+    return [f"{names.title(wording.METHOD)}: {title}."]
+
+
 def metrics(groups: Sequence[SeedGroup], names: AxisNames) -> str:
     """Returns the sentence that names the metric of these groups, or that of each dataset."""
     finished = [group for group in groups if group.finished]
@@ -51,7 +59,7 @@ def _common_clause(
             lost = wording.missing_inputs(rules[0].type, modalities)
         clause = f"the missing rate is the share of the complete examples that lose {lost}"
     elif len(clauses) > 1:
-        clause = f"{100 * rules[0].rate:g}% of the complete examples lose what is named as missing"
+        clause = f"{100 * rules[0].rate:g}% of the complete examples lose an input"
     else:
         clause = clauses.pop()
 

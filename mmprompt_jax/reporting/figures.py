@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import math
+import re
 import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,7 @@ SeriesForm = Literal["line", "dots", "level", "trace"]
 _PANELS_PER_ROW = 3
 _DOTS_PER_INCH = 160
 _LONGEST_CLASS_NAME = 30
+_SHORTEST_TICK = 7  # In characters. Numbers such as 0.014% always stand upright.
 
 _FORM_STYLES: dict[str, Style] = {
     "line": {"markersize": 4.5},
@@ -187,12 +189,21 @@ def _draw_panel(axes: Axes, panel: Panel, styles: Mapping[str, Style], line_leng
     if panel.ticks is None:
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
         return
-    tick_length = max(line_length // len(panel.ticks), 8)
-    tick_labels = [_wrap(label, tick_length) for label in panel.ticks.values()]
-    axes.set_xticks(list(panel.ticks), tick_labels)
+    _draw_ticks(axes, panel.ticks, line_length)
     if any(series.form == "dots" for series in panel.series):
         axes.set_xlim(-0.5, len(panel.ticks) - 0.5)
         axes.grid(False, axis="x")
+
+
+def _draw_ticks(axes: Axes, ticks: Mapping[float, str], line_length: int) -> None:
+    """Labels the x axis. The labels slant if they could not stand side by side with whole words."""
+    tick_length = max(line_length // max(len(ticks), 1), _SHORTEST_TICK)
+    words = [word for label in ticks.values() for word in re.split(r"[\s-]", label)]
+    if all(len(word) < tick_length for word in words):
+        axes.set_xticks(list(ticks), [_wrap(label, tick_length) for label in ticks.values()])
+    else:
+        labels = [_wrap(label, 28) for label in ticks.values()]
+        axes.set_xticks(list(ticks), labels, rotation=40, ha="right", rotation_mode="anchor")
 
 
 def _draw_series(axes: Axes, series: Series, label_style: Style) -> None:

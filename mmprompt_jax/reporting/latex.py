@@ -99,16 +99,14 @@ def _caption_and_sections(table: ReportTable) -> tuple[str, list[str]]:
 
 
 def _font_and_blocks(table: ReportTable) -> tuple[_Font, list[Block]]:
-    """Returns the larger type and its blocks, unless the smaller one keeps the table more whole."""
+    """Returns the type and the blocks that take the fewest lines. The larger type wins a tie."""
     columns = latex_columns.columns_of(table)
-    choices = [(font, latex_columns.fit(columns, font.page_width)) for font in _FONTS]
-
-    def harm(choice: tuple[_Font, list[Block]]) -> tuple[int, bool]:
-        """Returns the number of blocks, and whether any of them breaks a cell into lines."""
-        _, blocks = choice
-        return len(blocks), any(block.breaks_cells for block in blocks)
-
-    return min(choices, key=harm)
+    choices = [
+        (font, blocks)
+        for font in _FONTS
+        for blocks in latex_columns.divisions(columns, font.page_width)
+    ]
+    return min(choices, key=lambda choice: sum(block.line_count for block in choice[1]))
 
 
 def _tabulars(block: Block, sections: Sequence[str], font: _Font, height: float) -> list[_Tabular]:

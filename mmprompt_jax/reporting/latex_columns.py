@@ -10,6 +10,7 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
+from jaxtyping import Float
 
 from mmprompt_jax.reporting import latex_text
 from mmprompt_jax.reporting.report_table import Emphasis, ReportTable
@@ -18,6 +19,8 @@ _LEAST_PADDING = 0.4  # On each side of a column, as in LaTeX's \tabcolsep.
 _MOST_PADDING = 0.7
 _LONG_TEXT = 12.0  # A wider text is broken into lines before the table is divided.
 _BOLD_EXTRA = 0.16  # Bold type is wider by this share.
+_LINES_AROUND_BLOCK = 6
+_MOST_DIVISIONS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +33,11 @@ class Column:
     is_label: bool
 
     @functools.cached_property
+    def cell_widths(self) -> Float[np.ndarray, "rows"]:
+        """Returns the width of each cell on one line."""
+        return np.array(list(map(latex_text.width, self.cells)))
+
+    @functools.cached_property
     def widths(self) -> tuple[float, float, float, float]:
         """Returns the widths that the column can do with, from the worst to the best.
 
@@ -39,7 +47,7 @@ class Column:
         texts = {self.heading, *self.cells}
         words = {word.strip() for text in texts for word in latex_text.words(text)}
         widest_word = min(max(map(latex_text.width, words)), _LONG_TEXT)
-        widest_cell = max(map(latex_text.width, self.cells), default=0)
+        widest_cell = self.cell_widths.max(initial=0)
         whole_cells = max(widest_word, min(widest_cell, _LONG_TEXT))
         return (
             min(widest_word, 1.0),
@@ -70,13 +78,13 @@ class Block:
         return _total_width(self.columns, self.widths, self.padding)
 
     @property
-    def breaks_cells(self) -> bool:
-        """Returns whether any cell below the headings takes more than one line."""
-        return any(
-            latex_text.width(cell) > width
+    def line_count(self) -> int:
+        """Returns about how many lines the block takes, with a few for its rules and headings."""
+        lines_by_column = [
+            np.ceil(column.cell_widths / max(width, 1))
             for column, width in zip(self.columns, self.widths, strict=True)
-            for cell in column.cells
-        )
+        ]
+        return int(np.max(lines_by_column, axis=0).clip(min=1).sum()) + _LINES_AROUND_BLOCK
 
 
 def columns_of(table: ReportTable) -> list[Column]:
@@ -91,18 +99,25 @@ def columns_of(table: ReportTable) -> list[Column]:
     return columns
 
 
-def fit(columns: Sequence[Column], page_width: float) -> list[Block]:
-    """Returns the fewest blocks, of about equally many columns, that each fit the page."""
+def divisions(columns: Sequence[Column], page_width: float) -> list[list[Block]]:
+    """Returns a few ways to divide the columns into blocks that fit the page, from the fewest up.
+
+    The blocks of a division have about equally many columns. More blocks leave the labels more
+    room, and so may take fewer lines in all.
+    """
     labels = [column for column in columns if column.is_label]
-    bundles = _bundles([column for column in columns if not column.is_label])
-    divided = [labels]
+    bundles = _bundles([column for column in columns if not column.is_label]) or [[]]
+    found = []
     for block_count in range(1, len(bundles) + 1):
         divided = []
         for numbers in np.array_split(range(len(bundles)), block_count):
             divided.append(labels + [column for number in numbers for column in bundles[number]])
-        if all(_fits_without_cut_words(block, page_width) for block in divided):
+        is_last_resort = block_count == len(bundles)
+        if is_last_resort or all(_fits_without_cut_words(block, page_width) for block in divided):
+            found.append([_widened(block, page_width) for block in divided])
+        if len(found) == _MOST_DIVISIONS:
             break
-    return [_widened(block, page_width) for block in divided]
+    return found
 
 
 def _bundles(columns: Sequence[Column]) -> list[list[Column]]:

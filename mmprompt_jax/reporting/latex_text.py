@@ -23,7 +23,7 @@ _ESCAPES = str.maketrans(
     | {char: f"{{{char}}}" for char in "[*"}  # After a row's \\, they would be its argument.
     | {
         "|": r"\textbar{}",
-        "±": r"\,$\pm$\,",
+        "±": r"$\pm$",
         "²": r"\textsuperscript{2}",
         "†": r"\dag{}",
         "\N{EN DASH}": "--",
@@ -42,9 +42,8 @@ _CHARACTERS_BY_WIDTH = {
     0.53: "kqovxy",
     0.58: "bdhnpuJS",
     0.69: "EFLPZ",
-    0.79: f"wABCDGHKNOQRTUVXY+={_MINUS}",
+    0.79: f"wABCDGHKNOQRTUVXY+=±{_MINUS}",
     0.84: "m%",
-    1.13: "±",  # With its two thin spaces.
 }
 _WIDTHS = {char: ems for ems, chars in _CHARACTERS_BY_WIDTH.items() for char in chars}
 _WIDEST = 1.04
@@ -53,7 +52,7 @@ _WIDEST = 1.04
 def tidy(text: str) -> str:
     """Returns text on one line, with true minus signs, and with "mean ± deviation" as one word."""
     printable = "".join(char if char.isprintable() else " " for char in text)
-    one_line = " ".join(printable.split()).replace(" ± ", "±")
+    one_line = re.sub(r"(?<=\d) ± ", "±", " ".join(printable.split()))
     return re.sub(r"(?<![^ \[])-(?=\d)", _MINUS, one_line)
 
 

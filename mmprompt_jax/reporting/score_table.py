@@ -77,24 +77,24 @@ def scores(
         label_columns,
         notes=list(dict.fromkeys(caveats)),
         emphases=emphases,
-        section_columns=sweep_tables.data_columns(row_axes) + metric_column,
+        section_columns=sweep_tables.section_columns(row_axes) + metric_column,
     )
 
 
 def _caption_sentences(groups: Sequence[SeedGroup], names: AxisNames) -> list[str]:
-    """Returns the sentences on the split, the seeds and the hidden inputs."""
+    """Returns the sentences on the method, the split, the seeds and the hidden inputs."""
     split = "Scores are on the test split"
     if not all(group.tested for group in groups):
         split += ", unless marked “(validation)”"
     hidden_inputs = captions.hidden_inputs([group.settings for group in groups], names.modalities)
-    return [f"{split}.", captions.seeds(groups), hidden_inputs]
+    return [*captions.method(groups, names), f"{split}.", captions.seeds(groups), hidden_inputs]
 
 
 def _baseline_phrase(comparisons: Sequence[Comparison], names: AxisNames) -> str:
     """Returns "its baseline", followed by the baselines' titles if they are few."""
     titles = [f"“{standouts.baseline_title(comparison, names)}”" for comparison in comparisons]
     if 0 < len(set(titles)) <= _MOST_NAMED_BASELINES:
-        return f"its baseline, {wording.listed(titles, 'or')}"
+        return f"its baseline ({wording.listed(titles, 'or')})"
     return "its baseline"
 
 

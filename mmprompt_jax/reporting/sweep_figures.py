@@ -37,6 +37,8 @@ def scores(groups: Sequence[SeedGroup], layout: Layout, names: AxisNames) -> Fig
     axes = [axis for axis in groups[0].coordinates if axis not in DATA_AXES]
     numeric_axes = _numeric_axes(groups, axes)
     x_axis = layout.x if layout.x in axes else [*numeric_axes, *axes][0]
+    if not (layout.x or numeric_axes) and len(_every_method(groups)) > _FEW_LINES:
+        x_axis = METHOD  # So many methods are easier to find along an axis than in a legend.
     line_axes = _method_first(axis for axis in axes if axis != x_axis)[:1]
     if x_axis == METHOD:  # The methods' colours leave none for a second axis.
         line_axes = []
@@ -53,6 +55,7 @@ def scores(groups: Sequence[SeedGroup], layout: Layout, names: AxisNames) -> Fig
 
     caption = " ".join(
         [
+            *captions.method(groups, names),
             captions.seeds(finished, "and a band or a bar shows one standard deviation each way"),
             captions.hidden_inputs([group.settings for group in groups], names.modalities),
         ]

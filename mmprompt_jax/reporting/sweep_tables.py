@@ -14,6 +14,9 @@ from mmprompt_jax.reporting.results import FinishedCell, SeedGroup, UnfinishedCe
 from mmprompt_jax.reporting.wording import NO_VALUE, MetricFormat
 from mmprompt_jax.runs import calibration
 
+# Their values are long and speak for themselves, which suits a heading between a table's rows.
+_SECTION_AXES = ("data.name", "data.path", "backbone.name", "backbone.text", "backbone.image")
+
 
 def against_baseline(
     groups: Sequence[SeedGroup], comparisons: Sequence[Comparison], names: AxisNames
@@ -42,7 +45,7 @@ def against_baseline(
     ]
     note = (
         "With few seeds the interval understates how much training varies, and it is not "
-        "corrected for the number of comparisons. `report --against` chooses another baseline."
+        "corrected for the number of comparisons. The flag --against chooses another baseline."
     )
     return ReportTable(
         "against_baseline",
@@ -53,7 +56,7 @@ def against_baseline(
         label_columns=len(axes),
         notes=[note],
         emphases=emphases,
-        section_columns=data_columns(axes),
+        section_columns=section_columns(axes),
     )
 
 
@@ -80,7 +83,7 @@ def published(groups: Sequence[SeedGroup], names: AxisNames) -> ReportTable:
         rows,
         label_columns=len(axes) + 2,
         notes=["docs/methods.md lists where this code departs from the authors'."],
-        section_columns=data_columns(axes),
+        section_columns=section_columns(axes),
     )
 
 
@@ -88,21 +91,20 @@ def cases(groups: Sequence[SeedGroup], names: AxisNames) -> ReportTable:
     """Returns the table of each group's validation score, scores by missing case, size and time."""
     axes = list(groups[0].coordinates)
     finished = [group for group in groups if group.finished]
-    # Each of these columns has its heading, and each group's scores by seed if it has any.
-    score_columns = [("Validation", list(map(_validation_scores, finished)))]
+    # Each of these columns has a heading, a split, and each group's scores by seed if it has any.
+    score_columns = [("Validation", "val", list(map(_validation_scores, finished)))]
     for case, title in _case_titles(finished).items():
-        score_columns.append((title, [_case_scores(group, case) for group in finished]))
+        score_columns.append((title, "test", [_case_scores(group, case) for group in finished]))
 
     header = [*map(names.title, axes)]
     rows = [names.values(group, axes) for group in finished]
     emphases = {}
-    for heading, column in score_columns:
-        for number in standouts.best(finished, column):
+    for heading, split, column in score_columns:
+        for number in standouts.best(finished, column, split):
             emphases[number, len(header)] = Emphasis(bold=True)
         for row, group, by_seed in zip(rows, finished, column, strict=True):
             text = "" if by_seed is None else group.metric.mean_and_deviation(by_seed)
-            is_main_split = text and heading != "Validation"
-            row.append(marked_if_untested(text, group) if is_main_split else text)
+            row.append(marked_if_untested(text, group) if text and split == "test" else text)
         header.append(heading)
 
     sentences = [
@@ -135,7 +137,7 @@ def cases(groups: Sequence[SeedGroup], names: AxisNames) -> ReportTable:
         label_columns=len(axes),
         notes=["Choose among settings by the validation score."],
         emphases=emphases,
-        section_columns=data_columns(axes),
+        section_columns=section_columns(axes),
     )
 
 
@@ -160,9 +162,9 @@ def method_share(cell: FinishedCell) -> str:
     return f"{100 * cell.method_share:.2g}%" if cell.method_share else NO_VALUE
 
 
-def data_columns(axes: Sequence[str]) -> list[int]:
-    """Returns the columns of the axes that choose the data, if other axes are left beside them."""
-    columns = [number for number, axis in enumerate(axes) if axis in ("data.name", "data.path")]
+def section_columns(axes: Sequence[str]) -> list[int]:
+    """Returns the columns of the axes that choose data or backbones, if any other axis is left."""
+    columns = [number for number, axis in enumerate(axes) if axis in _SECTION_AXES]
     return columns if len(columns) < len(axes) else []
 
 

@@ -79,7 +79,7 @@ def test_a_gap_is_marked_if_its_interval_lies_to_one_side_of_zero(
     tables, _ = parts_of(sweep, against={"optimizer.warmup": 0.1})
     assert marks_of(tables["scores"]) == {(1, 2): expected[0], (3, 2): expected[2]}
     assert marks_of(tables["against_baseline"]) == {(0, 2): expected[0], (2, 2): expected[2]}
-    assert "Warmup: 0.1”, * marks a score that is significantly better" in tables["scores"].caption
+    assert "Warmup: 0.1”), and one marked † is worse" in tables["scores"].caption
 
     html = mmprompt_jax.report(tmp_path, against={"optimizer.warmup": 0.1}).read_text()
     best = tables["scores"].rows[min(bold_cells(tables["scores"]))[0]][2]

@@ -105,7 +105,7 @@ def test_the_files_agree_with_the_runs(tmp_path):
     markdown = " ".join((tmp_path / "tables/scores.md").read_text().split())
     assert f"| Input-level | accuracy (%) | {cell} |" in re.sub(r"\\?\*", "", markdown)
     latex = (tmp_path / "tables/scores.tex").read_text().replace("}", "")
-    assert cell.replace(" ± ", r"\,$\pm$\,") in latex
+    assert cell.replace(" ± ", r"$\pm$") in latex
     assert f"Input-level,accuracy (%),{cell}" in (tmp_path / "tables/scores.csv").read_text()
     assert (tmp_path / "figures/robustness.pdf").read_bytes().startswith(b"%PDF")
     assert page.count("src=") == page.count('src="data:') == 2
