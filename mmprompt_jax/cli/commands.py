@@ -5,6 +5,7 @@ from mmprompt_jax.cli import (
     cluster_commands,
     plan_command,
     prediction_commands,
+    report_command,
     run_commands,
     sweep_command,
 )
@@ -24,6 +25,6 @@ def add_all(commands: Subparsers) -> None:
     run_commands.add_import(commands)
     sweep_command.add_sweep(commands)
     plan_command.add_plan(commands)
-    run_commands.add_report(commands)
+    report_command.add_report(commands)
     cache_command.add_cache(commands)
     cluster_commands.add_cluster(commands)

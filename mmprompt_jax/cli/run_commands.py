@@ -1,4 +1,4 @@
-"""The commands that make and score a run: `prepare`, `train`, `import`, `evaluate` and `report`."""
+"""The commands that make and score a run: `prepare`, `train`, `import` and `evaluate`."""
 
 import argparse
 from typing import Any
@@ -144,31 +144,6 @@ def evaluate(args: argparse.Namespace) -> None:
     if args.output and processes.is_leader():
         target = RunFolder(args.output).path
         RunFolder(target.parent).write_json(target.name, results)
-
-
-def add_report(commands: Subparsers) -> None:
-    """Adds the command `report` and its flags."""
-    summary = "Write report.html, results.csv, figures and tables for a run or a sweep."
-    parser = arguments.add_command(commands, "report", report, summary, MOVED_PATHS_HELP)
-    arguments.add_workdir(parser)
-    parser.add_argument(
-        "--against", action="append", metavar="KEY=VALUE", help="the cell to compare others with"
-    )
-
-
-def report(args: argparse.Namespace) -> None:
-    """Writes the report of a run or a sweep into its workdir, and prints the page's path."""
-    overrides = arguments.config_overrides(args)
-    baseline = {}
-    for text in args.against or ():
-        key, equals, value = text.partition("=")
-        if not equals:
-            raise UserError(f"--against takes KEY=VALUE, as in prompt.kind=input, not {text!r}.")
-        baseline[key] = value
-    from mmprompt_jax.reporting import report as reporting
-
-    page = reporting.report(args.workdir, overrides, args.trust_code, baseline)
-    print(f"Wrote {page}")
 
 
 def _print_scores(results: dict[str, Any], split: str) -> None:

@@ -45,6 +45,12 @@ class AxisNames:
     # axis's value in the form "Prompt length: 4".
     renamed: Mapping[str, str]
 
+    def __post_init__(self) -> None:
+        """Raises a `UserError` unless each new name is some text."""
+        for old, new in self.renamed.items():
+            if not (isinstance(new, str) and new.strip()):
+                raise UserError(f"The new name for {old!r} is empty, or is not text: {new!r}.")
+
     @classmethod
     def of(cls, groups: Sequence[SeedGroup], renamed: Mapping[str, str]) -> "AxisNames":
         """Returns the names for a sweep that has these groups."""

@@ -8,6 +8,7 @@ from matplotlib import colors
 
 import mmprompt_jax
 from data_pipelines.errors import UserError
+from mmprompt_jax.cli import main
 from mmprompt_jax.config import schema
 from mmprompt_jax.config.settings import MissingRule
 from mmprompt_jax.evaluation import robustness
@@ -117,6 +118,18 @@ def test_axes_and_values_are_renamed_in_every_table_and_figure(tmp_path):
         mmprompt_jax.report(tmp_path / "sweep", names={"Input": "Ours"})
     with pytest.raises(UserError, match="no axes to rename"):
         mmprompt_jax.report(sweep.runs[0].folder.path, names=names)
+
+
+def test_the_command_renames(tmp_path, capsys):
+    made_up.sweep("demo", tmp_path, {"train.test": False}, {"prompt.kind": ["none", "input"]})
+    command = ["report", f"--workdir={tmp_path}"]
+    assert main.run([*command, "--rename=Input-level=Ours (λ=1)", "--rename=Method=Model"]) == 0
+    lines = (tmp_path / "tables/scores.csv").read_text().splitlines()
+    assert [line.split(",")[0] for line in lines] == ["Model", "No prompts", "Ours (λ=1)"]
+    assert r"Ours ($\lambda$=1)" in (tmp_path / "tables/scores.tex").read_text()
+    for wrong, said in ("Ours", "takes OLD=NEW"), ("Method=", "new name for 'Method' is empty"):
+        assert main.run([*command, f"--rename={wrong}"]) == 1
+        assert said in capsys.readouterr().err
 
 
 def test_a_method_has_one_colour_whichever_others_a_figure_shows(tmp_path):
