@@ -19,6 +19,17 @@ def seeds(groups: Sequence[SeedGroup], spread: str = "± one standard deviation"
     return f"Each score is the mean over {count} seeds, {spread}."
 
 
+def folds(groups: Sequence[SeedGroup]) -> list[str]:
+    """Returns the sentence on cross-validation, if these groups' scores come from one."""
+    counts = [group.folds for group in groups if group.folds]
+    if not counts:
+        return []
+    return [
+        "Scores are cross-validated: the test examples are the held-out rows of "
+        f"{wording.listed(counts, 'or')} folds, scored together."
+    ]
+
+
 def method(groups: Sequence[SeedGroup], names: AxisNames) -> list[str]:
     """Returns the sentence that names these groups' one method, unless an axis shows it."""
     if wording.METHOD in groups[0].coordinates:

@@ -38,6 +38,7 @@ _PROTOCOL_KEYS = (
     "data.max_text_length",
     "data.image_size",
     "data.plots",
+    "data.folds",
     "backbone.dropout",
     "loss.",
     "missing.resample",

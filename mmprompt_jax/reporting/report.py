@@ -11,6 +11,7 @@ from mmprompt_jax.experiments import sweep_file
 from mmprompt_jax.experiments.grid import Cell, Layout, Values, describe
 from mmprompt_jax.reporting import (
     baselines,
+    cross_validation,
     overview,
     page,
     results,
@@ -87,7 +88,8 @@ def of_sweep(
     cells = list(map(results.read, grid.cells, run_folders))
     finished = [cell for cell in cells if isinstance(cell, FinishedCell)]
     results.check_comparable(finished)
-    groups = results.group_by_seed(cells)
+    by_seed = cross_validation.pool(cells)
+    groups = results.group_by_seed(by_seed)
     names = AxisNames.of(groups, {**grid.layout.names, **(renamed or {})})
     # The layout's names are not checked, since the user may have narrowed its grid.
     names.check_known(list(renamed or {}), groups)
@@ -97,7 +99,7 @@ def of_sweep(
     parts: list[ReportTable | Figure] = [
         score_table.scores(groups, comparisons, grid.layout, names)
     ]
-    if finished:
+    if any(group.finished for group in groups):  # A seed needs all its folds for a score.
         parts += [
             sweep_figures.scores(groups, grid.layout, names),
             sweep_tables.published(groups, names),
@@ -112,7 +114,8 @@ def of_sweep(
     not_empty = [part for part in parts if isinstance(part, Figure) or part.rows]
     facts = overview.facts(cell_settings, names.modalities)
     facts["Cells"] = f"{len(finished)} of {len(cells)} finished"
-    return ReportContent(facts, not_empty, cells)
+    pooled = [cell for cell in by_seed if isinstance(cell, cross_validation.PooledCell)]
+    return ReportContent(facts, not_empty, [*cells, *pooled])
 
 
 def of_run(folder: RunFolder, overrides: Values, trust_code: bool = False) -> ReportContent:

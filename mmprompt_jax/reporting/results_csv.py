@@ -5,6 +5,7 @@ from typing import Any
 
 from data_pipelines.formats import spreadsheet
 from mmprompt_jax.reporting import paper, results
+from mmprompt_jax.reporting.cross_validation import PooledCell
 from mmprompt_jax.reporting.results import FinishedCell, UnfinishedCell
 from mmprompt_jax.runs.folder import CSV, RunFolder
 
@@ -37,7 +38,7 @@ def _record(entry: FinishedCell | UnfinishedCell) -> dict[str, Any]:
     row |= by_case | entry.summary["metrics"]["all"]
     if "calibrated" in entry.summary:
         row["calibrated_score"] = entry.calibrated_score
-    return row | {
+    row |= {
         "val_score": entry.results_json["val"]["all"],
         "paper_score": paper.score(entry.cell.settings) if entry.split == "test" else None,
         "examples": entry.summary["counts"]["all"],
@@ -45,3 +46,4 @@ def _record(entry: FinishedCell | UnfinishedCell) -> dict[str, Any]:
         "trainable_parameters": entry.results_json["parameters"]["trainable"],
         "prompt_share": entry.method_share,
     }
+    return row | entry.csv_values() if isinstance(entry, PooledCell) else row

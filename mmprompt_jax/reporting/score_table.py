@@ -15,6 +15,7 @@ from mmprompt_jax.runs.masks import rule_of
 
 _MOST_SCORE_COLUMNS = 4
 _MOST_NAMED_BASELINES = 2
+_INTERVAL = "95% interval"
 
 
 def scores(
@@ -26,7 +27,8 @@ def scores(
     """Returns the table of main scores, with the best in bold and significant gaps marked.
 
     One axis, usually the method, may run across the columns. All the others run down the rows. A
-    column whose settings are the paper's is followed by the paper's scores.
+    column whose settings are the paper's is followed by the paper's scores, and a cross-validated
+    one by its intervals.
     """
     column_axes = _column_axes(groups, layout)
     row_axes = [axis for axis in groups[0].coordinates if axis not in column_axes]
@@ -53,10 +55,11 @@ def scores(
                 emphases[number, len(header)] = emphasis
         heading = names.point(dict(zip(column_axes, place, strict=True))) or NO_VALUE
         header.append(heading if column_axes else "Score")
-        if any(paper_scores := list(map(_paper_score, column))):
-            header.append("Paper")
-            for row, paper_score in zip(rows, paper_scores, strict=True):
-                row.append(paper_score)
+        for further_heading, text_of in (_INTERVAL, _interval), ("Paper", _paper_score):
+            if any(texts := list(map(text_of, column))):
+                header.append(further_heading)
+                for row, text in zip(rows, texts, strict=True):
+                    row.append(text)
 
     sentences = _caption_sentences(groups, names)
     for heading in kept_headings:
@@ -86,8 +89,14 @@ def _caption_sentences(groups: Sequence[SeedGroup], names: AxisNames) -> list[st
     split = "Scores are on the test split"
     if not all(group.tested for group in groups):
         split += ", unless marked “(validation)”"
-    hidden_inputs = captions.hidden_inputs([group.settings for group in groups], names.modalities)
-    return [*captions.method(groups, names), f"{split}.", captions.seeds(groups), hidden_inputs]
+    sentences = captions.method(groups, names) + (captions.folds(groups) or [f"{split}."])
+    sentences.append(captions.seeds(groups))
+    if any(group.folds for group in groups):
+        sentences.append(
+            f"The {_INTERVAL} is from a bootstrap of the rows and the seeds, without training anew."
+        )
+    cell_settings = [group.settings for group in groups]
+    return [*sentences, captions.hidden_inputs(cell_settings, names.modalities)]
 
 
 def _baseline_phrase(comparisons: Sequence[Comparison], names: AxisNames) -> str:
@@ -124,6 +133,8 @@ def _column_axes(groups: Sequence[SeedGroup], layout: grid.Layout) -> list[str]:
     requested = METHOD if layout.columns in METHOD_AXES else layout.columns
     if requested in axes:
         return [requested]
+    if any(group.folds for group in groups):  # Their intervals take up the width.
+        return []
     for axis in (METHOD, *axes):
         if axis in axes and _fits_across(groups, axis):
             return [axis]
@@ -186,6 +197,13 @@ def _main_score(group: SeedGroup | None) -> str:
     if len(group.finished) < group.seeds:
         text += f" ({len(group.finished)} of {group.seeds} seeds)"
     return text
+
+
+def _interval(group: SeedGroup | None) -> str:
+    """Returns the interval of a cross-validated group's score as text, or else ""."""
+    if group is None or group.interval is None:
+        return ""
+    return group.metric.interval(group.interval.low, group.interval.high)
 
 
 def _paper_score(group: SeedGroup | None) -> str:

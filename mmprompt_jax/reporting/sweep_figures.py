@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from mmprompt_jax.evaluation import robustness
 from mmprompt_jax.experiments.grid import Layout, keys_of
-from mmprompt_jax.reporting import captions, paper, results, sweep_tables, wording
+from mmprompt_jax.reporting import captions, paper, sweep_tables, wording
 from mmprompt_jax.reporting.axis_names import AxisNames
 from mmprompt_jax.reporting.figures import Figure, Panel, Series, SeriesForm
 from mmprompt_jax.reporting.results import DATA_AXES, FinishedCell, SeedGroup
@@ -56,6 +56,7 @@ def scores(groups: Sequence[SeedGroup], layout: Layout, names: AxisNames) -> Fig
     caption = " ".join(
         [
             *captions.method(groups, names),
+            *captions.folds(groups),
             captions.seeds(finished, "and a band or a bar shows one standard deviation each way"),
             captions.hidden_inputs([group.settings for group in groups], names.modalities),
         ]
@@ -98,6 +99,7 @@ def robustness_curves(groups: Sequence[SeedGroup], names: AxisNames) -> list[Fig
             f"examples, averaged over {len(robustness.MASK_SEEDS)} random choices of those "
             "examples.",
             wording.CURVE_MASKS_NOTE,
+            *captions.folds(groups),
             captions.seeds(groups, "and a band shows one standard deviation each way"),
         ]
     )
@@ -121,11 +123,10 @@ def robustness_panel(
     modalities: tuple[str, ...],
     missing_type: str,
     series: Sequence[Series],
-    x_label: str = "Missing rate in testing",
 ) -> Panel:
     """Returns the panel of test scores along the missing rate, for one missing type."""
     title = f"Missing {wording.missing_inputs(missing_type, modalities)}"
-    return Panel(title, x_label, f"Test {metric.title}", series, _RATE_TICKS)
+    return Panel(title, "Missing rate in testing", f"Test {metric.title}", series, _RATE_TICKS)
 
 
 def _robustness_panels(
@@ -144,16 +145,17 @@ def _robustness_panels(
             series_by_type.setdefault(missing_type, []).append(series)
     modalities = models[0].finished[0].manifest.modalities
     x_label = names.title("missing.test.rate")
-    return [
-        robustness_panel(models[0].metric, modalities, missing_type, lines, x_label)
-        for missing_type, lines in series_by_type.items()
-    ]
+    panels = []
+    for missing_type, lines in series_by_type.items():
+        panel = robustness_panel(models[0].metric, modalities, missing_type, lines)
+        panels.append(dataclasses.replace(panel, x_label=x_label, y_label=_score_label(models)))
+    return panels
 
 
 def _curves(cell: FinishedCell, mask_cache: _MaskCache) -> robustness.Curves:
     """Returns a cell's robustness curves. The masks are drawn once for each dataset."""
     manifest = cell.manifest
-    logits = results.stored_logits(cell.folder)
+    logits = cell.logits()
     data = manifest.data_fingerprint, manifest.modalities
     if data not in mask_cache:
         mask_cache[data] = robustness.draw_masks(
@@ -178,8 +180,7 @@ def _score_panel(
 
     title = names.point(point)
     x_label = names.title(x_axis)
-    split = "Test" if all(group.tested for group in groups) else "Validation"
-    y_label = f"{split} {groups[0].metric.title}"
+    y_label = _score_label(groups)
     if wording.is_missing_rate(x_axis):
         return Panel(title, x_label, y_label, series, _RATE_TICKS)
 
@@ -281,6 +282,12 @@ def _partition(groups: Iterable[SeedGroup], axes: Sequence[str]) -> list[list[Se
     for group in groups:
         parts.setdefault(group.at(axes), []).append(group)
     return list(parts.values())
+
+
+def _score_label(groups: Sequence[SeedGroup]) -> str:
+    """Returns the label of a y axis with these groups' scores, such as "Test accuracy (%)"."""
+    split = "Test" if all(group.tested for group in groups) else "Validation"
+    return f"{'Cross-validated' if groups[0].folds else split} {groups[0].metric.title}"
 
 
 def _every_method(groups: Sequence[SeedGroup]) -> list[str]:

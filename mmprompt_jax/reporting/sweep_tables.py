@@ -28,9 +28,8 @@ def against_baseline(
     for number, comparison in enumerate(comparisons):
         group, _, difference = comparison
         mean = group.metric.number(difference.mean, signed=True)
-        low = group.metric.number(difference.low, signed=True)
-        high = group.metric.number(difference.high, signed=True)
-        numbers = [str(difference.seeds), mean, f"[{low}, {high}]"]
+        interval = group.metric.interval(difference.low, difference.high, signed=True)
+        numbers = [str(difference.seeds), mean, interval]
         baseline_title = standouts.baseline_title(comparison, names)
         rows.append([*names.values(group, axes), *numbers, baseline_title])
         if mark := standouts.mark(comparison):
@@ -39,6 +38,7 @@ def against_baseline(
     sentences = [
         "“Difference” is the row's test score minus its baseline's, at the same seeds.",
         captions.metrics(groups, names),
+        *captions.folds(groups),
         f"The interval is from a paired bootstrap, with {bootstrap.RESAMPLES:,} resamples of both "
         "the test examples and the seeds. If it includes 0, these runs do not show a difference.",
         *standouts.mark_sentences(comparisons, "its baseline"),
@@ -109,6 +109,7 @@ def cases(groups: Sequence[SeedGroup], names: AxisNames) -> ReportTable:
 
     sentences = [
         captions.metrics(groups, names),
+        *captions.folds(groups),
         captions.seeds(groups),
         "“Validation” is the best checkpoint's score on that split. The next columns score all "
         "the test examples, and then those of each case.",

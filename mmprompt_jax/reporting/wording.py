@@ -85,6 +85,12 @@ class MetricFormat:
         decimals = 2 if self.scale == 100 else 4
         return f"{score * self.scale:{sign}z.{decimals}f}"  # The z writes -0.00 as 0.00.
 
+    def interval(self, low: float, high: float, signed: bool = False) -> str:
+        """Returns an interval as text, such as "[1.20, 3.45]", or a dash if it is undefined."""
+        if np.isnan([low, high]).any():
+            return NO_VALUE
+        return f"[{self.number(low, signed)}, {self.number(high, signed)}]"
+
     def mean_and_deviation(self, scores: Float[np.ndarray, "seeds"]) -> str:
         """Returns the scores' mean as text, ± their standard deviation if there are several."""
         if len(scores) == 0 or np.isnan(scores).any():

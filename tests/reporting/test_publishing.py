@@ -1,5 +1,6 @@
 """What makes a sweep's report fit for a paper: emphasis, names, colours and captions."""
 
+import json
 import re
 
 import numpy as np
@@ -215,3 +216,22 @@ def test_a_table_may_link_a_further_file_or_be_only_a_remark(tmp_path):
     assert '<a href="all%20rows.csv">all rows.csv</a>' in html and html.count("<table") == 1
     assert "Too few." in html and "<li>Add &lt;more&gt;.</li>" in html
     assert {path.stem for path in (tmp_path / "tables").iterdir()} == {"rows"}
+
+
+def test_cross_validated_scores_are_called_so_and_have_their_intervals(tmp_path):
+    axes = {"prompt.kind": ["none", "input"], "data.fold": [0, 1, 2]}
+    sweep = made_up.sweep("demo", tmp_path, {"data.folds": 3}, axes, finished=2)
+    assert not parts_of(sweep)[1]  # No method has all its folds yet.
+    for run in sweep.runs:
+        made_up.finish(run)
+    tables, figures = parts_of(sweep)
+    assert tables["scores"].header == ["Method", "Metric", "Score", "95% interval"]
+    # The folds are equally large, so the pooled accuracy is the mean of theirs.
+    accuracies = 100 * scores_of(sweep).reshape(2, 3).mean(axis=1)
+    for row, accuracy in zip(tables["scores"].rows, accuracies, strict=True):
+        low, high = json.loads(row[3])
+        assert row[2] == f"{accuracy:.2f}" and low < accuracy < high
+    for part in tables["scores"], tables["against_baseline"], tables["cases"], *figures.values():
+        assert "held-out rows of 3 folds" in part.caption
+    y_labels = {figure.panels[0].y_label for figure in figures.values()}
+    assert y_labels == {"Cross-validated accuracy (%)"}

@@ -85,6 +85,7 @@ def test_table_1_has_the_papers_form_and_its_numbers(tmp_path):
         ({"loss.balance": 0.5}, None),
         ({"train.batch_size": 128}, None),
         ({"data.max_text_length": 128}, None),
+        ({"data.folds": 5}, None),
         ({"optimizer.head.learning_rate": 1e-3}, None),
         ({"seed": 3, "runtime.fsdp": 2, "calibration.priors": True}, 0.4266),
         ({"prompt.kind": "none", "head.enlarged": True}, None),
