@@ -75,7 +75,7 @@ def test_a_gap_is_marked_if_its_interval_lies_to_one_side_of_zero(
     monkeypatch.setattr(
         bootstrap,
         "paired_difference",
-        lambda *pairs_and_items: bootstrap.Difference(0.1, *next(intervals), 1),
+        lambda *pairs_and_items: bootstrap.Estimate(0.1, *next(intervals), 1),
     )
     sweep = made_up.sweep(config, tmp_path, axes={"optimizer.warmup": [0.1, 0.2, 0.3, 0.4]})
     tables, _ = parts_of(sweep, against={"optimizer.warmup": 0.1})
