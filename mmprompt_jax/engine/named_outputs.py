@@ -50,8 +50,20 @@ def function_for(model: Model, batch: Batch) -> ForwardFunction:
 
 
 def all_outputs(network: Network, batch: Batch, mode: Mode) -> tuple[Outputs, None]:
-    """Returns the "logits", the "features" that the head reads, and "tower_outputs" by input."""
-    outputs = {}
+    """Returns the "logits", the "features" that the head reads, and "tower_outputs" by input.
+
+    A tower's output is an array [B, S, D + 1] of its tokens, with their mask as the last channel.
+    """
+    outputs, _ = _outputs_with_tokens(network, batch, mode)
+    for name, tokens in outputs["tower_outputs"].items():
+        channels = [tokens.states, tokens.mask[..., None]]
+        outputs["tower_outputs"][name] = jnp.concatenate(channels, axis=-1, dtype=jnp.float32)
+    return outputs, None
+
+
+def _outputs_with_tokens(network: Network, batch: Batch, mode: Mode) -> tuple[Outputs, None]:
+    """Returns what `all_outputs` does, but with each tower's output as `Tokens`."""
+    outputs: Outputs = {}
 
     def record(method: Callable[..., Any], args: Any, kwargs: Any, call: Any) -> Any:
         """Runs a Flax method, and keeps what the backbone and its towers have computed."""
@@ -108,16 +120,15 @@ def _encoded_inputs(backbone: Fusion) -> list[str]:
     return [entry.name for entry in _towers_of(backbone).inputs if entry.kind in TOWERS]
 
 
-def _tower_outputs(backbone: Fusion, context: Context) -> dict[str, Float[Array, "B S D+1"]]:
-    """Returns what the backbone has taken from each tower, with the mask as a last channel."""
+def _tower_outputs(backbone: Fusion, context: Context) -> dict[str, Tokens]:
+    """Returns what the backbone has taken from each tower, before any method's `fuse`."""
     outputs = {}
     for name in _encoded_inputs(backbone):
         tokens = context.tokens[name]  # A language model reads these frames.
         if isinstance(backbone, Towers):
             unscaled = context.unscaled.get(name, jnp.zeros_like(tokens.states[:, 0]))
             tokens = Tokens.of(unscaled[:, None])
-        mask = tokens.mask[..., None]
-        outputs[name] = jnp.concatenate([tokens.states, mask], axis=-1, dtype=jnp.float32)
+        outputs[name] = tokens
     return outputs
 
 
@@ -146,22 +157,21 @@ def reusable_towers(model: Model, params: Params) -> dict[str, ReusableTower]:
     if not (has_known_layout and _encoded_inputs(model.module.backbone)):
         return {}
     batch = model.blank_batch(rows=1, length=3) | {"item": np.zeros(1, np.uint32)}
-    shapes, entries = _entries_read(model, params, batch)
+    shapes, entries = _entries_read(model, _outputs_with_tokens, params, batch)
     # The tower of an input with a placeholder has another output where that input is absent.
     with_placeholder = {modality.name for modality in layout.modalities if modality.placeholder_key}
-    tower_outputs = {
-        name: shape
-        for name, shape in shapes["tower_outputs"].items()
-        if entries["tower_outputs"][name] == {("inputs", name)} and name not in with_placeholder
-    }
-    if not tower_outputs:
+    widths = {}
+    for name, tokens in shapes["tower_outputs"].items():
+        # The mask may also say that the input is absent, which `_reused` says again.
+        reads_only_its_input = entries["tower_outputs"][name].states == {("inputs", name)}
+        if reads_only_its_input and name not in with_placeholder:
+            widths[name] = tokens.states.size + tokens.mask.size
+    if not widths:
         return {}
-    batch["tower_outputs"] = tower_outputs
-    _, entries = _entries_read(model, params, batch)
-    return {
-        name: ReusableTower(shape.size, ("inputs", name) in entries["logits"])
-        for name, shape in tower_outputs.items()
-    }
+    batch["tower_outputs"] = {name: np.zeros((1, widths[name]), np.float32) for name in widths}
+    _, entries = _entries_read(model, ReusingTowers(model), params, batch)
+    entries_read = entries["logits"]
+    return {name: ReusableTower(widths[name], ("inputs", name) in entries_read) for name in widths}
 
 
 def encoder_names(model: Model) -> set[str]:
@@ -170,9 +180,10 @@ def encoder_names(model: Model) -> set[str]:
     return {*backbone.encoders, *_encoded_inputs(backbone)}
 
 
-def _entries_read(model: Model, params: Params, batch: Batch) -> tuple[Outputs, Outputs]:
-    """Returns the shape of each output for a batch, and the set of `Entry` that each reads."""
-    function = function_for(model, batch)
+def _entries_read(
+    model: Model, function: ForwardFunction, params: Params, batch: Batch
+) -> tuple[Outputs, Outputs]:
+    """Returns the shape of each of a function's outputs, and the set of `Entry` that each reads."""
 
     def outputs_of(params: Params, batch: Batch) -> Outputs:
         outputs: Any = model.module.apply({"params": params}, batch, Mode(), method=function)[0]

@@ -15,7 +15,7 @@ import pytest
 
 import mmprompt_jax
 from mmprompt_jax.cli import main
-from mmprompt_jax.prediction import prediction_table
+from mmprompt_jax.prediction import description, prediction_table
 from tests import test_any_inputs, tiny, tiny_language
 from tests.data_pipelines.samples import write_csv
 from tests.methods.test_published import CLIP, PAIR, config_of
@@ -119,7 +119,15 @@ def effects_of(model, rows, output):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_familys_export_gives_its_runs_predictions(family, table, listings, tmp_path):  # noqa: F811
+def test_each_familys_export_gives_its_runs_predictions(
+    family,
+    table,
+    listings,  # noqa: F811
+    tmp_path,
+    monkeypatch,
+):
+    if family in REUSED:
+        monkeypatch.setattr(description, "MAX_LENGTHS", 2)  # Fewer programs to write and compile.
     config = FAMILIES[family](table, listings, tmp_path)
     run, export, rows = tmp_path / "run", tmp_path / "export", f"{config.data.path}/test.csv"
     mmprompt_jax.train(config, run)
