@@ -8,13 +8,21 @@ from jaxtyping import Bool, Float, Int
 
 from data_pipelines import missing
 from mmprompt_jax.evaluation import robustness
-from mmprompt_jax.reporting import confusion, mistakes, results, sweep_figures, wording
+from mmprompt_jax.reporting import (
+    confusion,
+    importance,
+    mistakes,
+    results,
+    sweep_figures,
+    uncertainty,
+    wording,
+)
 from mmprompt_jax.reporting.figures import Figure, Panel, Series
 from mmprompt_jax.reporting.report_table import ReportTable
 from mmprompt_jax.reporting.wording import MetricFormat
 from mmprompt_jax.runs.calibration import Calibration, task_for_decisions
 from mmprompt_jax.runs.case_logits import CaseLogits
-from mmprompt_jax.runs.folder import HISTORY, RESULTS, Manifest, RunFolder
+from mmprompt_jax.runs.folder import HISTORY, LABELS_TO_CHECK, RESULTS, Manifest, RunFolder
 from mmprompt_jax.runs.masks import rule_of
 from mmprompt_jax.tasks import metrics, objectives, scoring
 
@@ -22,9 +30,12 @@ _MOST_LOSS_POINTS = 400
 
 
 def parts(
-    folder: RunFolder, manifest: Manifest
+    folder: RunFolder, manifest: Manifest, trust_code: bool = False
 ) -> Iterator[ReportTable | Figure | mistakes.Gallery]:
-    """Yields the parts of a run's report in order. An unfinished run gets only some of them."""
+    """Yields the parts of a run's report in order. An unfinished run gets only some of them.
+
+    `trust_code` allows importing the user's classes, which ranking a table's columns may need.
+    """
     test_logits = CaseLogits.load(folder, "test")
     history = folder.read_json(HISTORY) if folder.has(HISTORY) else {}
     results_json = folder.read_current(RESULTS) or {}
@@ -36,13 +47,22 @@ def parts(
         yield _case_table(manifest, by_step[history["best_step"]], "val", results_json)
     if history.get("losses"):
         yield _learning_curves(manifest, history)
-    if test_logits is None:
-        return
+    if test_logits is not None:
+        yield _robustness_figure(manifest, test_logits)
+        if "by_type" in summary:
+            yield _question_type_table(manifest, summary["by_type"])
+        cases = results.scored_cases(manifest.settings, manifest, test_logits)
+        yield from importance.parts(folder, manifest, test_logits, trust_code)
+        yield from uncertainty.parts(folder, manifest, test_logits, cases)
+        yield from _parts_on_mistakes(folder, manifest, test_logits, cases)
+    if folder.has(LABELS_TO_CHECK):
+        yield uncertainty.labels_to_check(folder)
 
-    yield _robustness_figure(manifest, test_logits)
-    if "by_type" in summary:
-        yield _question_type_table(manifest, summary["by_type"])
-    cases = results.scored_cases(manifest.settings, manifest, test_logits)
+
+def _parts_on_mistakes(
+    folder: RunFolder, manifest: Manifest, test_logits: CaseLogits, cases: Int[np.ndarray, "N"]
+) -> Iterator[ReportTable | Figure | mistakes.Gallery]:
+    """Yields the scores of each class, the confusions between them, and the worst mistakes."""
     if manifest.task.kind in ("single_label", "multi_label"):
         yield class_table(manifest, test_logits, cases)
         labels = test_logits.index.labels
@@ -102,9 +122,9 @@ def _case_table(
     """Returns the table of a split's scores, with a row for all examples and one for each case."""
     metric = MetricFormat(manifest.task.metric)
     rule = rule_of(manifest.settings, split)
-    notes = [
-        f"The best checkpoint's scores, with missing type “{rule.type}” at a missing rate of "
-        f"{100 * rule.rate:g}%.",
+    sentences = [
+        "These are the best checkpoint's scores.",
+        wording.missing_rule_sentence(rule, manifest.modalities),
         wording.CASE_NOTE,
     ]
     # Each column has its format, and its scores by case.
@@ -114,27 +134,30 @@ def _case_table(
             MetricFormat(task_for_decisions(manifest.task).metric),
             summary["calibrated"],
         )
-        notes.append(wording.CALIBRATED_NOTE)
+        sentences.append(wording.CALIBRATED_NOTE)
     if summary.get("every_case"):
         columns["Simulated"] = metric, summary["every_case"]
-        notes.append(
+        sentences.append(
             "“Simulated” scores every example that is complete in the data, with the row's "
             "missing inputs hidden, so that all cases are compared on the same examples."
         )
-    if split in results_json:
-        notes += scoring.caveats(results_json, split)
 
     case_titles = {"all": "All", **wording.case_titles(manifest.modalities)}
     rows = []
     for case, count in summary["counts"].items():
+        if not count and summary.get("every_case", {}).get(case) is None:
+            continue
         title = case_titles[case]
         if case in manifest.untrained_cases:
             title += " (never seen in training)"
         scores = [form.number(by_case.get(case)) for form, by_case in columns.values()]
         rows.append([title, f"{count:,}", *scores])
     header = ["Case", "Examples", *columns]
-    caption = " ".join(notes)
-    return ReportTable("cases", "Scores for each case", caption, header, rows, label_columns=1)
+    caption = " ".join(sentences)
+    caveats = scoring.caveats(results_json, split) if split in results_json else []
+    return ReportTable(
+        "cases", "Scores for each case", caption, header, rows, label_columns=1, notes=caveats
+    )
 
 
 def _question_type_table(manifest: Manifest, by_type: dict[str, Any]) -> ReportTable:
@@ -203,6 +226,6 @@ def _robustness_figure(manifest: Manifest, test_logits: CaseLogits) -> Figure:
         "The test score as inputs are hidden from more and more examples. The line is the mean "
         f"over {len(robustness.MASK_SEEDS)} random choices of those examples, and the band holds "
         "the middle 95% of the scores. An example that lacks an input in the data itself stays as "
-        "it is at every rate."
+        f"it is at every rate. {wording.CURVE_MASKS_NOTE}"
     )
     return Figure("robustness", "Robustness", caption, panels, share_y=True)
