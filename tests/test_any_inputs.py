@@ -99,7 +99,8 @@ def test_six_inputs_learn_and_are_scored_in_seven_passes(run):
 
     curves = mmprompt_jax.evaluate(workdir, curve=True)["curves"]["test"]
     assert list(curves) == [*NAMES, "one"]
-    assert "All without sound" in mmprompt_jax.report(workdir).read_text()
+    page = mmprompt_jax.report(workdir).read_text()
+    assert "All without sound" in page and ">price</td>" in page  # A table's columns are ranked.
 
 
 def test_inputs_of_a_kind_share_a_tower_and_have_their_own_prompts_and_lora(run):
