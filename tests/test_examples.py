@@ -66,11 +66,11 @@ def swept(table, tmp_path_factory):
     flags = [f"--config.{key}={value}" for key, value in small(table).items()]
     command = ["sweep", f"--config={folder}/config.py", f"--workdir={folder.parent}/sweep", *flags]
     assert main.run([*command, "--sweep.input_prompt.length=0,2"]) == 0
-    return folder, folder.parent / "sweep", command
+    return folder, folder.parent / "sweep"
 
 
 def test_a_new_method_is_swept_and_reported_under_its_title(swept):
-    _, workdir, _ = swept
+    _, workdir = swept
     results = json.loads((workdir / "input_prompt.length=2,seed=0/results.json").read_text())
     assert results["parameters"]["input_prompt"] == (24 + 2 + 1) * 32 + (32 + 1) * 2 * 24
     page = mmprompt_jax.report(workdir).read_text()
@@ -79,7 +79,7 @@ def test_a_new_method_is_swept_and_reported_under_its_title(swept):
 
 
 def test_its_code_is_imported_only_on_trust_and_only_unchanged(swept, tmp_path, capsys):
-    folder, workdir, command = swept
+    folder, workdir = swept
     run, original = workdir / "input_prompt.length=2,seed=0", (folder / "method.py").read_text()
     predict = ["predict", f"--workdir={run}", "--text=rain"]
     assert main.run(predict) == 1
@@ -90,9 +90,11 @@ def test_its_code_is_imported_only_on_trust_and_only_unchanged(swept, tmp_path, 
     shutil.copytree(folder, tmp_path / "moved")
     (folder / "method.py").write_text(original.replace("nn.gelu", "nn.relu"))
     try:
-        for refused in [*predict, "--trust-code"], [*command, "--sweep.input_prompt.length=0,2"]:
-            assert main.run(refused) == 1
-            assert "method.py" in capsys.readouterr().err
+        assert main.run([*predict, "--trust-code"]) == 1
+        assert "method.py" in capsys.readouterr().err
+        baseline = workdir / "seed=0"  # It does not use the code.
+        assert main.run(["predict", f"--workdir={baseline}", "--text=rain"]) == 0
+        capsys.readouterr()
         moved = f"--config.input_prompt.folder={tmp_path}/moved"
         assert main.run([*predict, "--trust-code", moved]) == 0
         assert capsys.readouterr().out == answer

@@ -65,12 +65,14 @@ def use(config: ConfigDict, section: str, reference: str) -> str:
 
 
 def import_user_code(settings: Settings, trust_code: bool) -> None:
-    """Imports the user's classes that a stored run names.
+    """Imports the user's classes that a stored run uses. One that is switched off is not needed.
 
     Raises:
       UserError: If there are any and `trust_code` is false, or their files have changed.
     """
     for section in user_sections(settings):
+        if _is_switched_off(section):
+            continue
         reference = section.use
         folder = pathlib.Path(section.folder)
         if not trust_code:
@@ -150,7 +152,7 @@ def methods(settings: Settings, among: Container[str] | None = None) -> list[tup
     return [
         (section.name, part)
         for section in settings.sections
-        if among is None or section.name in among
+        if (among is None or section.name in among) and not _is_switched_off(section)
         for part in _instances(section)
         if _is_method(part) and part.applies(settings)
     ]
@@ -193,7 +195,7 @@ def idle_keys(settings: Settings) -> set[str]:
             for other_class in _built_in_classes(other_section):
                 idle -= keys_of(other_class, f"{other_section}.").keys()
     for section in user_sections(settings):
-        if not section.title:
+        if _is_switched_off(section):
             fields = [field for field, _ in section.values if field not in _CODE_KEYS]
             idle.update(f"{section.name}.{field}" for field in fields)
     if not titles(settings):  # Only a method has parameters in this optimiser group.
@@ -235,6 +237,11 @@ def _with_user_source(settings: Settings) -> Settings:
             data = UserSourceSettings(**vars(settings.data), source=source, source_key=source_key)
             return dataclasses.replace(settings, data=data)
     return settings
+
+
+def _is_switched_off(section: Section) -> bool:
+    """Returns whether a section is the user's and takes no part, without importing its class."""
+    return section.name not in defaults.METHODS and not section.title
 
 
 def _is_method(part: Any) -> bool:

@@ -234,7 +234,15 @@ class Settings:
     sections: tuple[Section, ...] = dataclasses.field(default=(), metadata={"setting": False})
 
     def __post_init__(self) -> None:
-        """Raises an error unless the backbone is either one joint model or a set of towers."""
+        """Raises an error if settings of different sections clash.
+
+        The backbone must be either one joint model or a set of towers.
+        """
+        if self.missing.tables and self.data.folds:
+            raise UserError(
+                "The authors' tables are for the published splits, so missing.tables cannot be "
+                "used with data.folds."
+            )
         backbone = self.backbone
         # With a template, backbone.image stands beside a language model, and is not half of a pair.
         image_tower = "" if self.data.template else backbone.image

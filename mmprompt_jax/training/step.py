@@ -83,8 +83,9 @@ def weighted_loss(
         params: The trainable parameters. With the paper's settings, the prompts and the head.
         frozen: All other parameters.
         batch: The model's inputs, and for each of the B rows a "label" and a "weight". The weight
-            is 1 / (examples in the step), or 0 in a row of padding. So the results of a step's
-            micro-batches add up to its mean loss, however it was divided.
+            is the row's own (`data.columns.weight`, by default 1) over the examples in the step,
+            or 0 in a row of padding. So the results of a step's micro-batches add up to its mean
+            loss, however it was divided.
         engine: The model, with the precision and the devices to run it with.
         class_weights: A factor for each class's loss; empty if all are 1, as in the paper.
         remat: Whether to compute activations again in the backward pass, to save memory.
