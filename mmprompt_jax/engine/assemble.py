@@ -14,7 +14,7 @@ from data_pipelines.errors import UserError
 from data_pipelines.modalities.features import needs_standardizing
 from data_pipelines.modalities.templates import ANSWER_TOKENS, Template
 from data_pipelines.modalities.text import TemplatedText
-from mmprompt_jax.config import Settings, sections
+from mmprompt_jax.config import Settings, defaults, sections
 from mmprompt_jax.engine import auxiliary, compiling, inputs
 from mmprompt_jax.engine.model import Model
 from mmprompt_jax.engine.optimizer import merge_params, split_params
@@ -93,8 +93,11 @@ def assemble(
     head: nn.Module = Head(len(task.classes), 2 * fusion.width, pooler=isinstance(fusion, Vilt))
     if templates := [kind.template for kind in kinds if isinstance(kind, TemplatedText)]:
         head = _language_head(task, templates[0])
-    for _, method in methods:
+    head_owners: dict[type, str] = {type(head): "head"}
+    for section, method in methods:
         head = method.head(head, problem, settings)
+        owner = "head" if section in defaults.METHODS else method.tree or section
+        head_owners.setdefault(type(head), owner)
         layout = method.layout(layout, problem)
 
     can_pack = inputs.is_ours(layout)
@@ -106,6 +109,7 @@ def assemble(
         trains_backbone=settings.backbone.trainable,
         leave_one_out=data.has_many_inputs,
         encoder_costs=tuple(inputs.encoder_costs(fusion, kinds, added_tokens)) if can_pack else (),
+        head_owners=tuple(head_owners.items()),
     )
 
 

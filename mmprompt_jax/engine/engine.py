@@ -17,6 +17,7 @@ from data_pipelines.batching.batches import Loader, MicroBatch
 from data_pipelines.batching.collate import Batch
 from data_pipelines.batching.image_patches import PreloadedSplit
 from data_pipelines.batching.shaping import CostModel, Shape
+from data_pipelines.batching.unmasked import UnmaskedLayout, UnmaskedSplit
 from data_pipelines.dataset import Index, Split
 from data_pipelines.errors import UserError
 from mmprompt_jax.config.settings import RuntimeSettings
@@ -96,6 +97,20 @@ class Engine:
         """For each output function, the shapes that have been compiled and tried out."""
         return collections.defaultdict(set)
 
+    def for_training(self) -> "Engine":
+        """Returns the engine that plans and loads training batches.
+
+        That is this one, unless a method reads the unmasked rows, which no other engine loads. If
+        activations are cached, call it on the engine that reads the cache.
+        """
+        model = self.model
+        if not model.reads_unmasked:
+            return self
+        layout: Any = UnmaskedLayout(model.layout)
+        encoder_costs = layout.encoder_costs(model.encoder_costs)
+        model = dataclasses.replace(model, layout=layout, encoder_costs=encoder_costs)
+        return dataclasses.replace(self, model=model)
+
     def needs_remat(self, shape: Shape) -> bool:
         """Returns whether the backward pass must recompute each layer, to save memory.
 
@@ -160,6 +175,8 @@ class Engine:
             yield from self._loader(split).each(micro_batches)
 
     def _loader(self, split: Split) -> Loader:
+        if isinstance(self.model.layout, UnmaskedLayout):
+            split = UnmaskedSplit(split)
         local_rows = functools.partial(meshes.local_rows, self.mesh)
         place = functools.partial(meshes.place_rows, mesh=self.mesh)
         return Loader(split, self.model.layout, self.mesh.size, local_rows, place)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -67,6 +68,8 @@ class Context:
         tokens: Each input's tokens as `Method.fuse` first gets them, filled in as they are made.
         unscaled: Each tower's mean output before it is scaled. It is there once the tower has run,
             and has arbitrary values in the rows that lack the input.
+        feature_widths: The name and the width of each part of the head's features, in their order.
+            It is there once the backbone has run.
         embed: For each text input, a function from (ids [B, T], lengths [B]) to the `Tokens` that
             would enter the encoder, without dropout and padded to the longest possible text.
         shared: Anything that one hook leaves for a later hook or for the head, under any key.
@@ -90,6 +93,7 @@ class Context:
     methods: Sequence[Any] = ()
     tokens: dict[str, Tokens] = dataclasses.field(default_factory=dict)
     unscaled: dict[str, Float[Array, "B D"]] = dataclasses.field(default_factory=dict)
+    feature_widths: dict[str, int] = dataclasses.field(default_factory=dict)
     embed: dict[str, Callable[..., Tokens]] = dataclasses.field(default_factory=dict)
     shared: dict[str, Any] = dataclasses.field(default_factory=dict)
     losses: dict[str, Float[Array, "B"]] = dataclasses.field(default_factory=dict)
@@ -142,6 +146,15 @@ class Context:
     def has(self, modality: str) -> Bool[Array, "B"]:
         """Returns which rows have a modality."""
         return self.present[:, self.problem.modalities.index(modality)]
+
+    def split_features(self, features: Float[Array, "B D"]) -> dict[str, Float[Array, "B _"]]:
+        """Returns the parts of the features that a head is given, by name.
+
+        With towers there is a part for each input. ViLT's one part is "joint", and a language
+        model's is "text".
+        """
+        ends = list(itertools.accumulate(self.feature_widths.values()))
+        return dict(zip(self.feature_widths, jnp.split(features, ends[:-1], axis=-1), strict=True))
 
     def add_loss(self, loss: Float[Array, "#B"]) -> None:
         """Adds a value for each example, or one for all, to the examples' training losses."""

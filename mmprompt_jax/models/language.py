@@ -122,6 +122,7 @@ class LanguageModel(Fusion):
         if self.fills_mask:
             state = gelu(nn.Dense(spec.width, dtype=jnp.float32, name="transform")(state))
             state = layer_norm(spec.epsilon, jnp.float32, "transform_norm")(state)
+        context.feature_widths["text"] = self.width
         return state
 
     @nn.nowrap

@@ -1,7 +1,7 @@
 """Defines `Method`, the interface of every way to adapt a frozen backbone, ours and the user's."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from flax import linen as nn
 from jaxtyping import Array, Bool, Float, PyTree
@@ -16,6 +16,17 @@ Path = tuple[str, ...]  # The keys that lead to a parameter in a tree of them.
 MEMORY = "memory"  # The key of what a method remembers, in its tree beside its parameters.
 
 
+class ForwardPass(NamedTuple):
+    """Holds one pass of the whole model over a micro-batch, for `Method.unmasked_loss`.
+
+    A multiple-choice question has a row for each candidate answer, with logits for Yes and No.
+    """
+
+    context: Context  # Has the pass's `inputs`, which of them are `present`, and their `tokens`.
+    features: Float[Array, "B D"]  # What the head has read.
+    logits: Float[Array, "B C"]
+
+
 class Method(nn.Module):
     """Adapts a frozen backbone, through hooks that all do nothing by default.
 
@@ -25,6 +36,7 @@ class Method(nn.Module):
         when the model is built     applies, check, added_tokens, layout, head
         before training starts      groups, group, unfreezes, remember, prepare
         in every forward pass       tune, fuse, batch_loss
+        in training only            unmasked_loss
 
     Attributes:
         tree: The name of its tree of parameters. By default that is the name of its section.
@@ -41,8 +53,8 @@ class Method(nn.Module):
     without_rows: ClassVar[str] = ""
 
     def __init_subclass__(cls, **options: Any) -> None:
-        # These run outside any forward pass, where Flax would refuse a module that they make.
         """Exempts the hooks that a subclass runs outside the forward pass from Flax's wrapping."""
+        # These run outside any forward pass, where Flax would refuse a module that they make.
         unbound_hooks = "applies", "check", "layout", "head", "prepare", "remember"
         for name in vars(cls).keys() & unbound_hooks:
             nn.nowrap(vars(cls)[name])
@@ -113,7 +125,7 @@ class Method(nn.Module):
         - ViLT: the final state of the text's [CLS] token, before the pooler.
         - Towers: the inputs' vectors side by side, in the order of `problem.modalities`. Each is as
           wide as its tower, has a mean square of 1, and is zero where the input is absent.
-          `context.tokens[name].mean()` is one of them, as it was before any method's `fuse`.
+          `context.split_features(features)` gives them by name.
         - A language model: the final state at [MASK], or at [CLS] if the template has no [MASK].
           A multiple-choice question has a row for each candidate answer.
         """
@@ -162,6 +174,21 @@ class Method(nn.Module):
         """
         raise NotImplementedError
 
+    def unmasked_loss(self, masked: ForwardPass, unmasked: ForwardPass) -> Float[Array, "#B"]:
+        """Returns a loss for each example that may use the inputs which the missing rule hid.
+
+        If a method overrides this, training runs the model a second time, on the same rows with
+        nothing hidden. Validation, testing and prediction neither load those nor call this hook.
+        Such a method learns from more data than one without it: say so when you compare them.
+
+        Args:
+            masked: The ordinary pass, whose logits get the task's loss. Its context has the labels.
+            unmasked: The second pass. It runs as in scoring, without dropout, labels or added
+                losses. An input that an example really lacks is absent here too. Gradients flow
+                through it unless you stop them, and what you do not use of it is not computed.
+        """
+        raise NotImplementedError
+
     def tune(self, encoder: str, tokens: Tokens, context: Context) -> Mapping[int, Tuning]:
         """Returns what the method adds to some of an encoder's layers, by their number from 0.
 
@@ -193,6 +220,11 @@ def remembers(method: Method) -> bool:
     In any other, it is an ordinary parameter that happens to have this name.
     """
     return type(method).remember is not Method.remember
+
+
+def reads_unmasked(method: Method) -> bool:
+    """Returns whether a method overrides `unmasked_loss`, and so trains on hidden inputs too."""
+    return type(method).unmasked_loss is not Method.unmasked_loss
 
 
 def is_vilt(encoders: Mapping[str, EncoderSpec], settings: Settings) -> bool:

@@ -10,9 +10,11 @@ from jaxtyping import Array, Float, UInt8
 
 from data_pipelines.batching.collate import with_inputs_nested
 from data_pipelines.batching.image_patches import JOINED
+from data_pipelines.batching.unmasked import UNMASKED, unmasked_batch
+from data_pipelines.errors import UserError
 from mmprompt_jax.models.context import Arrays, Batch, Context, Problem
 from mmprompt_jax.models.encoder import EncoderSpec
-from mmprompt_jax.models.method import Path
+from mmprompt_jax.models.method import ForwardPass, Path, reads_unmasked
 from mmprompt_jax.models.mode import Mode
 from mmprompt_jax.models.packing import gather
 
@@ -116,13 +118,47 @@ class Network(nn.Module):
         Only a multiple-choice question has more than one candidate.
         """
         rows = len(batch["case"])
-        context = self.context(batch, mode)
-        logits = self.head(self.backbone(context), context)
+        context, _, logits = self.run(batch, mode)
         losses = {
             caller: jnp.broadcast_to(loss, len(logits)).reshape(rows, -1).mean(1)
             for caller, loss in context.losses.items()
         }
         return logits.reshape(rows, -1, logits.shape[-1]), losses
+
+    @nn.nowrap
+    def run(self, batch: Batch, mode: Mode) -> ForwardPass:
+        """Runs the backbone and the head, and in training each method's `unmasked_loss`.
+
+        The unmasked rows get a pass of their own after the logits are computed, so they can change
+        nothing but the loss.
+
+        Raises:
+            UserError: If a method needs the unmasked rows, and a training batch lacks them.
+        """
+        masked = self._forward_pass(batch, mode)
+        methods = [method for method in masked.context.methods if reads_unmasked(method)]
+        is_training = "weight" in batch
+        if not (methods and is_training):
+            return masked
+        if UNMASKED not in batch:
+            raise UserError(
+                f"{methods[0].title} needs the entry {UNMASKED!r} in a training batch. Pass on "
+                "all the entries that Setup.batches() gives."
+            )
+        unmasked = masked
+        if batch[UNMASKED]:  # It is empty in a blank batch, which hides nothing.
+            unmasked = self._forward_pass(unmasked_batch(batch), mode.replace(dropout_keys=None))
+        for method in methods:
+            context = masked.context.for_caller(method.name)
+            context.add_loss(method.unmasked_loss(masked._replace(context=context), unmasked))
+        return masked
+
+    @nn.nowrap
+    def _forward_pass(self, batch: Batch, mode: Mode) -> ForwardPass:
+        """Runs the backbone and then the head, once."""
+        context = self.context(batch, mode)
+        features = self.backbone(context)
+        return ForwardPass(context, features, self.head(features, context))
 
     def features(self, batch: Batch, mode: Mode) -> tuple[Float[Array, "B D"], None]:
         """Returns the pair (features that the head reads, None).
@@ -136,6 +172,7 @@ class Network(nn.Module):
         """Returns the context of a forward pass, with every input as padded arrays."""
         methods = [child.bind(self) for child in self.methods]
         batch = with_inputs_nested(batch)
+        batch.pop(UNMASKED, None)  # No hook of this pass may see what is hidden from it.
         inputs = batch["inputs"]
         for name, joined in batch.pop(JOINED, {}).items():
             inputs[name] = {**inputs[name], "patches": _padded_patches(joined)}

@@ -298,6 +298,8 @@ class Towers(Fusion):
                 pooled = self.by_input[name].scale_output(pooled)
             context.tokens[name] = Tokens(pooled[:, None], present[:, None])
         fused = context.fuse(dict(context.tokens))
+        for name, tokens in fused.items():
+            context.feature_widths[name] = tokens.states.shape[-1]
         return jnp.concatenate([tokens.mean() for tokens in fused.values()], -1)
 
 

@@ -81,6 +81,7 @@ class Vilt(Fusion):
             tunings = context.tune("joint", tokens)
             return encoder(tokens, tunings, mode, read_at=cls_index)[:, 0]
 
+        context.feature_widths["joint"] = self.width
         # This is `encode()`, unless nothing before the head trains and its result is cached.
         return context.encoded("joint", encode)
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 
 from data_pipelines.batching.shaping import Shape
+from data_pipelines.batching.unmasked import ENCODER_PREFIX
 from mmprompt_jax.config.settings import OptimizerSettings
 from mmprompt_jax.engine.engine import Engine
 from mmprompt_jax.models import attention
@@ -134,7 +135,7 @@ def _size_of(engine: Engine, shape: Shape) -> _Size:
     dense_work = 0
     attention_work = 0
     for pack in shape.packs:
-        spec = specs[pack.encoder]
+        spec = specs[pack.encoder.removeprefix(ENCODER_PREFIX)]
         with_prompts = pack.longer(added_tokens[pack.encoder])
         pairs = sum(rows * length**2 for rows, length in with_prompts.blocks)
         channels = spec.depth * spec.width

@@ -4,6 +4,7 @@ import numpy as np
 from jaxtyping import Int
 
 from data_pipelines.batching import image_patches
+from data_pipelines.batching.unmasked import UnmaskedLayout
 from data_pipelines.modalities.images import ImageModality
 from mmprompt_jax.planning.programs import MicroBatchWork
 from mmprompt_jax.planning.target import Target
@@ -27,12 +28,17 @@ def core_seconds(
     layout = work.engine.model.layout
     if work.preloaded_bytes:
         return 1 / NO_PIXELS_RATE
+    example_count = len(positions)
+    if isinstance(layout, UnmaskedLayout):  # An example that has anything hidden is read twice.
+        masked_positions = positions[cases != work.index.cases[positions]]
+        positions = np.concatenate([positions, masked_positions])
+        cases = np.concatenate([cases, work.index.cases[masked_positions]])
     unread = cases | getattr(layout, "unread", 0)  # A cached encoder's input is not decoded.
     pixels = 0.0
     for bit, modality in enumerate(layout.modalities):
         if isinstance(modality, ImageModality):
             areas = work.index.sizes[modality.name][positions].prod(-1)
-            pixels += np.mean(areas * (unread >> bit & 1 == 0))
+            pixels += np.sum(areas * (unread >> bit & 1 == 0)) / example_count
     is_joined = work.engine.cost_model.encoders and image_patches.joinable_images(layout)
     rate = JOINED_RATE if is_joined else ONE_BY_ONE_RATE
     return max(pixels / MEASURED_PIXELS / rate, 1 / NO_PIXELS_RATE)

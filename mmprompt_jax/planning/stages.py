@@ -105,9 +105,10 @@ class Scheduler:
         examples = self._as_masked(run, "train")
         if self._activations(run, training=True):
             # The cache needs each example in every missing case that some epoch gives it.
-            positions, cases = np.nonzero(run.sampler.seen(run.steps))
+            positions, cases = run.engine.model.training_examples(run.sampler, run.steps)
             examples = Examples("train", positions, cases)
         engine, caching_stages = self._with_cache(run, examples, training=True)
+        engine = engine.for_training()
 
         # The seed changes which examples meet in a batch, but not the shapes or their mean counts.
         schedule = settings.missing, settings.train.batch_size, run.steps

@@ -2,12 +2,12 @@
 
 import contextlib
 import dataclasses
+import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
 from data_pipelines.batching.batches import MicroBatch
 from data_pipelines.batching.shaping import Shape
@@ -26,6 +26,8 @@ from mmprompt_jax.training.step import GradAccumulator, State, StepConstants, tr
 from mmprompt_jax.training.stopping import stop_requests
 from mmprompt_jax.training.validation import Validation
 from mmprompt_jax.training.warm_up import warm_up_step
+
+logger = logging.getLogger(__name__)
 
 
 def fit(
@@ -136,7 +138,7 @@ def _prepare_training_split(
         The constants with an engine that reads the cache, and the split to load from.
     """
     started = time.monotonic()
-    positions, cases = np.nonzero(setup.sampler.seen(setup.steps))
+    positions, cases = constants.engine.model.training_examples(setup.sampler, setup.steps)
     engine, split = setup.cache.attach(
         constants.engine,
         merge_params(constants.frozen, state.params),
@@ -146,6 +148,9 @@ def _prepare_training_split(
         training=True,
     )
     progress.seconds += time.monotonic() - started
+    if engine.model.reads_unmasked:
+        logger.info("A method also trains on the inputs that missing.train hides.")
+    engine = engine.for_training()
     examples_left = (setup.steps - progress.step) * constants.batch_size
     return dataclasses.replace(constants, engine=engine), engine.preload(split, reads=examples_left)
 

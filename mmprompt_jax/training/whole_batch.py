@@ -87,6 +87,4 @@ def _compared_rows(network: Network, batch: Batch, mode: Mode) -> list[PyTree]:
 
     The compiler drops the part of the forward pass that comes after them.
     """
-    context = network.context(batch, mode)
-    network.head(network.backbone(context), context)
-    return context.compared
+    return network.run(batch, mode).context.compared
