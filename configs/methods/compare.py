@@ -24,6 +24,7 @@ NO_METHOD = {
     "aoept.enabled": False,
     "ragpt.enabled": False,
     "generation.enabled": False,
+    "dpl.enabled": False,
 }
 FOR_ANY_BACKBONE: list[dict] = [
     {},
@@ -35,7 +36,7 @@ FOR_ANY_BACKBONE: list[dict] = [
     {"lora.rank": 8},
 ]
 FOR_A_JOINT_ENCODER = ("aoept", "ragpt")
-FOR_TWO_TOWERS = ("dcp", "mora", "generation")
+FOR_TWO_TOWERS = ("dcp", "mora", "generation", "dpl")
 
 
 def get_config() -> ConfigDict:

@@ -24,6 +24,7 @@ METHODS = {
     ),
     "lora": ("mmprompt_jax.methods.lora:Lora",),
     "generation": ("mmprompt_jax.methods.generation:Generation",),
+    "dpl": ("mmprompt_jax.methods.dpl:Dpl",),
     "head": (
         "mmprompt_jax.methods.enlarged_head:EnlargedHead",
         "mmprompt_jax.methods.experts:Experts",

@@ -265,6 +265,7 @@ OUR_METHODS = {
     "head enlarged": (VILT | HEAD | {"head.enlarged": True}, ["joint"]),
     "head experts": (PAIR | HEAD | {"head.experts": True}, ["image", "text"]),
     "generation": (PAIR | HEAD | {"generation.enabled": True}, ["image", "text"]),
+    "dpl": (PAIR | HEAD | {"dpl.enabled": True}, ["image/1", "text"]),
     "lora": (PAIR | HEAD | {"lora.rank": 2}, []),
     "dcp": (PAIR | HEAD | {"dcp.enabled": True}, []),
     "mora": (PAIR | HEAD | {"mora.enabled": True}, []),

@@ -306,5 +306,6 @@ def test_the_comparison_has_every_method_that_suits_a_backbone_under_one_protoco
         return [title for settings in cells for title in sections.titles(settings)]
 
     on_towers, on_vilt = titles(PAIR), titles({"backbone.name": str(tiny.BACKBONE)})
-    assert (on_towers[-3:], on_vilt[-2:]) == (["DCP", "MoRA", "Generation"], ["AOEPT", "RAGPT"])
-    assert on_towers[:-3] == on_vilt[:-2] and titles({}) == on_towers + on_vilt
+    assert on_towers[-4:] == ["DCP", "MoRA", "Generation", "DPL"]
+    assert on_vilt[-2:] == ["AOEPT", "RAGPT"]
+    assert on_towers[:-4] == on_vilt[:-2] and titles({}) == on_towers + on_vilt
