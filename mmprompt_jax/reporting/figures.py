@@ -107,16 +107,16 @@ class Figure:
         every_series = [series for panel in self.panels for series in panel.series]
         method_by_label = {series.label: series.method or series.label for series in every_series}
         styles = styles_by_label(method_by_label, self.every_method)
-        legend = _legend_entries(every_series, styles)
+        legend = _legend_entries(self.panels, styles)
         labels = [_wrap(label, 60) for label in legend]
 
         # Sizes are in inches, and a character takes about 0.08 of one.
         columns = min(len(self.panels), _PANELS_PER_ROW)
         rows = math.ceil(len(self.panels) / columns)
         width = 4.2 + 2.2 * columns
-        entry_width = 0.7 + 0.08 * max(map(len, labels))
+        entry_width = 0.7 + 0.08 * max(map(len, labels), default=0)
         legend_columns = max(int(width / entry_width), 1)
-        lines_per_entry = max(label.count("\n") + 1 for label in labels)
+        lines_per_entry = max((label.count("\n") + 1 for label in labels), default=0)
         legend_lines = math.ceil(len(legend) / legend_columns) * lines_per_entry
         height = (3.2 if columns > 1 else 3.8) * rows + 0.25 * legend_lines
 
@@ -128,9 +128,9 @@ class Figure:
                 axes.set_ylabel("")
         for unused_axes in grid[len(self.panels) :]:
             unused_axes.remove()
-        figure.legend(
-            legend.values(), labels, loc="outside upper center", ncols=legend_columns, frameon=False
-        )
+        if legend:
+            place = "outside upper center"
+            figure.legend(legend.values(), labels, loc=place, ncols=legend_columns, frameon=False)
         return figure
 
 
@@ -162,16 +162,20 @@ class ConfusionMatrix(Figure):
         return figure
 
 
-def _legend_entries(
-    every_series: Sequence[Series], styles: Mapping[str, Style]
-) -> dict[str, Line2D]:
-    """Returns a sample line for each label, and one for all the series that are from the paper."""
-    entries = {
-        series.label: Line2D([], [], **styles[series.label], **_FORM_STYLES[series.form])
-        for series in every_series
-        if not series.from_paper
-    }
-    if any(series.from_paper for series in every_series):
+def _legend_entries(panels: Sequence[Panel], styles: Mapping[str, Style]) -> dict[str, Line2D]:
+    """Returns a sample line for each label, and one for all the series that are from the paper.
+
+    Dots that are named by the tick below them need none.
+    """
+    entries = {}
+    for panel in panels:
+        tick_labels = (panel.ticks or {}).values()
+        for series in panel.series:
+            is_named_by_tick = series.form == "dots" and series.label in tick_labels
+            if not (series.from_paper or is_named_by_tick):
+                style = styles[series.label] | _FORM_STYLES[series.form]
+                entries[series.label] = Line2D([], [], **style)
+    if any(series.from_paper for panel in panels for series in panel.series):
         entries["Paper"] = Line2D([], [], color="black", marker="o", **_PAPER_STYLE)
     return entries
 

@@ -146,7 +146,7 @@ def _widened(columns: Sequence[Column], page_width: float) -> Block:
     widths = stages[0]
     for better in stages[1:]:
         # All the columns grow up to a common limit, so the narrow ones are satisfied first.
-        for limit in np.arange(better.max(), -0.25, -0.25):
+        for limit in np.arange(min(better.max(), page_width), -0.25, -0.25):
             widened = np.clip(limit, widths, better)
             if _total_width(columns, widened.tolist()) <= page_width:
                 widths = widened

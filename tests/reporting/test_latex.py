@@ -1,5 +1,6 @@
 """Tables in LaTeX: quick checks of the source, and slow ones by pdflatex, where it is installed."""
 
+import pathlib
 import random
 import re
 import shutil
@@ -22,7 +23,15 @@ GRIDS = [
     "recipes/posters",
     "qap/grids/modalities",
 ]
+EXAMPLE = pathlib.Path(__file__).parents[2] / "examples/new_method"
 needs_pdflatex = pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is absent")
+
+
+@pytest.fixture
+def tables_only(monkeypatch):
+    monkeypatch.setattr(bootstrap, "RESAMPLES", 100)
+    monkeypatch.setattr(sweep_figures, "robustness_curves", lambda groups, names: [])
+    monkeypatch.setattr(Figure, "render", lambda figure: {"png": b""})
 
 
 def numbered_table(row_count, column_count):
@@ -84,6 +93,15 @@ def assert_fits(folder, sources):
     assert [int(number) for number in dict(labels).values()] == list(range(1, len(sources) + 1))
 
 
+def assert_report_fits(workdir):
+    """Writes a report, checks all its tables, and returns their names."""
+    mmprompt_jax.report(workdir)
+    paths = sorted(workdir.glob("tables/*.tex"))
+    assert len(paths) >= 3
+    assert_fits(workdir, [path.read_text() for path in paths])
+    return [path.stem for path in paths]
+
+
 @pytest.mark.parametrize(("row_count", "column_count"), [(3, 2), (3, 20), (150, 2), (90, 9)])
 def test_a_divided_table_has_each_cell_once_in_its_row_and_under_its_heading(
     row_count, column_count
@@ -134,20 +152,36 @@ def test_wrapped_lines_fit_and_lose_no_character(seed):
 @pytest.mark.slow
 @needs_pdflatex
 @pytest.mark.parametrize("grid", GRIDS)
-def test_every_table_of_a_shipped_grid_fits_an_article(grid, table, tmp_path, monkeypatch):
-    monkeypatch.setattr(bootstrap, "RESAMPLES", 100)
-    monkeypatch.setattr(sweep_figures, "robustness_curves", lambda groups, names: [])
-    monkeypatch.setattr(Figure, "render", lambda figure: {"png": b""})
+def test_every_table_of_a_shipped_grid_fits_an_article(grid, table, tmp_path, tables_only):
     # This grid reads the backbone's depth, so it needs one that is on the disk.
     overrides = {"backbone.name": str(table / "backbone")} if grid.endswith("figure6") else {}
     sweep = made_up.sweep(grid, tmp_path / "sweep", overrides, {"seed": [0, 1]})
-    for is_whole in (True, False):
-        if not is_whole:
-            (sweep.runs[-1].folder.path / "results.json").unlink()
-        mmprompt_jax.report(tmp_path / "sweep")
-        sources = [path.read_text() for path in sorted(tmp_path.glob("sweep/tables/*.tex"))]
-        assert len(sources) >= 3
-        assert_fits(tmp_path, sources)
+    assert_report_fits(tmp_path / "sweep")
+    (sweep.runs[-1].folder.path / "results.json").unlink()
+    assert "unfinished" in assert_report_fits(tmp_path / "sweep")
+
+
+@pytest.mark.slow
+@needs_pdflatex
+@pytest.mark.parametrize("more_axes", [{}, {"data.folds": [3], "data.fold": [0, 1, 2]}])
+def test_the_example_method_against_two_baselines_fits_an_article(more_axes, tmp_path, tables_only):
+    example = shutil.copytree(EXAMPLE, tmp_path / "example")
+    with open(example / "config.py", "a") as config:
+        config.write(
+            "def sweep(config, add):\n"
+            "    for kind, length in ('none', 0), ('attention', 0), ('none', 2):\n"
+            "        add({'prompt.kind': kind, 'input_prompt.length': length})\n"
+        )
+    axes = {"missing.rate": [0.3, 0.7], "seed": [0, 1], **more_axes}
+    made_up.sweep(example / "config.py", tmp_path / "sweep", axes=axes)
+    assert "against_baseline" in assert_report_fits(tmp_path / "sweep")
+    assert "Input-dependent" in (tmp_path / "sweep/tables/scores.tex").read_text()
+
+
+@pytest.mark.slow
+@needs_pdflatex
+def test_every_table_of_a_single_run_fits_an_article(finished_run, tmp_path, tables_only):
+    assert "confusion" in assert_report_fits(shutil.copytree(finished_run, tmp_path / "run"))
 
 
 @pytest.mark.slow

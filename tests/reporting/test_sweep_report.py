@@ -13,8 +13,9 @@ import mmprompt_jax
 from data_pipelines.errors import UserError
 from mmprompt_jax.cli import main
 from mmprompt_jax.config import files, load_config, to_settings
+from mmprompt_jax.evaluation import robustness
 from mmprompt_jax.experiments.runner import Sweep
-from mmprompt_jax.reporting import paper, report
+from mmprompt_jax.reporting import bootstrap, paper, report
 from mmprompt_jax.reporting.figures import Figure
 from mmprompt_jax.runs import masks
 from mmprompt_jax.runs.calibration import Calibration
@@ -37,12 +38,18 @@ def rows_of(workdir):
 
 
 @pytest.fixture
+def few_draws(monkeypatch):
+    monkeypatch.setattr(bootstrap, "RESAMPLES", 100)
+    monkeypatch.setattr(robustness, "MASK_SEEDS", range(2))
+
+
+@pytest.fixture
 def unpainted(monkeypatch):
     monkeypatch.setattr(Figure, "render", lambda figure: {"png": b""})
 
 
 @pytest.mark.parametrize("name", ABLATIONS)
-def test_every_shipped_grid_has_a_table_and_a_figure(name, table, tmp_path):
+def test_every_shipped_grid_has_a_table_and_a_figure(name, table, tmp_path, few_draws):
     overrides = {"backbone.name": str(table / "backbone"), "data.name": "food101"}
     sweep = made_up.sweep(f"ablations/{name}", tmp_path, overrides)
     tables, figures = parts_of(sweep)
@@ -56,7 +63,7 @@ def test_every_shipped_grid_has_a_table_and_a_figure(name, table, tmp_path):
     assert Image.open(io.BytesIO(figures["scores"].render()["png"])).width > 1000
 
 
-def test_table_1_has_the_papers_form_and_its_numbers(tmp_path):
+def test_table_1_has_the_papers_form_and_its_numbers(tmp_path, few_draws):
     tables, _ = parts_of(made_up.sweep("ablations/table1", tmp_path))
     scores = tables["scores"]
     methods = ["No prompts", "Paper", "Attention-level", "Paper", "Input-level", "Paper"]
