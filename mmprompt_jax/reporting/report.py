@@ -51,7 +51,7 @@ def report(
       workdir: The folder of a run or of a sweep.
       overrides: For a single run, the settings that say where its data or backbone has moved.
       trust_code: For a single run, whether to check and import the user's classes that it names.
-        A report does not need them.
+        A report needs them only to rank the columns of a table input.
       against: For a sweep, the values of the baseline cell, as in `{"prompt.kind": "input"}`.
       names: For a sweep, new names for its axes and their values, by the text that the report
         would show, as in `{"No prompts": "Baseline"}`. An axis may also be given by its key.
@@ -135,7 +135,7 @@ def of_run(folder: RunFolder, overrides: Values, trust_code: bool = False) -> Re
             cell = dataclasses.replace(cell, state="imported")
         facts["State"] = f"{cell.state}: {cell.cause}" if cell.cause else cell.state
 
-    parts: list[page.Part] = list(single_run.parts(folder, manifest))
+    parts: list[page.Part] = list(single_run.parts(folder, manifest, trust_code))
     published = sweep_tables.published(
         results.group_by_seed([cell]), AxisNames(manifest.modalities, {})
     )

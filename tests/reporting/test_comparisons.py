@@ -114,6 +114,8 @@ def test_published_scores_stand_beside_ours_in_their_own_metric(tmp_path):
     [
         ("dcp", {"seed": 2, "backbone.name": "/weights/clip-vit-base-patch16"}, [0.5142]),
         ("mora", {"data.name": "hateful_memes"}, [0.7015]),
+        ("dpl", {}, [0.5548]),
+        ("dpl", {"dcp.enabled": False}, []),
         ("aoept", {}, [0.3746, 0.4223, 0.3989]),
         ("dcp", {"backbone.name": "openai/clip-vit-base-patch32"}, []),
         ("dcp", {"missing.test.rate": 0.5}, []),

@@ -1,6 +1,5 @@
 """Tables in LaTeX: quick checks of the source, and slow ones by pdflatex, where it is installed."""
 
-import pathlib
 import random
 import re
 import shutil
@@ -14,6 +13,7 @@ from mmprompt_jax.config import files
 from mmprompt_jax.reporting import bootstrap, latex, latex_text, sweep_figures
 from mmprompt_jax.reporting.figures import Figure
 from mmprompt_jax.reporting.report_table import Emphasis, ReportTable
+from tests import tiny
 from tests.reporting import made_up
 
 GRIDS = [
@@ -23,7 +23,6 @@ GRIDS = [
     "recipes/posters",
     "qap/grids/modalities",
 ]
-EXAMPLE = pathlib.Path(__file__).parents[2] / "examples/new_method"
 needs_pdflatex = pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is absent")
 
 
@@ -165,7 +164,7 @@ def test_every_table_of_a_shipped_grid_fits_an_article(grid, table, tmp_path, ta
 @needs_pdflatex
 @pytest.mark.parametrize("more_axes", [{}, {"data.folds": [3], "data.fold": [0, 1, 2]}])
 def test_the_example_method_against_two_baselines_fits_an_article(more_axes, tmp_path, tables_only):
-    example = shutil.copytree(EXAMPLE, tmp_path / "example")
+    example = shutil.copytree(tiny.ROOT / "examples/new_method", tmp_path / "example")
     with open(example / "config.py", "a") as config:
         config.write(
             "def sweep(config, add):\n"
