@@ -29,7 +29,7 @@ def main(folder: pathlib.Path, workdir: pathlib.Path) -> None:
     def run(halves: str, rate: float, seed: int, tested: bool) -> dict[str, Any]:
         """Trains or reopens one run, and returns its results."""
         settings = {"data.path": str(folder), "seed": seed, "train.test": tested}
-        settings |= {"head.kernel": False, "optimizer.head.learning_rate": rate}
+        settings |= {"head.stack": False, "optimizer.head.learning_rate": rate}
         if halves == "both":
             settings["train.init_from"] = str(workdir / f"first-{RATES[0]}-{seed}")
         rows = train[:middle] if halves == "first" else train[middle:]

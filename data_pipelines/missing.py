@@ -164,6 +164,11 @@ def absent_in(case: int, modalities: Sequence[str]) -> list[str]:
     return [name for bit, name in enumerate(modalities) if (case >> bit) & 1]
 
 
+def present(cases: Int[np.ndarray, "..."], modalities: Sequence[str]) -> Bool[np.ndarray, "... M"]:
+    """Returns which modalities each of these cases has."""
+    return (cases[..., None] >> np.arange(len(modalities))) & 1 == 0
+
+
 # Naming and listing the cases
 
 

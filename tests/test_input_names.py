@@ -42,7 +42,7 @@ def folder(tmp_path_factory):
 def test_each_input_alone_predicts_the_label_from_a_run_and_from_its_export(folder, tmp_path):
     inputs = ",".join(["joint=text:words", *(f"{name}=table:x" for name in TABLES)])
     mmprompt_jax.train(config(folder, inputs), tmp_path / "run")
-    exporting.export(tmp_path / "run", tmp_path / "export", keep_rows=True)
+    exporting.export(tmp_path / "run", tmp_path / "export")
     run, export = mmprompt_jax.load(tmp_path / "run"), mmprompt_jax.load(tmp_path / "export")
     values = {"joint": list(WORDS)} | {name: [{"x": 0.03}, {"x": 1.03}] for name in TABLES}
     for name, pair in values.items():
@@ -54,7 +54,7 @@ def test_each_input_alone_predicts_the_label_from_a_run_and_from_its_export(fold
 
 def test_a_users_loop_keeps_its_labels_and_weights_and_can_replace_an_input(folder):
     inputs = "memory=text:words,weight=table:x,class_weights=table:x"
-    prompted = {"head.kernel": False, "head.experts": False, "prompt.kind": "input"}
+    prompted = {"head.experts": False, "prompt.kind": "input"}
     setup = mmprompt_jax.Setup(config(folder, inputs, **prompted))
     assert set(setup.trainable["prompts"]) == {"memory"}
     (batch,) = setup.batches()

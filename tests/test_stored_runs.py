@@ -123,6 +123,12 @@ def test_a_finished_run_reports_and_is_not_trained_again(name, root, copy):
     if name in FIRST["runs"] and expected["config"] == "qap/table":  # The changelog's upgrade step.
         overrides["optimizer.prompts.learning_rate"] = 3e-4
     name = expected["config"].replace("recipes/best", "recipes/lora")  # And another.
+    if name == "recipes/fast":  # And a third.
+        overrides = {
+            "head.kernel": True,
+            "head.stack": False,
+            "data.max_text_length": 128,
+        } | overrides
     config = mmprompt_jax.load_config(name, overrides)
     assert_scores(mmprompt_jax.train(config, workdir), expected)
     assert before and checkpoints(workdir) == before

@@ -1,7 +1,7 @@
-"""Trains a head on small frozen encoders, for any inputs.
+"""Fits a stacked head on small frozen encoders, for any inputs.
 
 Give the data with --config.data.path=FOLDER and --config.data.inputs=... Nothing adapts the
-encoders, so each file is encoded once, for all epochs and all later runs. docs/inputs.md has
+encoders, so each file is encoded once, for this run and all later ones. docs/inputs.md has
 examples, and docs/results.md has scores.
 """
 
@@ -15,14 +15,16 @@ def get_config() -> ConfigDict:
     config.backbone.name = ""
     config.backbone.text = "sentence-transformers/all-MiniLM-L6-v2"
     config.backbone.image = "facebook/dinov2-small"
-    config.backbone.audio = "openai/whisper-tiny"
+    config.backbone.audio = "openai/whisper-base"
     config.backbone.dropout = 0.0
     config.data.image_size = 112
     config.data.frames = 4
+    config.data.max_text_length = 256
 
     config.prompt.kind = "none"
     config.head.experts = True
-    config.head.kernel = True
+    config.head.stack = True
+    # These two count only if a method adapts the encoders, so that the head is trained in steps.
     config.optimizer.head.learning_rate = 2e-3
     config.train.epochs = 30
     config.calibration.temperatures = True

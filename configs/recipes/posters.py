@@ -15,6 +15,7 @@ NO_METHOD = {
     "lora.rank": 0,
     "head.experts": False,
     "head.kernel": False,
+    "head.stack": False,
     "dcp.enabled": False,
     "mora.enabled": False,
     "generation.enabled": False,
@@ -55,5 +56,6 @@ def get_config() -> ConfigDict:
 def sweep(config: ConfigDict, add: Add) -> None:
     for axes, defaults in METHODS:
         add(NO_METHOD | axes, defaults=SHORT_TRAINING | defaults)
-    for kernel in (False, True):  # With the kernel, this is recipes/fast.
-        add(NO_METHOD | {"head.experts": True, "head.kernel": kernel})
+    add(NO_METHOD | {"head.experts": True})
+    add(NO_METHOD | {"head.experts": True, "head.kernel": True})
+    add(NO_METHOD | {"head.experts": True, "head.stack": True})  # This is recipes/fast.

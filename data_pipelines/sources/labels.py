@@ -8,6 +8,9 @@ import statistics
 import unicodedata
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
+from data_pipelines import target_values
 from data_pipelines.dataset import RULES_VERSION, Task
 from data_pipelines.errors import UserError, suggest
 from data_pipelines.formats import dates, durations
@@ -84,7 +87,7 @@ def infer_task(
         UserError: If nothing can be learned from the labels, or they are probably misread.
     """
     if settings.task == "regression" or _are_scores(training, where, settings, version):
-        return _regression_task(training, where)
+        return _regression_task(training, where, version)
     counts = collections.Counter(label for labels in training for label in labels)
     if len(counts) < 2:
         present = f"only {next(iter(counts))!r}" if counts else "none"
@@ -217,11 +220,16 @@ def _refuse_amounts_with_units(labels: Collection[str], where: str) -> None:
         )
 
 
-def _regression_task(training: Sequence[Labels], where: str) -> Task:
-    """Returns a regression whose centre and spread are the mean and deviation of the labels."""
+def _regression_task(training: Sequence[Labels], where: str, version: int) -> Task:
+    """Returns a regression whose centre and spread are the mean and deviation of the labels.
+
+    Absurd labels do not count, since in their units the others would all be about equal.
+    """
     values = [value for value in map(number_in, training) if not math.isnan(value)]
     if len(set(values)) < 2:
         raise UserError(f"A regression needs at least two different numbers as labels in {where}.")
+    if version >= 3:
+        values = np.array(values)[~target_values.are_absurd(np.array(values))].tolist()
     centre = statistics.fmean(values)
     spread = statistics.pstdev(values)
     return Task("regression", ("value",), "mae", centre, spread)

@@ -29,5 +29,6 @@ METHODS = {
         "mmprompt_jax.methods.enlarged_head:EnlargedHead",
         "mmprompt_jax.methods.experts:Experts",
         "mmprompt_jax.methods.kernel:KernelExperts",
+        "mmprompt_jax.methods.stack.method:Stack",
     ),
 }

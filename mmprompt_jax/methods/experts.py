@@ -6,7 +6,7 @@ another that may be absent, and with few rows they overfit less than one head on
 
 import itertools
 from collections.abc import Mapping
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 import jax.numpy as jnp
 from flax import linen as nn
@@ -21,18 +21,23 @@ from mmprompt_jax.models.method import Method, is_vilt
 from mmprompt_jax.tasks import objectives
 
 
-def uses_kernel_experts(settings: Settings) -> bool:
-    """Returns whether the experts are those of `kernel.py`, and not linear ones.
+def kind_of_experts(settings: Settings) -> Literal["none", "linear", "kernel", "stack"]:
+    """Returns which head the settings ask for: these experts, `kernel.py` or the `stack` package.
 
-    Kernel experts store the encoders' outputs before training, so nothing may be able to change
-    those: neither fine-tuning, nor another method, nor any of the user's classes but a data source.
+    The last two are fitted on the encoders' outputs before any step, so nothing may be able to
+    change those: neither fine-tuning, nor another method, nor any of the user's classes but a data
+    source. Otherwise the experts are linear.
     """
-    if not (settings.head.experts and settings.head.kernel) or settings.backbone.trainable:
-        return False
+    head = settings.head
+    if not head.experts:
+        return "none"
+    if not (head.kernel or head.stack) or settings.backbone.trainable:
+        return "linear"
     if any(section.use != settings.data.name for section in sections.user_sections(settings)):
-        return False
-    other_methods = sections.methods(settings, defaults.METHODS.keys() - {"head"})
-    return not other_methods
+        return "linear"
+    if sections.methods(settings, defaults.METHODS.keys() - {"head"}):
+        return "linear"
+    return "kernel" if head.kernel else "stack"
 
 
 class Experts(Method):
@@ -48,7 +53,7 @@ class Experts(Method):
         """Returns whether there are experts and they are linear, and refuses a second head."""
         if self.experts and settings.head.enlarged:
             raise UserError("head.experts and head.enlarged are two different heads. Choose one.")
-        return self.experts and not uses_kernel_experts(settings)
+        return kind_of_experts(settings) == "linear"
 
     def check(self, encoders: Mapping[str, EncoderSpec], settings: Settings) -> None:
         """Raises a `UserError` if the backbone has no separate output for each modality."""

@@ -168,14 +168,15 @@ class _Planner:
         target = self._target
         run = PlannedSetup(cell.settings, self._resources, target)
         stages = self._scheduler.stages(run)
-        step = next(stage.work for stage in stages if stage.name == TRAINING)
+        # A head that is fitted directly has no training step, and its main work is encoding.
+        step = next((stage.work for stage in stages if stage.name == TRAINING), stages[0].work)
         update = self._estimator.update_cost(step, run.settings.optimizer)
 
         seconds = dict.fromkeys(PARTS, 0.0)
         waiting_seconds = 0.0
         cores_needed = 0
         memory_of_stages = []
-        compile_seconds = {step.program_key(None): update.compile_seconds}
+        compile_seconds = {step.program_key(None): update.compile_seconds} if run.steps else {}
         for stage in stages:
             work = stage.work
             costs = self._estimator.costs(work, stage.architecture)
@@ -203,12 +204,12 @@ class _Planner:
             steps=run.steps,
             validations=run.validations,
             examples={name: len(split.index) for name, split in run.dataset.splits.items()},
-            engine=_describe_step(step),
+            engine=_describe_step(step) if run.steps else "none, since the head is fitted directly",
             memory=memory,
             seconds=seconds,
             waiting_seconds=waiting_seconds,
             cores_needed=cores_needed,
-            wasted_share=_wasted_share(run, step),
+            wasted_share=_wasted_share(run, step) if run.steps else 0.0,
             uncounted=_uncounted(run),
         )
 

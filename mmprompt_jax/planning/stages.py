@@ -25,7 +25,7 @@ from mmprompt_jax.experiments import cell_runs
 from mmprompt_jax.planning import loading, programs
 from mmprompt_jax.planning.planned_setup import PlannedSetup
 from mmprompt_jax.planning.programs import MicroBatchWork, Parameters
-from mmprompt_jax.runs import calibration, memories
+from mmprompt_jax.runs import memories
 
 CACHING = "caching"
 TRAINING = "training"
@@ -73,12 +73,12 @@ class Scheduler:
         stages = []
         if memories.are_kept(run.engine.model):  # `Method.remember` reads the training split once.
             stages += self._scoring_stages(run, CACHING, self._as_masked(run, "train"))
-        stages += self._training_stages(run)
-        stages += self._scoring_stages(
-            run, VALIDATION, self._as_masked(run, "val"), run.validations
-        )
-        if calibration.applies(settings.calibration, run.dataset.task):
-            stages += self._scoring_stages(run, VALIDATION, self._in_every_case(run, "val"))
+        if run.steps:
+            stages += self._training_stages(run)
+            stages += self._scoring_stages(
+                run, VALIDATION, self._as_masked(run, "val"), run.validations
+            )
+        stages += self._scoring_stages(run, VALIDATION, self._in_every_case(run, "val"))
         if settings.train.test and splits["test"].index.labels is not None:
             stages += self._scoring_stages(run, TEST, self._in_every_case(run, "test"))
         return stages

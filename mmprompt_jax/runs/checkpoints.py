@@ -179,6 +179,11 @@ class Checkpoints:
         optimizer = jax.tree.unflatten(jax.tree.structure(optimizer), leaves)
         return restored["params"], optimizer, record.progress
 
+    def progress(self) -> Progress:
+        """Returns the progress of the latest checkpoint, or an empty one if there is none."""
+        steps = self._steps()
+        return self._record(steps[0]).progress if steps else Progress()
+
     def best(self, like: Params) -> tuple[int, Params]:
         """Returns the best step and its parameters, with the shapes and devices of `like`.
 

@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import logging
+import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
@@ -36,8 +37,8 @@ from mmprompt_jax.runs.folder import (
 )
 from mmprompt_jax.runs.trained import TrainedRun, check_backbone, read_tokenizer
 from mmprompt_jax.runs.training_rows import TrainingRows
-from mmprompt_jax.runtime import processes
-from mmprompt_jax.training import loop, score_warnings, step
+from mmprompt_jax.runtime import mesh, processes
+from mmprompt_jax.training import direct_fit, loop, score_warnings, step
 from mmprompt_jax.training.monitor import OnMetrics, tagged
 from mmprompt_jax.training.setup import Setup
 
@@ -96,6 +97,7 @@ def train(
         results = _train_and_test(setup, folder, check_lock, on_metrics)
         if warns:
             score_warnings.warn(score_warnings.about_results(results))
+            score_warnings.warn(direct_fit.caveats(folder))
         return results
 
 
@@ -131,6 +133,54 @@ def _train_and_test(
         logger.info("This run is already finished.")
         return results
 
+    forward_cost = _forward_cost(setup)
+    with contextlib.closing(Checkpoints(folder, writable=True)) as checkpoints:
+        if setup.is_stacked:
+            trained = _fit_stack(setup, folder, checkpoints, check_lock)
+        else:
+            trained = _take_steps(setup, folder, checkpoints, check_lock, on_metrics, forward_cost)
+    progress = trained.progress
+    best_params = checkpoints.params(progress.best_step, like=trained.params)
+
+    results = _score_best(setup, folder, merge_params(trained.frozen, best_params), progress) | {
+        "devices": setup.devices.size,
+        "attention": setup.engine.attention,
+        "precision": np.dtype(setup.engine.dtype).name,
+        "resumed_from_step": trained.resumed_from_step,
+        "steps": setup.steps,
+        "train_seconds": round(progress.seconds, 1),
+        "parameters": trained.parameter_counts,
+        **forward_cost,
+    }
+    processes.on_every_host(check_lock)
+    processes.on_leader(lambda: folder.write_json(RESULTS, results))
+    if setup.is_stacked:  # Otherwise the loop has reported its validations.
+        on_metrics(tagged("val", results["metric"], results["val"]), setup.steps)
+    if _will_test(setup):
+        on_metrics(tagged("test", results["metric"], results["test"]), setup.steps)
+    return _stored_results(folder)
+
+
+class _Trained(NamedTuple):
+    """Holds what scoring needs of a run whose training has ended."""
+
+    params: Params  # The latest values of the trainable parameters, on the devices.
+    frozen: Params
+    progress: Progress
+    resumed_from_step: int
+    parameter_counts: dict[str, int]
+
+
+def _take_steps(
+    setup: Setup,
+    folder: RunFolder,
+    checkpoints: Checkpoints,
+    check_lock: Callable[[], None],
+    on_metrics: OnMetrics,
+    forward_cost: dict[str, int],
+) -> _Trained:
+    """Trains from the latest checkpoint, if there is one, to the last step."""
+    settings = setup.settings
     frozen = setup.frozen
     constants, state, total = step.prepare(
         setup.engine,
@@ -141,45 +191,43 @@ def _train_and_test(
         settings.train.batch_size,
     )
     parameter_counts = _parameter_counts(state.params, frozen)
-    forward_cost = _forward_cost(setup)
-    with contextlib.closing(Checkpoints(folder, writable=True)) as checkpoints:
-        params, optimizer_state, progress = checkpoints.resume(state.params, state.optimizer)
-        state = step.State(params, optimizer_state)
-        resumed_from_step = progress.step
-        _log_start(setup, parameter_counts, forward_cost, resumed_from_step)
-        is_trained = progress.validations and progress.validations[-1]["step"] == setup.steps
-        if not is_trained:
-            processes.on_leader(folder.remove_derived)
-            state = loop.fit(
-                setup,
-                constants,
-                state,
-                total,
-                progress,
-                folder=folder,
-                checkpoints=checkpoints,
-                check_lock=check_lock,
-                on_metrics=on_metrics,
-            )
-    params = state.params
-    del state, total, optimizer_state  # Scoring can use their memory.
-    best_params = merge_params(frozen, checkpoints.params(progress.best_step, like=params))
+    params, optimizer_state, progress = checkpoints.resume(state.params, state.optimizer)
+    state = step.State(params, optimizer_state)
+    resumed_from_step = progress.step
+    _log_start(setup, parameter_counts, forward_cost, resumed_from_step)
+    is_trained = progress.validations and progress.validations[-1]["step"] == setup.steps
+    if not is_trained:
+        processes.on_leader(folder.remove_derived)
+        state = loop.fit(
+            setup,
+            constants,
+            state,
+            total,
+            progress,
+            folder=folder,
+            checkpoints=checkpoints,
+            check_lock=check_lock,
+            on_metrics=on_metrics,
+        )
+    return _Trained(state.params, frozen, progress, resumed_from_step, parameter_counts)
 
-    results = _score_best(setup, folder, best_params, progress) | {
-        "devices": setup.devices.size,
-        "attention": setup.engine.attention,
-        "precision": np.dtype(setup.engine.dtype).name,
-        "resumed_from_step": resumed_from_step,
-        "steps": setup.steps,
-        "train_seconds": round(progress.seconds, 1),
-        "parameters": parameter_counts,
-        **forward_cost,
-    }
-    processes.on_every_host(check_lock)
-    processes.on_leader(lambda: folder.write_json(RESULTS, results))
-    if _will_test(setup):
-        on_metrics(tagged("test", results["metric"], results["test"]), setup.steps)
-    return _stored_results(folder)
+
+def _fit_stack(
+    setup: Setup, folder: RunFolder, checkpoints: Checkpoints, check_lock: Callable[[], None]
+) -> _Trained:
+    """Fits the stacked head, unless an earlier launch has."""
+    logger.info("%s", setup.engine)
+    started = time.monotonic()
+    frozen = setup.frozen  # It includes the stack, which is fitted or read here.
+    params = mesh.place_state(setup.unprepared, setup.devices)
+    progress = checkpoints.progress()
+    resumed_from_step = progress.step
+    if not resumed_from_step:
+        seconds = time.monotonic() - started
+        progress = direct_fit.record(setup, params, seconds, folder, checkpoints, check_lock)
+    counts = _parameter_counts({"head": setup.memories}, frozen)
+    counts["frozen"] -= counts["head"]
+    return _Trained(params, frozen, progress, resumed_from_step, counts)
 
 
 def _stored_results(folder: RunFolder) -> dict[str, Any]:
@@ -327,16 +375,9 @@ def _score_best(
     preprocessor = dataclasses.replace(setup.preprocessor, rules=manifest.data_rules)
     run = TrainedRun(folder, manifest, setup.engine, best_params, progress.best_step, preprocessor)
 
-    summaries = {}
     if calibration.applies(settings.calibration, manifest.task):
         run = evaluate.calibrate(run, setup.dataset)
-        summaries["val"] = evaluate.score(run, setup.dataset, "val", settings.seed)
-    else:
-        # Prediction sets and expected gains are fitted on these.
-        evaluate.case_logits(run, setup.dataset, "val")
-        by_step = {validation["step"]: validation for validation in progress.validations}
-        summaries["val"] = dict(by_step[progress.best_step])
-        del summaries["val"]["step"]
+    summaries = {"val": evaluate.score(run, setup.dataset, "val", settings.seed)}
     if _will_test(setup):
         summaries["test"] = evaluate.score(run, setup.dataset, "test", settings.seed)
     elif settings.train.test:

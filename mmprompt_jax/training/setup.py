@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from data_pipelines import missing
 from data_pipelines.batching.batches import MicroBatch
@@ -27,6 +27,9 @@ from mmprompt_jax.engine.engine import Engine, make_engine
 from mmprompt_jax.engine.model import Model
 from mmprompt_jax.engine.optimizer import merge_params
 from mmprompt_jax.engine.resources import Pretrained, Resources
+from mmprompt_jax.methods.experts import kind_of_experts
+from mmprompt_jax.methods.stack import method as stack_method
+from mmprompt_jax.methods.stack.fitting import FittedStack
 from mmprompt_jax.models.context import Batch
 from mmprompt_jax.models.method import MEMORY, Method, remembers
 from mmprompt_jax.models.network import Network, Output
@@ -260,6 +263,16 @@ class Setup:
             if remembers(method)
         }
 
+    @property
+    def is_stacked(self) -> bool:
+        """Returns whether the head is the stack, which is fitted directly and takes no steps."""
+        return kind_of_experts(self.settings) == "stack"
+
+    @functools.cached_property
+    def fitted_stack(self) -> FittedStack:
+        """Returns the stacked head, fitted on the training rows, with its out-of-fold scores."""
+        return stack_method.fit_on(self)
+
     @functools.cached_property
     def cache(self) -> ActivationCache:
         """Returns the cache of the frozen encoders' activations on this data."""
@@ -319,11 +332,11 @@ class Setup:
     def manifest(self) -> Manifest:
         """Returns the description of this run that config.json holds."""
         dataset = self.dataset
-        labels = dataset.splits["train"].index.labels
+        index = dataset.splits["train"].index
+        labels = index.labels
         assert labels is not None
         case_names = np.array(missing.case_names(dataset.modalities))
-        is_seen = self.sampler.seen(self.steps)  # [examples, missing cases]
-        is_trained = is_seen.any(axis=0)
+        is_trained = self._trained_cases()
         source = self._source_manifest
         if self.settings.train.init_from and source:
             # A run that lists no cases, as an imported one does, counts as trained on all of them.
@@ -336,11 +349,23 @@ class Setup:
             data_fingerprint=dataset.fingerprint,
             trained_cases=tuple(case_names[is_trained].tolist()),
             features=dataset.features,
-            class_weights=class_weights(dataset.task, labels, self.settings.loss.balance),
+            class_weights=class_weights(
+                dataset.task, labels, self.settings.loss.balance, index.weights
+            ),
             data_rules=self._data_rules,
             backbone_rules=self.pretrained.backbone.revisions.rules_version,
             hub_commits=self._hub_commits(),
         )
+
+    def _trained_cases(self) -> Bool[np.ndarray, "cases"]:
+        """Returns which missing cases training will see."""
+        if not self.is_stacked:
+            return self.sampler.seen(self.steps).any(axis=0)
+        # The stack has learners for each input alone, and so suits any case of the inputs it sees.
+        modalities = self.dataset.modalities
+        is_seen = missing.present(self.cases("train", self.settings.seed), modalities).any(axis=0)
+        every_case = np.arange(missing.case_count(modalities))
+        return (missing.present(every_case, modalities) & is_seen).any(axis=1)
 
     def _hub_commits(self) -> dict[str, str]:
         """Returns the commit of each hub model that this run reads, by its name."""
@@ -385,5 +410,7 @@ class Setup:
     @property
     def steps(self) -> int:
         """Returns the run's number of steps: all its epochs, or `train.max_steps` if fewer."""
+        if self.is_stacked:
+            return 0
         steps = self.settings.train.epochs * self.sampler.steps_per_epoch
         return min(steps, self.settings.train.max_steps or steps)

@@ -25,7 +25,7 @@ listings = test_any_inputs.listings
 QUICK = {"backbone.dropout": 0.0, "train.epochs": 1, "runtime.token_budget": 4096}
 FAST = QUICK | {"backbone.text": str(TOWERS / "bert"), "prompt.kind": "none"}
 # So that each step reads the outputs, and the stored logits give the probabilities.
-FAST |= {"head.kernel": False, "calibration.temperatures": False}
+FAST |= {"head.stack": False, "calibration.temperatures": False}
 
 
 def train(listings, workdir, name="recipes/fast", **changes):

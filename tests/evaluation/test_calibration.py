@@ -118,6 +118,8 @@ def test_with_priors_the_loss_chooses_the_checkpoint(metric, best_step, tmp_path
 
     monkeypatch.setattr(mmprompt_jax.Setup, "summarize", scripted)
     data = {"data.path": str(tmp_path), "data.inputs": "facts=table:size"}
-    config = mmprompt_jax.load_config("recipes/fast", data | {"train.epochs": 3})
+    config = mmprompt_jax.load_config(
+        "recipes/fast", data | {"train.epochs": 3, "head.stack": False}
+    )
     config.train.update(metric=metric, test=False)
     assert mmprompt_jax.train(config, tmp_path / "run")["best_step"] == best_step

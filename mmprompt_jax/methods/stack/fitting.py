@@ -1,0 +1,325 @@
+"""Fits a stack: chooses the learners for each input, cross-validates them, and weighs them."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy
+from jaxtyping import Bool, Float, Int, Shaped
+
+from data_pipelines import target_values
+from data_pipelines.dataset import Task
+from mmprompt_jax.methods.stack import counts, kernel_ridge, mixture, model, network, trees
+from mmprompt_jax.methods.stack.folds import draw_folds
+from mmprompt_jax.methods.stack.learner import (
+    MIN_ROWS,
+    NO_TERM,
+    Arrays,
+    Fit,
+    HeldOutScores,
+    Labels,
+    Presence,
+    Reading,
+)
+from mmprompt_jax.methods.stack.model import ALL_INPUTS, LearnerName
+from mmprompt_jax.methods.stack.regression_scale import RegressionScale
+
+MAX_FLAGS = 128  # A table's rarer categories are read only by the learner on its categories.
+MAX_FEATURES_FOR_TREES = (
+    64  # Wider features are taken for an embedding, in which no column stands out.
+)
+MIN_WEIGHT = 0.01  # A learner that never has more is left out of the model.
+MAX_MIXTURE_VALUES = (
+    4_000_000  # Rows times learners times classes. Of more rows, the mixture takes a sample.
+)
+SIMULATED_CASES = 2  # For each row with several inputs, when the weights are fitted.
+PREDICTABLE_RANK = 0.9  # See `_are_predictable`.
+CHUNK = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """Holds the training rows of a stack.
+
+    Attributes:
+        task: The kind of task, and its classes.
+        kinds: Each input's kind, such as "text".
+        readings: What the learners read of each input.
+        present: Which inputs each row shows. What training's missing rule hides is absent.
+        labels: Class numbers, flags of shape [N, C], or a regression's values.
+        groups: A number that is equal for the rows that are held out together.
+        weights: Each row's positive weight, or None if all are 1.
+        times: Each row's time, if the data has times.
+    """
+
+    task: Task
+    kinds: Sequence[str]
+    readings: Sequence[Reading]
+    present: Presence
+    labels: Shaped[np.ndarray, "N ..."]
+    groups: Int[np.ndarray, "N"]
+    weights: Float[np.ndarray, "N"] | None = None
+    times: Float[np.ndarray, "N"] | None = None
+
+
+class EarlierLearners(NamedTuple):
+    """Holds learners that another run fitted, and which of the new rows that run has seen."""
+
+    arrays: Mapping[LearnerName, Arrays]
+    is_seen: Bool[np.ndarray, "N"]
+
+
+class _Learner(NamedTuple):
+    arrays: Arrays
+    held_out: HeldOutScores
+
+
+@dataclasses.dataclass(frozen=True)
+class FittedStack:
+    """Holds a fitted stack, and what cross-validation has shown of it.
+
+    Attributes:
+        arrays: The model, as `model.py` describes it. It holds nothing of a single row.
+        held_out_scores: By learner, what gives the held-out scores of the rows fitted on.
+        is_absurd: Which of the examples were left out for their labels.
+        unlearned_classes: The classes that have too few rows to be learned.
+    """
+
+    arrays: dict[str, Any]
+    held_out_scores: Mapping[str, HeldOutScores]
+    is_absurd: Bool[np.ndarray, "N"]
+    unlearned_classes: list[str]
+
+    def held_out_logits(self, present: Presence) -> Float[np.ndarray, "n C"]:
+        """Returns the out-of-fold logits of the rows that were fitted on, with these inputs."""
+        present = present & self.arrays["is_known"]
+        scores = {key: held_out(present) for key, held_out in self.held_out_scores.items()}
+        return model.mixed(self.arrays, scores, present)
+
+
+def fit(examples: Examples, seed: int, earlier: EarlierLearners | None = None) -> FittedStack:
+    """Fits a stack on the examples. The seed decides the folds and each learner's own draws."""
+    rng = np.random.default_rng(seed)
+    task = examples.task
+    flags = {
+        str(number): categories
+        for number, kind in enumerate(examples.kinds)
+        if kind == "table"
+        and (
+            categories := _common_categories(examples.readings[number], examples.present[:, number])
+        )
+    }
+    readings = model.with_flags(examples.readings, flags)
+    present = examples.present
+    labels = _labels_of(examples, rng)
+
+    is_absurd = np.zeros(len(labels), bool)
+    if task.kind == "regression":
+        is_far = target_values.are_absurd(examples.labels)
+        if is_far.any() and not _are_predictable(is_far, examples.kinds, readings, present, labels):
+            is_absurd = is_far
+            readings = [reading.take(~is_absurd) for reading in readings]
+            present = present[~is_absurd]
+            labels = labels.take(~is_absurd)
+        scale = RegressionScale(examples.labels[~is_absurd].astype(float))
+        labels = dataclasses.replace(labels, values=scale.standardized[:, None].astype(np.float32))
+
+    is_known = present.sum(0) >= MIN_ROWS
+    present = present & is_known
+    learners = dict(_fit_learners(examples.kinds, readings, present, labels, rng))
+    if earlier:
+        is_seen = earlier.is_seen[~is_absurd]
+        learners |= _earlier_learners(earlier.arrays, is_seen, learners, readings)
+
+    arrays = {
+        "version": np.int32(model.FORMAT_VERSION),
+        "prior": labels.prior.astype(np.float32),
+        "is_known": is_known,
+        "flags": flags,
+        **_fit_mixture(learners, present, labels, rng),
+    }
+    kept = arrays.get("learners", {})
+    held_out_scores = {key: learners[LearnerName.parse(key)].held_out for key in kept}
+    unlearned_classes = np.array(task.classes)[~labels.is_learned].tolist()
+    fitted = FittedStack(arrays, held_out_scores, is_absurd, unlearned_classes)
+    if task.kind == "regression":
+        arrays["scale"] = scale.inverse(task, fitted.held_out_logits(present)[:, 0])
+    return fitted
+
+
+def _labels_of(examples: Examples, rng: np.random.Generator) -> Labels:
+    """Returns the examples' labels in the learners' form, with newly drawn folds."""
+    task = examples.task
+    values = examples.labels.reshape(len(examples.labels), -1)
+    strata = np.zeros(len(values), int)
+    if task.kind == "single_label":
+        values = values == np.arange(len(task.classes))
+        strata = examples.labels
+    weights = np.ones(len(values)) if examples.weights is None else examples.weights
+    folds = draw_folds(examples.groups, strata, examples.times, rng)
+    return Labels(task, values.astype(np.float32), weights, folds)
+
+
+def _common_categories(table: Reading, has_table: Bool[np.ndarray, "N"]) -> Arrays:
+    """Returns the "codes" and "columns" of a table's commonest categories, or nothing."""
+    assert table.terms is not None
+    cells = table.terms[has_table]
+    codes, first_cells, row_counts = np.unique(cells, return_index=True, return_counts=True)
+    row_counts[codes == NO_TERM] = 0
+    commonest = np.argsort(-row_counts, kind="stable")[:MAX_FLAGS]
+    commonest = commonest[row_counts[commonest] >= MIN_ROWS]
+    if not len(commonest):
+        return {}
+    columns = first_cells[commonest] % cells.shape[1]
+    return {"codes": codes[commonest].astype(np.int32), "columns": columns.astype(np.int32)}
+
+
+def _fit_learners(
+    kinds: Sequence[str],
+    readings: Sequence[Reading],
+    present: Presence,
+    labels: Labels,
+    rng: np.random.Generator,
+) -> Iterator[tuple[LearnerName, _Learner]]:
+    """Yields every learner that suits these inputs, fitted on the rows that have its input."""
+    for number, (kind, has_input) in enumerate(zip(kinds, present.T, strict=True)):
+        own_labels = labels.take(has_input)
+        if len(own_labels.held_out_sets) < 2:  # Nothing could show how good a learner is.
+            continue
+        fits = _fit_on_one_input(kind, readings[number].take(has_input), own_labels, rng)
+        for learner_kind, fitted in fits.items():
+            if fitted:
+                yield LearnerName(learner_kind, number), _for_all_rows(fitted, has_input)
+    if np.count_nonzero(present.sum(1) > 1) >= MIN_ROWS:
+        arrays, held_out = network.fit(readings, present, labels, rng)
+        yield LearnerName("network", ALL_INPUTS), _Learner(arrays, held_out)
+
+
+def _fit_on_one_input(
+    kind: str, reading: Reading, labels: Labels, rng: np.random.Generator
+) -> dict[str, Fit | None]:
+    """Returns the learners for an input of this kind, by their own kinds."""
+    fits: dict[str, Fit | None] = {"kernel": kernel_ridge.fit(reading, labels, rng)}
+    if kind == "text":
+        fits["words"] = counts.fit(reading, labels, with_pairs=True)
+    if kind == "table":
+        fits["categories"] = counts.fit(reading, labels, with_pairs=False)
+    is_narrow = reading.vectors.shape[1] <= MAX_FEATURES_FOR_TREES
+    has_columns = kind == "table" or (kind == "features" and is_narrow)
+    if has_columns and len(labels.task.classes) <= trees.MAX_CLASSES:
+        fits["trees"] = trees.fit(reading, labels, rng)
+    return fits
+
+
+def _for_all_rows(fitted: Fit, has_input: Bool[np.ndarray, "N"]) -> _Learner:
+    """Returns a learner of one input, whose held-out scores are 0 in the rows that lack it."""
+    scores = np.zeros((len(has_input), fitted.held_out.shape[1]), np.float32)
+    scores[has_input] = fitted.held_out
+    return _Learner(fitted.arrays, lambda present: scores)
+
+
+def _earlier_learners(
+    earlier: Mapping[LearnerName, Arrays],
+    is_seen: Bool[np.ndarray, "N"],
+    new: Mapping[LearnerName, _Learner],
+    readings: Sequence[Reading],
+) -> dict[LearnerName, _Learner]:
+    """Returns another run's learners, with their scores for these rows as held-out scores.
+
+    For a row that the other run has seen they would be too good. Such a row gets the held-out
+    scores of the new learner of the same kind.
+    """
+
+    def learner_of(name: LearnerName, arrays: Arrays) -> _Learner:
+        successor = new.get(name._replace(age=0))
+
+        def held_out(present: Presence) -> Float[np.ndarray, "N C"]:
+            chunks = []
+            for start in range(0, len(present), CHUNK):
+                rows = slice(start, start + CHUNK)
+                some_readings = [reading.take(rows) for reading in readings]
+                chunks.append(model.learner_scores(name, arrays, some_readings, present[rows]))
+            if_seen = successor.held_out(present) if successor else 0
+            return np.where(is_seen[:, None], if_seen, np.concatenate(chunks))
+
+        return _Learner(arrays, held_out)
+
+    return {name: learner_of(name, arrays) for name, arrays in earlier.items()}
+
+
+def _fit_mixture(
+    learners: Mapping[LearnerName, _Learner],
+    present: Presence,
+    labels: Labels,
+    rng: np.random.Generator,
+) -> dict[str, Any]:
+    """Returns the entries "learners" and "mixture", without the learners that add nothing."""
+    prior = labels.prior
+    sample_size = MAX_MIXTURE_VALUES // max(len(learners), 1) // len(prior)
+    calibrated = {}
+    for name, learner in learners.items():
+        rows = rng.permutation(np.flatnonzero(name.can_read(present)))[:sample_size]
+        if len(rows) < MIN_ROWS:
+            continue
+        scores = learner.held_out(present)[rows]
+        calibration = mixture.fit_calibration(scores, labels.take(rows), prior)
+        if calibration["slopes"].any():
+            calibrated[str(name)] = {"arrays": learner.arrays, "calibration": calibration}
+    if not calibrated:
+        return {}
+
+    # Each row counts as it is, and as much again in cases that lack some of its inputs.
+    sample = rng.permutation(len(labels))[: sample_size // (1 + SIMULATED_CASES)]
+    has_several = sample[present[sample].sum(1) > 1]
+    views = [(sample, present, 1.0)]
+    for _ in range(SIMULATED_CASES):
+        views.append((has_several, _hide_some(present, rng), 1 / SIMULATED_CASES))
+    evidences = []
+    for rows, shown, _ in views:
+        by_key = {key: learners[LearnerName.parse(key)].held_out(shown)[rows] for key in calibrated}
+        evidences.append(model.evidences(calibrated, by_key, shown[rows]))
+    all_shown = np.concatenate([shown[rows] for rows, shown, _ in views])
+    all_labels = labels.take(np.concatenate([rows for rows, _, _ in views]))
+    shares = np.concatenate([np.full(len(rows), share) for rows, _, share in views])
+    all_labels = dataclasses.replace(all_labels, weights=all_labels.weights * shares)
+    weights = mixture.fit_weights(np.concatenate(evidences), all_shown, all_labels, prior)
+
+    is_used = mixture.weights(weights, all_shown).max(0) >= MIN_WEIGHT
+    if not is_used.any():
+        return {}
+    used_keys = np.array(sorted(calibrated))[is_used].tolist()
+    return {
+        "learners": {key: calibrated[key] for key in used_keys},
+        "mixture": {name: values[..., is_used] for name, values in weights.items()},
+    }
+
+
+def _hide_some(present: Presence, rng: np.random.Generator) -> Presence:
+    """Returns for each row of several inputs a case that shows some of them, but not all."""
+    shown_counts = rng.integers(1, present.sum(1).clip(min=2))
+    order = np.where(present, rng.random(present.shape), np.inf).argsort(1).argsort(1)
+    return present & (order < shown_counts[:, None])
+
+
+def _are_predictable(
+    is_far: Bool[np.ndarray, "N"],
+    kinds: Sequence[str],
+    readings: Sequence[Reading],
+    present: Presence,
+    labels: Labels,
+) -> bool:
+    """Returns whether the inputs tell the rows with far labels from the rest.
+
+    Those labels are then real, as the prices of a few luxury goods are. It is so if some learner's
+    held-out scores rank them, on average, above `PREDICTABLE_RANK` of all rows.
+    """
+    if is_far.sum() < MIN_ROWS:
+        return False
+    task = Task("multi_label", ("far",), "auroc")
+    flags = dataclasses.replace(labels, task=task, values=is_far[:, None].astype(np.float32))
+    for _, learner in _fit_learners(kinds, readings, present, flags, np.random.default_rng(0)):
+        ranks = scipy.stats.rankdata(learner.held_out(present)[:, 0]) / len(labels)
+        if ranks[is_far].mean() > PREDICTABLE_RANK:
+            return True
+    return False
