@@ -62,7 +62,7 @@ def save(
     labels = cells(index.labels)
     suggestions = cells(objectives.decide(task, logits))
     case_names = missing.case_names(manifest.modalities)
-    rows = [(row_id, "", label, "", "") for row_id, label in absurd.items()]
+    rows: list[tuple] = [(row_id, "", label, "", "") for row_id, label in absurd.items()]
     for row in np.argsort(-row_doubts, kind="stable"):
         doubt = float(f"{row_doubts[row]:.4g}")
         rows.append(

@@ -360,12 +360,12 @@ class Setup:
     def _trained_cases(self) -> Bool[np.ndarray, "cases"]:
         """Returns which missing cases training will see."""
         if not self.is_stacked:
-            return self.sampler.seen(self.steps).any(axis=0)
+            return np.any(self.sampler.seen(self.steps), axis=0)
         # The stack has learners for each input alone, and so suits any case of the inputs it sees.
         modalities = self.dataset.modalities
         is_seen = missing.present(self.cases("train", self.settings.seed), modalities).any(axis=0)
         every_case = np.arange(missing.case_count(modalities))
-        return (missing.present(every_case, modalities) & is_seen).any(axis=1)
+        return np.any(missing.present(every_case, modalities) & is_seen, axis=1)
 
     def _hub_commits(self) -> dict[str, str]:
         """Returns the commit of each hub model that this run reads, by its name."""

@@ -88,6 +88,7 @@ def test_every_row_counts_in_the_experts_and_items_and_groups_are_left_out_whole
         ]
         write_csv(tmp_path / f"{split}.csv", rows)
     changes = {"data.path": str(tmp_path), "data.inputs": "shop=features,facts=table:load"}
+    changes["head.kernel"] = True
 
     def vote_for_own_class(**more):
         memory = mmprompt_jax.Setup(config(**changes, **more)).frozen["kernel"]["memory"]

@@ -145,7 +145,7 @@ def test_a_slurm_array_task_knows_its_shard(array, expected, monkeypatch):
     assert workers.shard_of("1/2") == (1, 2)
 
 
-@pytest.mark.parametrize(("name", "count"), [("methods", 6), ("posters", 8)])
+@pytest.mark.parametrize(("name", "count"), [("methods", 6), ("posters", 9)])
 def test_compared_methods_have_the_same_encoders_masks_and_thresholds(name, count, tmp_path):
     runs = [run.settings for run in sweep_of(f"recipes/{name}", tmp_path).runs]
     assert len({tuple(sections.titles(x)) for x in runs}) == len(runs) == count

@@ -66,8 +66,9 @@ class StackHead(nn.Module):
         if method.memory is None:  # The parameters are being initialised.
             return jnp.zeros((len(features), class_count))
         readings = [_reading(context, entry) for entry in self.inputs]
+        stack = jax.tree.map(jnp.asarray, method.memory)  # NumPy cannot index by a traced value.
         with jax.default_matmul_precision("highest"):
-            return offsets + model.logits(method.memory, readings, context.present)
+            return offsets + model.logits(stack, readings, context.present)
 
 
 def fit_on(setup: Any) -> fitting.FittedStack:
