@@ -332,14 +332,7 @@ def _blank_batch(model: Model, shape: Shape, training: bool) -> Batch:
     batch["case"] = np.zeros(rows, np.int32)
     batch["item"] = np.zeros(rows, np.uint32)
     if training:
-        if model.task.kind == "multi_label":
-            batch["label"] = np.zeros((rows, len(model.task.classes)), bool)
-        else:
-            is_regression = model.task.kind == "regression"
-            batch["label"] = np.zeros(rows, np.float32 if is_regression else np.int32)
-        batch["weight"] = np.ones(rows, np.float32)
-        batch["row position"] = np.zeros(rows, np.int32)
-        batch["dropout_key"] = np.zeros(rows, np.uint32)
+        batch |= model.blank_training_entries(rows)
     return batch
 
 

@@ -16,7 +16,9 @@ from data_pipelines.store import prepare
 from mmprompt_jax.config import schema, to_settings
 from mmprompt_jax.engine import assemble
 from mmprompt_jax.engine.cost import multiply_accumulates
+from mmprompt_jax.engine.model import Model
 from mmprompt_jax.engine.optimizer import merge_params
+from mmprompt_jax.engine.parameter_counts import trainable_by_part
 from mmprompt_jax.engine.resources import Resources
 from mmprompt_jax.evaluation import evaluate
 from mmprompt_jax.pretrained.parts import Params
@@ -190,7 +192,7 @@ def _take_steps(
         frozen,
         settings.train.batch_size,
     )
-    parameter_counts = _parameter_counts(state.params, frozen)
+    parameter_counts = _parameter_counts(setup.engine.model, state.params, frozen)
     params, optimizer_state, progress = checkpoints.resume(state.params, state.optimizer)
     state = step.State(params, optimizer_state)
     resumed_from_step = progress.step
@@ -225,8 +227,8 @@ def _fit_stack(
     if not resumed_from_step:
         seconds = time.monotonic() - started
         progress = direct_fit.record(setup, params, seconds, folder, checkpoints, check_lock)
-    counts = _parameter_counts({"head": setup.memories}, frozen)
-    counts["frozen"] -= counts["head"]
+    fitted = assemble.count_params(setup.memories)
+    counts = {"trainable": fitted, "head": fitted, "frozen": assemble.count_params(frozen) - fitted}
     return _Trained(params, frozen, progress, resumed_from_step, counts)
 
 
@@ -315,15 +317,14 @@ def _check_hosts_agree(setup: Setup, folder: RunFolder) -> None:
             raise UserError(f"Processes 0 and {number} differ in {', '.join(differing)}.")
 
 
-def _parameter_counts(trainable: Params, frozen: Params) -> dict[str, int]:
+def _parameter_counts(model: Model, trainable: Params, frozen: Params) -> dict[str, int]:
     """Returns the numbers of "trainable" and "frozen" parameters.
 
-    The trainable ones are also counted by their top-level tree, such as "head".
+    The trainable ones are also counted by the part that they belong to, such as "head".
     """
-    by_tree = {name: assemble.count_params(tree) for name, tree in trainable.items()}
     return {
         "trainable": assemble.count_params(trainable),
-        **by_tree,
+        **trainable_by_part(model, trainable),
         "frozen": assemble.count_params(frozen),
     }
 
@@ -349,10 +350,11 @@ def _log_start(
     setup: Setup, counts: dict[str, int], forward_cost: dict[str, int], resumed_from_step: int
 ) -> None:
     """Logs what is about to be trained, on what devices, and from which step."""
+    parts = sorted(counts.keys() - {"trainable", "frozen"})
     logger.info(
         "Training %s parameters (%s); %s are frozen.",
         f"{counts['trainable']:,}",
-        ", ".join(f"{name} {counts[name]:,}" for name in sorted(setup.trainable)),
+        ", ".join(f"{name} {counts[name]:,}" for name in parts),
         f"{counts['frozen']:,}",
     )
     logger.info("%s", setup.engine)

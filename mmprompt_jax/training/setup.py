@@ -164,6 +164,7 @@ class Setup:
     def _plan_whole_batches(self, epochs: int, first_step: int) -> Iterator[MicroBatch]:
         """Yields one micro-batch with all of a step's examples, for the steps from `first_step`."""
         sampler = self.sampler
+        layout = self.engine.for_training().model.layout
         device_count = self.devices.size
         rows = math.ceil(self.settings.train.batch_size / device_count) * device_count
         for step in range(first_step, epochs * sampler.steps_per_epoch):
@@ -171,7 +172,7 @@ class Setup:
             if step_in_epoch == 0 or step == first_step:
                 cases = sampler.cases(epoch)
                 batches = sampler.batches(epoch)
-                lengths = self.engine.model.layout.sizes(sampler.index, cases).lengths.clip(min=1)
+                lengths = layout.sizes(sampler.index, cases).lengths.clip(min=1)
                 longest = int(lengths.max())
             positions = batches[step_in_epoch]
             power_of_two = 2 ** math.ceil(math.log2(lengths[positions].max()))
@@ -185,7 +186,7 @@ class Setup:
 
     @functools.cached_property
     def _loader(self) -> PausingLoader:
-        return PausingLoader(self.engine)
+        return PausingLoader(self.engine.for_training())
 
     def score(self, trainable: Params, split: str = "val") -> dict[str, float | None]:
         """Returns the main metric on all of a split, and on each case, under its missing rule."""
