@@ -77,6 +77,7 @@ def pool(cells: Sequence[FinishedCell | UnfinishedCell]) -> list[FinishedCell | 
             continue
         cell = Cell({**first.cell.axes, FOLD: ALL_FOLDS}, first.cell.settings)
         finished = [entry for entry in folds if isinstance(entry, FinishedCell)]
+        finished = [entry for entry in finished if entry.split == "test"]
         if len(finished) == len(folds):
             pooled.append(_pooled_cell(cell, finished))
         else:

@@ -283,12 +283,10 @@ def _coordinates(cell: Cell, axes: Iterable[str]) -> dict[str, Any]:
 def _tells_apart(axis: str, points: Sequence[dict[str, Any]], settings: Settings) -> bool:
     """Returns whether a report needs an axis to tell these points apart.
 
-    It does not need a setting that only switches a method on and off, since `METHOD` shows that.
-    Which of a user's settings does so is not declared, but shows in the grid: each method has at
-    most one value of it. The same goes for a built-in switch that is a number, such as `lora.rank`.
+    It does not need a method's setting of which each method has at most one value, such as a weight
+    that is 0 for off and 1 for on. `METHOD` then says the same, and keeps the points in one panel.
     """
-    user_prefixes = tuple(f"{section.name}." for section in sections.user_sections(settings))
-    if not (axis.startswith(user_prefixes) or axis in sections.switches()):
+    if not wording.is_of_section(axis, settings):
         return len({point[axis] for point in points}) > 1
     values_by_method: dict[str, set[Any]] = {}
     for point in points:
