@@ -73,6 +73,19 @@ def test_a_cell_is_an_ordinary_run_scored_at_its_own_test_rule(undisturbed, fini
     assert cell.summary["scores"] == direct["test"]
 
 
+@pytest.mark.slow
+def test_real_folds_score_every_labelled_row_once(table, tmp_path):
+    outcome = mmprompt_jax.sweep("table", tmp_path, tiny.overrides(table), folds=2)
+    assert outcome.trained == ["data.fold=0,seed=0", "data.fold=1,seed=0"]
+    *folds, pooled = report.of_sweep(RunFolder(tmp_path)).cells
+    sizes = {"train": 44, "val": 13, "test": 17}
+    ids = [f"{split}{number}" for split, size in sizes.items() for number in range(size)]
+    assert sorted(pooled.logits().index.ids) == sorted(ids)
+    stored = [fold.results_json for fold in folds]
+    right = sum(results["test"]["all"] * results["counts"]["test"]["all"] for results in stored)
+    assert pooled.summary["scores"]["all"] == pytest.approx(right / len(ids))
+
+
 def test_a_dry_run_refuses_a_metric_that_the_task_lacks(table, tmp_path, capsys):
     flags = arguments(table, tmp_path / "new", "--dry-run")
     assert main.run([*flags, "--sweep.train.metric=macro_ap,loss"]) == 0

@@ -1,14 +1,17 @@
 """Pooled scores of the folds of a sweep, against scikit-learn on the rows of all the folds."""
 
+import csv
 import dataclasses
 
 import numpy as np
 import pytest
 from sklearn import metrics as reference
 
+import mmprompt_jax
 from data_pipelines.errors import UserError
 from mmprompt_jax.experiments import sweep_file
-from mmprompt_jax.reporting import baselines, bootstrap, cross_validation, results
+from mmprompt_jax.reporting import baselines, bootstrap, cross_validation, report, results
+from mmprompt_jax.reporting.figures import Figure
 from mmprompt_jax.runs import masks
 from mmprompt_jax.runs.calibration import Calibration
 from mmprompt_jax.runs.case_logits import CaseLogits
@@ -127,3 +130,30 @@ def test_folds_that_hold_out_the_same_row_are_refused(tmp_path):
     CaseLogits.load(sweep.runs[0].folder, "test").save(sweep.runs[1].folder, "test")
     with pytest.raises(UserError, match="The data changed between the folds"):
         pooled_cells(sweep)
+
+
+@pytest.mark.parametrize("finished", [1, 6])
+def test_the_report_and_its_files_have_the_pooled_scores(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(Figure, "render", lambda figure: {"png": b"", "pdf": b""})
+    sweep = made_up.sweep("demo", tmp_path, FOLDS, KINDS, finished=finished)
+    page = mmprompt_jax.report(tmp_path).read_text()
+    rows = list(csv.DictReader((tmp_path / "results.csv").read_text("utf-8-sig").splitlines()))
+    assert f"{finished} of 6 finished" in page
+    if finished == 1:
+        assert [row["data.fold"] for row in rows] == list("012012")
+        return
+    assert [row["data.fold"] for row in rows] == [*"012012", "all", "all"]
+    pooled = rows[-1]
+    right = is_right(sweep.runs[3:])
+    reach = 1.96 * right.reshape(-1, 2).mean(1).std() / 30**0.5
+    low, score, high = (float(pooled[name]) for name in ("score_low", "score", "score_high"))
+    assert (score, pooled["examples"], pooled["run"]) == (right.mean(), "60", "")
+    assert (high - low) / 2 == pytest.approx(reach, rel=0.15)
+    assert all(f"{100 * number:.2f}" in page for number in (low, score, high))
+    parts = report.of_sweep(sweep.workdir).parts
+    (robustness,) = (part for part in parts if part.name == "robustness")
+    labels = np.concatenate([held_out(run)[0] for run in sweep.runs[3:]])
+    stored = [CaseLogits.load(run.folder, "test") for run in sweep.runs[3:]]
+    unmasked = np.concatenate([fold.select(fold.index.cases) for fold in stored])
+    start = robustness.panels[0].series[1].y[0]
+    assert start == pytest.approx(100 * reference.accuracy_score(labels, unmasked.argmax(1)))
