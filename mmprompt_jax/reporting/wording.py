@@ -28,7 +28,7 @@ CALIBRATED_NOTE = (
     "multi-label task it is always the macro-F1."
 )
 CURVE_MASKS_NOTE = (
-    "The tables score each run on a single such choice, its own mask, so a curve need not pass "
+    "The tables use only one random choice for each run, its own mask, so a curve need not pass "
     "through their scores."
 )
 
