@@ -66,9 +66,10 @@ class StackHead(nn.Module):
         if method.memory is None:  # The parameters are being initialised.
             return jnp.zeros((len(features), class_count))
         readings = [_reading(context, entry) for entry in self.inputs]
-        stack = jax.tree.map(jnp.asarray, method.memory)  # NumPy cannot index by a traced value.
+        # A constant of a traced program may be a NumPy array, which no traced value can index.
+        arguments = jax.tree.map(jnp.asarray, (method.memory, readings, context.present))
         with jax.default_matmul_precision("highest"):
-            return offsets + model.logits(stack, readings, context.present)
+            return offsets + model.logits(*arguments)
 
 
 def fit_on(setup: Any) -> fitting.FittedStack:
