@@ -129,8 +129,13 @@ class Figure:
         for unused_axes in grid[len(self.panels) :]:
             unused_axes.remove()
         if legend:
-            place = "outside upper center"
-            figure.legend(legend.values(), labels, loc=place, ncols=legend_columns, frameon=False)
+            figure.legend(
+                legend.values(),
+                labels,
+                loc="outside upper center",
+                ncols=legend_columns,
+                frameon=False,
+            )
         return figure
 
 
