@@ -54,6 +54,8 @@ class Dpl(Method):
     contrast_weight: Annotated[float, Range(0)] = 0.9
     temperature: Temperature = 1.0  # Of the contrast.
     base_temperature: Temperature = 1.0  # The contrast is multiplied by temperature over this.
+    # Whether scoring scales the cosines too. The authors' does not, so its probabilities are flat.
+    scale_scores: bool = False
     train_final_layers: bool = True  # See `unfreezes`.
 
     title = "DPL"
@@ -78,14 +80,21 @@ class Dpl(Method):
             )
 
     def head(self, head: nn.Module, problem: Problem, settings: Settings) -> nn.Module:
-        """Returns the prototypes' head, and refuses a task that has no classes."""
+        """Returns the prototypes' head, and refuses a task or a calibration that needs another."""
         if problem.task.kind not in ("single_label", "multi_label"):
             raise UserError("DPL has prototypes for each class, so it cannot do a regression.")
+        uses_priors = problem.task.kind == "multi_label" and settings.calibration.priors
+        if uses_priors and not self.scale_scores:
+            raise UserError(
+                "calibration.priors needs log-odds, and DPL's scores are cosines. Set "
+                "dpl.scale_scores=true, or calibration.priors=false."
+            )
         return PrototypeHead(
             scales=(self.scale_complete, self.scale_missing_first, self.scale_missing_second),
             margins=(self.margin_complete, self.margin_missing_first, self.margin_missing_second),
             contrast_weight=self.contrast_weight * self.temperature / self.base_temperature,
             temperature=self.temperature,
+            scale_scores=self.scale_scores,
         )
 
     def unfreezes(self, path: Path) -> str | None:
@@ -126,6 +135,7 @@ class PrototypeHead(nn.Module):
     margins: tuple[float, float, float]
     contrast_weight: float
     temperature: float
+    scale_scores: bool
 
     @nn.compact
     def __call__(self, features: Float[Array, "B D"], context: Context) -> Float[Array, "B C"]:
@@ -151,14 +161,14 @@ class PrototypeHead(nn.Module):
             cosine = jnp.where(is_complete, vector @ complete.T / 2, vector @ alone.T)
             cosines += jnp.where(context.has(name)[:, None], cosine, 0)
 
+        scale = jnp.array(self.scales)[context.case, None]
         labels = context.micro_batch.get("label")
         if labels is None:
-            return cosines
+            return scale * cosines if self.scale_scores else cosines
         contrast = contrast_loss(tables, jnp.array(is_in_use), self.temperature)
         context.add_loss(self.contrast_weight * contrast)
         is_true_class = labels if labels.ndim == 2 else labels[:, None] == jnp.arange(classes)
         margin = jnp.array(self.margins)[context.case, None]
-        scale = jnp.array(self.scales)[context.case, None]
         return scale * jnp.where(is_true_class, with_margin(cosines, margin), cosines)
 
     def _prototypes(self, name: str, classes: int, width: int) -> Float[Array, "C width"]:

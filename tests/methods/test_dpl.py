@@ -11,7 +11,8 @@ from safetensors.numpy import load_file
 import mmprompt_jax
 from data_pipelines.dataset import IMAGE_TEXT, Task
 from mmprompt_jax import UserError
-from mmprompt_jax.config import sections
+from mmprompt_jax.cli import main
+from mmprompt_jax.config import Settings, sections, to_settings
 from mmprompt_jax.engine.optimizer import split_params
 from mmprompt_jax.experiments import grid
 from mmprompt_jax.methods import dpl
@@ -42,7 +43,7 @@ def run_head(method, task, missing_type, params, vectors, batch):
     context = Context(problem, batch, feature_widths=widths)
     method.apply({"params": flags}, {}, context, method="fuse")
     features = jax.numpy.concatenate([vectors[name] for name in IMAGE_TEXT], axis=1)
-    logits = method.head(None, problem, None).apply({"params": params}, features, context)
+    logits = method.head(None, problem, Settings()).apply({"params": params}, features, context)
     return logits, context.losses.get("head")
 
 
@@ -93,16 +94,17 @@ def test_unequal_towers_an_unseen_case_and_a_cosine_of_one():
         "image_alone": np.array([[0.0, 0, 5], [0, -1, 0]]),
     }
     vectors = {"text": np.array([[4.0, 0], [0, 0]]), "image": np.array([[0.0, 0, 0], [0, 0, 7]])}
-    head = dpl.Dpl(), Task("single_label", ("a", "b"), "accuracy"), "text"
+    method = dpl.Dpl(scale_missing_first=3.0, scale_missing_second=2.0, scale_scores=True)
+    head = method, Task("single_label", ("a", "b"), "accuracy"), "text"
     batch = {"case": np.array([2, 1])}
 
     def loss(params, vectors):
         logits, contrast = run_head(*head, params, vectors, batch | {"label": np.array([0, 0])})
         return logits.sum() + contrast, run_head(*head, params, vectors, batch)[0]
 
-    grads, cosines = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(params, vectors)
+    grads, scores = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(params, vectors)
     # Training never had a text alone, so the first row meets the complete examples' prototypes.
-    np.testing.assert_allclose(cosines, [[1, 0], [1, 0]], atol=1e-6)
+    np.testing.assert_allclose(scores, [[2, 0], [3, 0]], atol=1e-6)
     assert all(np.isfinite(gradient).all() for gradient in jax.tree.leaves(grads))
 
 
@@ -119,10 +121,13 @@ def test_what_does_not_suit_is_refused(changes, message, table):
         mmprompt_jax.Setup(config_of(table, "dpl", **changes))
 
 
-def test_a_regression_is_refused():
-    problem = Problem(Task("regression", ("value",), "mae"), IMAGE_TEXT, {})
-    with pytest.raises(UserError, match="regression"):
-        dpl.Dpl().head(None, problem, None)
+@pytest.mark.parametrize(
+    ("kind", "message"), [("regression", "regression"), ("multi_label", "dpl.scale_scores=true")]
+)
+def test_a_regression_is_refused_and_so_are_priors_on_cosines(kind, message):
+    problem = Problem(Task(kind, ("value",), "loss"), IMAGE_TEXT, {})
+    with pytest.raises(UserError, match=message):
+        dpl.Dpl().head(None, problem, to_settings({"calibration.priors": True}))
 
 
 def test_its_config_has_dcp_and_each_datasets_margins():
@@ -150,8 +155,6 @@ def test_without_prompts_it_trains_what_the_authors_code_does():
 @pytest.mark.slow
 @pytest.mark.parametrize("prompts", [{"prompt.kind": "attention"}, {"dcp.enabled": True}])
 def test_with_prompts_it_learns_and_its_export_keeps_the_unseen_case(prompts, table, tmp_path):
-    from mmprompt_jax.cli import main
-
     changes = {"missing.train.type": "text", "missing.val.type": "text", "dcp.length": 1}
     changes |= {"train.max_steps": 0, "train.epochs": 10, "train.validations_per_epoch": 1}
     changes["optimizer.head.learning_rate"] = 0.1  # There are only 60 steps.
