@@ -103,6 +103,17 @@ def test_six_inputs_learn_and_are_scored_in_seven_passes(run):
     assert "All without sound" in page and ">price</td>" in page  # A table's columns are ranked.
 
 
+def test_validation_rows_are_put_in_the_cases_that_lack_several_inputs(run, tmp_path):
+    stored = CaseLogits.load(RunFolder(run[0]), "val")
+    case = 0b111001  # It leaves the words and the facts, which every row has.
+    row = row_of(tmp_path, 32 + 5)
+    facts = {"brand": row["brand"], "price": row["price"]}
+    found = mmprompt_jax.load(run[0]).predict(texts=f"dawn\n{row['body']}", inputs={"facts": facts})
+    odds = np.exp(stored.in_case(case))
+    assert np.isfinite(odds).all() and np.isnan(stored.in_case(0b000011)[1]).all()
+    np.testing.assert_allclose(found.probabilities[0], odds[5] / odds[5].sum(), atol=1e-5)
+
+
 def test_inputs_of_a_kind_share_a_tower_and_have_their_own_prompts_and_lora(run):
     params = mmprompt_jax.load(run[0]).run.params
     assert set(params["backbone"]) == {"text", "image", "audio", "facts_table"}

@@ -17,7 +17,7 @@ from data_pipelines.store import overview, prepare
 from mmprompt_jax.engine.activation_cache import ActivationCache
 from mmprompt_jax.engine.resources import Resources
 from mmprompt_jax.evaluation import relabelling, robustness
-from mmprompt_jax.evaluation.every_case import logits_in_every_case
+from mmprompt_jax.evaluation.every_case import logits_in_combinations, logits_in_every_case
 from mmprompt_jax.runs import calibration, masks, trained
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RESULTS, CannotWrite, RunFolder
@@ -148,17 +148,22 @@ def case_logits(
         f"step {run.step}, {np.dtype(run.engine.dtype)}, data {dataset.fingerprint}, "
         f"{manifest.settings.backbone.absent_image} for an absent image"
     )
+    leave_one_out = run.engine.model.leave_one_out
+    needs_combinations = leave_one_out and split == "val"
     stored = CaseLogits.load(run.folder, split)
-    if stored is not None and (stored.origin, stored.checkpoint) == (origin, run.checkpoint):
+    is_whole = stored and (stored.combinations is not None or not needs_combinations)
+    if stored and is_whole and (stored.origin, stored.checkpoint) == (origin, run.checkpoint):
         return stored
 
     # Validation chose its shapes for "test" and "val", so these reuse its compiled programs.
     names = sorted(dataset.splits.keys() & {"test", "val", split})
     shapes_from = [dataset.splits[name] for name in names]
     cache = ActivationCache(manifest.settings, manifest.backbone_fingerprint, dataset)
-    table = logits_in_every_case(run.engine, run.params, dataset.splits[split], cache, shapes_from)
+    arguments = run.engine, run.params, dataset.splits[split], cache, shapes_from
+    table = logits_in_every_case(*arguments)
+    combinations = logits_in_combinations(*arguments) if needs_combinations else None
     index = relabelling.index_for_run(manifest, dataset, split)
-    logits = CaseLogits(index, table, origin, run.checkpoint, run.engine.model.leave_one_out)
+    logits = CaseLogits(index, table, origin, run.checkpoint, leave_one_out, combinations)
     # Scores on other data must not replace those that the run's report rests on.
     if _is_data_of(run, dataset):
         processes.on_leader(lambda: save_logits(logits, run.folder, split))

@@ -42,20 +42,12 @@ class MaskedLogits(NamedTuple):
         """Returns the loss of each row that its mask puts in this case, if its answer is known."""
         labels = np.asarray(self.stored.index.labels)
         rows = (self.cases == case) & self.can_show(case) & is_known_answer(task, labels)
-        return metrics.losses(task, self.logits_in(case)[rows], labels[rows])
-
-    def logits_in(self, case: int) -> Float[np.ndarray, "N C"]:
-        """Returns the column of the logits that holds this case."""
-        return self.stored.logits[:, self.stored.columns(np.array(case))]
+        return metrics.losses(task, self.stored.in_case(case)[rows], labels[rows])
 
     def can_show(self, case: int) -> Bool[np.ndarray, "N"]:
         """Returns which rows have logits in this case that use nothing which their mask hides."""
-        is_shown = np.isfinite(self.logits_in(case)).all(axis=1)
-        is_shown &= (self.cases & case) == self.cases
-        # With many inputs, the first column has each row in whatever case it really has.
-        if self.stored.columns(np.array(case)) == 0:
-            is_shown &= self.stored.index.cases == case
-        return is_shown
+        is_stored = np.isfinite(self.stored.in_case(case)).all(axis=1)
+        return is_stored & (self.cases & case == self.cases)
 
 
 class CaseRows(NamedTuple):
@@ -92,26 +84,28 @@ class HeldOut:
         """Returns a run's held-out predictions.
 
         Raises:
-            UserError: If the run has not stored its validation logits.
+            UserError: If the run has stored none.
         """
-        val_logits = CaseLogits.load(folder, "val")
-        if val_logits is None:
+        settings = manifest.settings
+        splits = []
+        if stored := CaseLogits.load(folder, "val"):
+            cases = masks.cases_of(
+                settings, stored.index, manifest.modalities, "val", settings.seed
+            )
+            splits.append(MaskedLogits(stored, cases))
+        stored = out_of_fold.load(folder)
+        # With times, a fold is predicted from later rows too, which is easier than a new row is.
+        if stored and stored.index.times is None:
+            train = MaskedLogits(stored, stored.index.cases, bool(settings.missing.train.rate))
+            if not any(is_too_good(manifest.task, train, val) for val in splits):
+                splits.append(train)
+        if not splits:
             workdir = shlex.quote(str(folder.path))
             raise UserError(
                 "Prediction sets, intervals and gains are learned from the validation logits, "
                 "which this run has not stored. Store them with: "
                 f"mmprompt evaluate --workdir={workdir} --split=val"
             )
-        settings = manifest.settings
-        cases = masks.cases_of(
-            settings, val_logits.index, manifest.modalities, "val", settings.seed
-        )
-        splits = [MaskedLogits(val_logits, cases)]
-        if train_logits := out_of_fold.load(folder):
-            is_masked = bool(settings.missing.train.rate)
-            train = MaskedLogits(train_logits, train_logits.index.cases, is_masked)
-            if resembles_new_rows(manifest.task, train, splits[0]):
-                splits.append(train)
         training_rows = TrainingRows.load(folder)
         uniform = np.zeros(len(manifest.task.classes))
         return cls(
@@ -144,28 +138,27 @@ class HeldOut:
         cases = set(self.cases.tolist())
         for split in self.splits:
             cases.update(missing.simulated_cases(self.modalities, split.stored.leave_one_out))
+            if split.stored.combinations is not None:
+                cases.update(split.stored.combinations.cases.tolist())
         return sorted(cases)
 
     def in_case(self, case: int) -> CaseRows:
         """Returns the rows that are in a case or can be put in it, if their answer is a class."""
         is_shown = np.concatenate([split.can_show(case) for split in self.splits])
         positions = np.flatnonzero(is_shown & self.has_known_answer)
-        logits = np.concatenate([split.logits_in(case) for split in self.splits])
+        logits = np.concatenate([split.stored.in_case(case) for split in self.splits])
         is_natural = np.concatenate([split.is_naturally_in(case) for split in self.splits])
         cases = np.full(len(positions), case)
         adjusted = adjust(logits[positions], cases, self.class_weights, self.calibration)
         return CaseRows(positions, adjusted, self.labels[positions], is_natural[positions])
 
 
-def resembles_new_rows(task: Task, train: MaskedLogits, val: MaskedLogits) -> bool:
-    """Returns whether out-of-fold predictions can stand for the predictions of new rows.
+def is_too_good(task: Task, train: MaskedLogits, val: MaskedLogits) -> bool:
+    """Returns whether out-of-fold predictions are clearly better than those of validation.
 
-    They cannot if the rows have times, since a fold is predicted from later rows too. Nor can they
-    if training rows have relatives in other folds that nobody named, such as one speaker's
+    They are if training rows have relatives in other folds that nobody named, such as one speaker's
     recordings. That shows as too many validation losses among the highest out-of-fold ones.
     """
-    if train.stored.index.times is not None:
-        return False
     is_high = []
     for case in np.intersect1d(train.cases, val.cases).tolist():
         train_losses = train.losses(task, case)
@@ -174,7 +167,7 @@ def resembles_new_rows(task: Task, train: MaskedLogits, val: MaskedLogits) -> bo
     if not is_high:
         return False
     variance = _TAIL * (1 - _TAIL) * (1 / len(is_high) + 1 / len(train.cases))
-    return bool(np.mean(is_high) <= _TAIL + _STANDARD_ERRORS * np.sqrt(variance))
+    return bool(np.mean(is_high) > _TAIL + _STANDARD_ERRORS * np.sqrt(variance))
 
 
 def is_known_answer(task: Task, labels: Shaped[np.ndarray, "N ..."]) -> Bool[np.ndarray, "N"]:

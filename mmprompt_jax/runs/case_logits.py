@@ -4,7 +4,7 @@ The logits under any missing type, rate and seed are then a selection of these, 
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -15,6 +15,7 @@ from mmprompt_jax.runs.folder import LOGITS, RunFolder
 from mmprompt_jax.tasks import metrics, scoring
 
 _LEAVE_ONE_OUT_KEY = "singly"  # The name of `CaseLogits.leave_one_out` in the file.
+_COMBINATION_KEYS = ("combinations/positions", "combinations/cases", "combinations/logits")
 
 
 def columns_of(cases: Int[np.ndarray, "..."], leave_one_out: bool) -> Int[np.ndarray, "..."]:
@@ -30,6 +31,14 @@ def columns_of(cases: Int[np.ndarray, "..."], leave_one_out: bool) -> Int[np.nda
     return np.where(mantissa == 0.5, exponent, 0)
 
 
+class Combinations(NamedTuple):
+    """Holds the logits of some examples in cases that lack several inputs, and have no column."""
+
+    positions: Int[np.ndarray, "n"]  # Of the examples in their split, which repeat.
+    cases: Int[np.ndarray, "n"]
+    logits: Float[np.ndarray, "n C"]
+
+
 @dataclasses.dataclass(frozen=True)
 class CaseLogits:
     """Holds a split's logits for each example and missing case, stored as `logits/SPLIT.npz`.
@@ -41,6 +50,8 @@ class CaseLogits:
         checkpoint: The `checkpoints.checkpoint_id` of the parameters that they came from.
         leave_one_out: Whether only the complete case and each single absence have a column. An
             example that really lacks more is then in the first column.
+        combinations: With `leave_one_out`, validation's sample of the other cases, from which
+            their prediction sets are calibrated.
     """
 
     index: Index
@@ -48,6 +59,7 @@ class CaseLogits:
     origin: str
     checkpoint: str = ""
     leave_one_out: bool = False
+    combinations: Combinations | None = None
 
     def columns(self, cases: Int[np.ndarray, "..."]) -> Int[np.ndarray, "..."]:
         """Returns the columns of `logits` that hold these cases."""
@@ -56,6 +68,18 @@ class CaseLogits:
     def select(self, cases: Int[np.ndarray, "N"]) -> Float[np.ndarray, "N C"]:
         """Returns each example's logits in the case that is given for it."""
         return self.logits[np.arange(len(cases)), self.columns(cases)]
+
+    def in_case(self, case: int) -> Float[np.ndarray, "N C"]:
+        """Returns every example's logits in one case, with NaN where they are not stored."""
+        column = self.columns(np.array(case))
+        if column > 0:
+            return self.logits[:, column]
+        # With `leave_one_out`, the first column has each example in whatever case it really has.
+        logits = np.where((self.index.cases == case)[:, None], self.logits[:, 0], np.nan)
+        if self.combinations is not None:
+            entries = self.combinations.cases == case
+            logits[self.combinations.positions[entries]] = self.combinations.logits[entries]
+        return logits
 
     def summarize(
         self, task: Task, modalities: tuple[str, ...], cases: Int[np.ndarray, "N"]
@@ -92,6 +116,8 @@ class CaseLogits:
             **dataclasses.replace(self.index, sizes={}).arrays(),
             _LEAVE_ONE_OUT_KEY: self.leave_one_out,
         }
+        if self.combinations is not None:
+            arrays |= dict(zip(_COMBINATION_KEYS, self.combinations, strict=True))
         folder.write_arrays(f"{LOGITS}/{split}.npz", arrays)
 
     @classmethod
@@ -107,4 +133,7 @@ class CaseLogits:
         if not folder.is_current(checkpoint):
             return None
         leave_one_out = bool(arrays.get(_LEAVE_ONE_OUT_KEY))
-        return cls(Index.from_arrays(arrays), logits, origin, checkpoint, leave_one_out)
+        parts = [arrays[key] for key in _COMBINATION_KEYS if key in arrays]
+        combinations = Combinations(*parts) if parts else None
+        index = Index.from_arrays(arrays)
+        return cls(index, logits, origin, checkpoint, leave_one_out, combinations)

@@ -10,6 +10,7 @@ from data_pipelines.dataset import IMAGE_TEXT, UNKNOWN_ANSWER
 from data_pipelines.errors import UserError
 from mmprompt_jax.config import schema
 from mmprompt_jax.evaluation.conformal import Conformal
+from mmprompt_jax.evaluation.every_case import sample_combinations
 from mmprompt_jax.evaluation.held_out import HeldOut
 from mmprompt_jax.runs import out_of_fold
 from mmprompt_jax.runs.calibration import Calibration, adjust
@@ -105,6 +106,16 @@ def test_with_many_inputs_a_case_without_rows_is_covered_by_the_labels_and_noted
         assert 0.87 < covered <= (1 if case in (6, 12) else 0.94)
 
 
+@pytest.mark.parametrize(("inputs", "size"), [(4, 300), (6, 107), (8, 24), (9, 0)])
+def test_the_cases_that_lack_several_of_many_inputs_share_a_bounded_sample(inputs, size):
+    natural = np.repeat([0, 1], 400)
+    index = generated.logits(SINGLE, np.random.default_rng(0), 800, natural=natural).index
+    positions, cases = sample_combinations(index, "abcdefghi"[:inputs])
+    expected = [size * (case.bit_count() > 1) for case in range(2**inputs - 1)]
+    assert np.bincount(cases, minlength=2**inputs - 1).tolist() == expected
+    assert (cases[positions >= 400] % 2 == 1).all()  # No case shows what a row really lacks.
+
+
 def test_a_coverage_that_there_are_too_few_rows_for_is_refused():
     stored = generated.logits(SINGLE, np.random.default_rng(0), 60)
     stored.index.labels[0] = UNKNOWN_ANSWER
@@ -152,6 +163,9 @@ def test_out_of_fold_rows_count_unless_they_are_too_good_or_have_times(
     out_of_fold.save(folder, train)
     conformal = Conformal.fit(HeldOut.load(folder, manifest))
     assert [conformal.by_case[case].rows for case in range(3)] == rows
+    if times is None:  # An estimator that is fitted on all its rows has no validation logits.
+        (tmp_path / "logits/val.npz").unlink()
+        assert Conformal.fit(HeldOut.load(folder, manifest)).by_case[1].rows == 650
 
 
 def test_a_run_without_validation_logits_names_the_command_that_stores_them(finished_run, tmp_path):
