@@ -16,6 +16,7 @@ An export imports this module, so it needs neither Flax nor the run.
 
 import bisect
 import dataclasses
+import decimal
 import numbers
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -40,6 +41,8 @@ LEVELS = tuple(sorted([*range(10, 1000, 10), 975, 995, 999]))
 # alone set their case's threshold.
 ENOUGH_NATURAL_ROWS = 100
 COMMON_SHARE = 0.1  # A case with this share of the rows must have enough of them for a coverage.
+# An exact threshold could give away one row's label. Rounding it up keeps the coverage.
+_ROUNDING = decimal.Context(prec=3, rounding=decimal.ROUND_CEILING)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +62,8 @@ class Quantiles:
         """Returns the quantiles of these scores."""
         ranks = np.ceil((len(scores) + 1) * np.array(LEVELS) / 1000).astype(int)
         thresholds = np.sort(scores)[ranks[ranks <= len(scores)] - 1]
-        return cls(len(scores), tuple(thresholds.tolist()))
+        rounded = [float(_ROUNDING.create_decimal(value)) for value in thresholds.tolist()]
+        return cls(len(scores), tuple(rounded))
 
     def at(self, coverage: float) -> float:
         """Returns the threshold for a coverage, or NaN if there are too few rows for it."""

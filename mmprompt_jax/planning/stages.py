@@ -20,7 +20,7 @@ from mmprompt_jax.engine import activation_cache, cache_rule, inference
 from mmprompt_jax.engine.cache_rule import Activation
 from mmprompt_jax.engine.engine import Engine
 from mmprompt_jax.engine.inference import LOGITS
-from mmprompt_jax.evaluation.every_case import every_case
+from mmprompt_jax.evaluation.every_case import every_case, sample_combinations
 from mmprompt_jax.experiments import cell_runs
 from mmprompt_jax.planning import loading, programs
 from mmprompt_jax.planning.planned_setup import PlannedSetup
@@ -79,6 +79,10 @@ class Scheduler:
                 run, VALIDATION, self._as_masked(run, "val"), run.validations
             )
         stages += self._scoring_stages(run, VALIDATION, self._in_every_case(run, "val"))
+        if run.engine.model.leave_one_out:
+            positions, cases = sample_combinations(splits["val"].index, run.dataset.modalities)
+            if len(cases):
+                stages += self._scoring_stages(run, VALIDATION, Examples("val", positions, cases))
         if settings.train.test and splits["test"].index.labels is not None:
             stages += self._scoring_stages(run, TEST, self._in_every_case(run, "test"))
         return stages

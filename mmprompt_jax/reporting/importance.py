@@ -91,7 +91,7 @@ def _ranking(
         scorer = metrics.scorer(task, without[name], labels)
         pair = (scorer, whole_scorer) if lower_is_better else (whole_scorer, scorer)
         lost = bootstrap.paired_difference([pair], index.items)
-        interval = f"{metric.number(lost.low)} to {metric.number(lost.high)}"
+        interval = metric.interval(lost.low, lost.high)
         rows.append([name, metric.number(scores[name]), metric.number(lost.mean), interval])
     sentences = (
         f"With everything, the score is {metric.number(whole_scorer(each_once)[0])}. The interval "

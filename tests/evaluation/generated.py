@@ -48,3 +48,9 @@ def modalities(count):
 def held_out(task, stored, cases=None, inputs=2, **details):
     split = MaskedLogits(stored, stored.index.cases if cases is None else cases)
     return HeldOut(task, modalities(inputs), (split,), np.zeros(len(task.classes)), **details)
+
+
+def rounded_up(value):
+    """Returns a positive number rounded up to three significant digits."""
+    unit = 10 ** (np.floor(np.log10(value)) - 2)
+    return np.ceil(value / unit) * unit

@@ -56,7 +56,8 @@ def test_an_interval_is_the_ranked_error_and_a_coverage_between_levels_is_rounde
     logits = adjust(np.array([[2.0]]), np.array([1]), (), None)
     for coverage, rank in [(0.9, 180), (0.57, 114), (0.901, 182), (0.975, 195), (0.995, 199)]:
         (interval,) = conformal.intervals(REGRESSION, logits, np.array([1]), coverage)
-        assert interval == pytest.approx([16 - errors[rank - 1], 16 + errors[rank - 1]])
+        radius = generated.rounded_up(errors[rank - 1])
+        assert interval == pytest.approx([16 - radius, 16 + radius])
 
 
 def test_sets_hold_the_decision_that_weights_and_thresholds_make_and_still_cover():

@@ -82,10 +82,11 @@ def test_frozen_outputs_are_computed_once_for_all_epochs_and_runs(table):
         [(stage.name, stage.work.examples * stage.repeats) for stage in scheduler.stages(run)]
         for _ in range(2)
     )
-    # A test puts each of its 17 examples in three cases.
-    assert second == [(TRAINING, 2 * 44), (VALIDATION, 2 * 13), (TEST, 3 * 17)]
+    # At the end, each of the 13 validation and 17 test examples is put in three cases.
+    scoring = [(VALIDATION, 2 * 13), (VALIDATION, 3 * 13), (TEST, 3 * 17)]
+    assert second == [(TRAINING, 2 * 44), *scoring]
     assert first[1::2] == second
-    assert first[::2] == [(CACHING, 44), (CACHING, 13), (CACHING, 3 * 17)]
+    assert first[::2] == [(CACHING, 44), (CACHING, 13), (CACHING, 2 * 13), (CACHING, 3 * 17)]
 
 
 @pytest.mark.slow

@@ -41,7 +41,8 @@ def test_the_coverage_of_intervals_is_counted_in_each_case(tmp_path):
     val = CaseLogits.load(folder, "val")
     parts = parts_by_name(*run)
     for case, row in enumerate(parts["coverage"].rows):
-        radius = np.sort(np.abs(10 + 3 * val.logits[:, case, 0] - val.index.labels))[179]
+        errors = np.sort(np.abs(10 + 3 * val.logits[:, case, 0] - val.index.labels))
+        radius = generated.rounded_up(errors[179])
         hits = 100 * (np.abs(10 + 3 * test.logits[:, case, 0] - test.index.labels) <= radius)
         masked, width = hits[cases == case], f"{2 * radius:.4g}"
         expected = [f"{masked.mean():.1f}", width, f"{hits.mean():.1f}", width]
