@@ -27,17 +27,17 @@ from mmprompt_jax.methods.stack.learner import (
 
 HIDDEN_WIDTH = 128
 BATCH_SIZE = 128
-OPTIMIZER = optax.adamw(learning_rate=3e-3, weight_decay=0.05)
+OPTIMIZER = optax.adamw(learning_rate=3e-3, weight_decay=1.0)
 AVERAGING = 0.05  # The newest weights' share of the moving average.
 HIDING_RATE = 0.25  # How often an input is hidden from a training row that has others.
 # An encoder's channels repeat one another, so dropping some is a mild noise. A narrow input's may
 # each be essential.
-DROPOUT = 0.3
+DROPOUT = 0.5
 MIN_WIDTH_FOR_DROPOUT = 128
 # The held-out loss is measured after each round, which is an epoch but within these many steps.
 STEPS_PER_ROUND = (25, 200)
 MAX_ROUNDS = 40
-PATIENCE = 3
+PATIENCE = 5
 
 
 class _State(NamedTuple):
