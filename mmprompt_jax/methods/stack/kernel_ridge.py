@@ -21,7 +21,7 @@ from mmprompt_jax.methods.stack.learner import (
 
 MAX_LANDMARKS = 768
 MAX_LINEAR_WIDTH = 1024  # Of a wider vector, the linear term reads so many principal components.
-LINEAR_SHARE = 0.5  # The length of the linear features, where the kernel's have about 1.
+LINEAR_SHARE = 0.75  # The length of the linear features, where the kernel's have about 1.
 PENALTIES = np.geomspace(1e-3, 1e4, 15, dtype=np.float32)
 SMALLEST_EIGENVALUE = 1e-3  # Of the landmarks' kernel. Smaller ones would magnify rounding.
 

@@ -27,7 +27,7 @@ from mmprompt_jax.methods.stack.learner import (
 
 HIDDEN_WIDTH = 128
 BATCH_SIZE = 128
-OPTIMIZER = optax.adamw(learning_rate=3e-3, weight_decay=1.0)
+OPTIMIZER = optax.adamw(learning_rate=3e-3, weight_decay=0.3)
 AVERAGING = 0.05  # The newest weights' share of the moving average.
 HIDING_RATE = 0.25  # How often an input is hidden from a training row that has others.
 # An encoder's channels repeat one another, so dropping some is a mild noise. A narrow input's may
