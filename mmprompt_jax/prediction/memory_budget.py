@@ -87,6 +87,11 @@ class Claim:
             self.pool.acquire(size, self._abandoned)
             self.size = size
 
+    def resize_to(self, size: int) -> None:
+        """Shrinks the claim to `size` bytes, or waits until it can grow to them."""
+        self.shrink_to(size)
+        self.grow_to(size)
+
     def shrink_to(self, size: int) -> None:
         """Returns to the pool whatever the claim has beyond `size` bytes."""
         if size < self.size:

@@ -1,8 +1,9 @@
-"""What `/predict` takes and gives: from a request's body to examples, and on to the answers."""
+"""What `/predict` takes: from a request's body to its encoded rows, within the server's limits."""
 
 import contextlib
 import dataclasses
 import json
+import logging
 import threading
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pydantic
 
+from data_pipelines.dataset import Example
 from data_pipelines.errors import UserError
 from data_pipelines.formats import allowance
 from data_pipelines.formats.cells import BadCell, text_in
@@ -17,14 +19,16 @@ from data_pipelines.formats.tables import column_key
 from data_pipelines.modalities import images, text
 from data_pipelines.modalities.modality import Media
 from data_pipelines.modalities.preprocess import EncodedRow
-from mmprompt_jax.prediction import schema
+from mmprompt_jax.prediction import schema, shapley
+from mmprompt_jax.prediction.answers import Options
 from mmprompt_jax.prediction.memory_budget import NEGLIGIBLE_BYTES, RequestMemory, TooLarge
-from mmprompt_jax.prediction.predictor import Predictions, Predictor
+from mmprompt_jax.prediction.predictor import Predictor
 
-Answer = dict[str, Any]  # For one row: its case, prediction, probabilities and notes.
+logger = logging.getLogger(__name__)
 
 # A request goes through the model in chunks, so that it neither fills the memory with decoded
-# files nor makes other requests wait for all of it.
+# files nor makes other requests wait for all of it. Here and below, a row to explain counts once
+# for each subset of its inputs that the model is run on, and so do its bytes.
 CHUNK_ROWS = 16
 CHUNK_BYTES = 2**24
 # A small request has a short forward pass: a few rows, whose arrays hold at most 30 s of sound.
@@ -59,6 +63,8 @@ class Chunk(NamedTuple):
     """Holds consecutive rows of one request, which go through the model together."""
 
     rows: list[EncodedRow]
+    options: Options
+    model_rows: int  # How many rows the model runs to answer them.
     is_last: bool
     is_small: bool  # Whether it belongs to a small request.
 
@@ -103,6 +109,7 @@ class RequestReader:
             request = self._parse(body)
         body.clear()
         memory.body.shrink_to(0)
+        self._check_coverage(request.coverage)
         if len(request.rows) > 1:  # A single row's images are checked as they are opened.
             for number, row in enumerate(request.rows):
                 with self._working_on(row, number, memory):
@@ -113,29 +120,17 @@ class RequestReader:
             start += len(chunk.rows)
             yield chunk
 
-    def openapi_operation(self) -> dict[str, Any]:
-        """Returns the OpenAPI description of `/predict`, from which the page builds its form."""
-        limits = self._limits
-        refusal_causes = {
-            "400": "The body is not JSON.",
-            "408": f"The body took over {limits.body_seconds:g} s.",
-            "413": (
-                f"Over {limits.body_bytes:,} bytes, {limits.values:,} values or {limits.rows:,} "
-                f"rows, an image of over {limits.pixels:,} pixels, or too large a file to decode."
-            ),
-            "422": "Bad input. Rows count from 0.",
-            "503": f"Still compiling, or busy with {limits.requests} requests.",
-        }
-        reply_model = schema.reply_model(self._description)
-        responses = {"200": _openapi_body("One for each row, in order.", reply_model)}
-        for status, cause in refusal_causes.items():
-            responses[status] = _openapi_body(cause, schema.RefusalBody)
-        request_body = _openapi_body("An empty or absent cell is missing.", self._request_model)
-        return {
-            "requestBody": request_body | {"required": True},
-            "responses": responses,
-            "x-inputs": list(self._description.columns.items()),
-        }
+    def _check_coverage(self, coverage: float | None) -> None:
+        """Refuses a coverage that the model cannot promise."""
+        try:
+            self._predictor.check_coverage(coverage)
+        except UserError as error:
+            if self._predictor.statistics.conformal:
+                raise Refusal(422, str(error)) from None
+            logger.warning("%s", error)  # Its remedy names the run's folder, which no client needs.
+            raise Refusal(
+                422, "This model cannot give a coverage. The server's log says why."
+            ) from None
 
     def _column_keys(self, kind: type) -> set[str]:
         """Returns the `column_key` of each column that a modality of this class reads."""
@@ -198,21 +193,33 @@ class RequestReader:
     def _encode_chunk(self, request: Any, start: int, memory: RequestMemory) -> Chunk:
         """Encodes a request's rows from number `start` on, until a chunk is full."""
         rows = []
+        model_rows = 0
         chunk_bytes = 0
         for number, row in enumerate(request.rows[start : start + CHUNK_ROWS], start):
             with self._working_on(row, number, memory):
                 encoded = self._encode(row, request.hide)
-            row_bytes = sum(array.nbytes for array in (encoded.example or {}).values())
-            memory.decoding.shrink_to(row_bytes)
+            example = encoded.example or {}
+            passes = self._subsets_to_run(example) if request.explain else 1
+            row_bytes = passes * sum(array.nbytes for array in example.values())
+            memory.decoding.resize_to(row_bytes)
             rows.append(encoded)
+            model_rows += passes
             chunk_bytes += row_bytes
-            if chunk_bytes >= CHUNK_BYTES:
+            if chunk_bytes >= CHUNK_BYTES or model_rows >= CHUNK_ROWS:
                 break
-        is_small = len(request.rows) <= _SMALL_ROWS and chunk_bytes <= _SMALL_BYTES
-        return Chunk(rows, start + len(rows) == len(request.rows), is_small)
+        is_last = start + len(rows) == len(request.rows)
+        is_small = max(len(request.rows), model_rows) <= _SMALL_ROWS and chunk_bytes <= _SMALL_BYTES
+        return Chunk(
+            rows, Options(request.coverage, request.explain), model_rows, is_last, is_small
+        )
+
+    def _subsets_to_run(self, example: Example) -> int:
+        """Returns on how many subsets of an example's inputs the model is run to explain it."""
+        input_count = sum(name in example for name in self._description.preprocessor.names)
+        return len(shapley.subsets_of(input_count).members) - 1 if input_count else 0
 
     def _parse(self, body: bytes | bytearray) -> Any:
-        """Returns the request with its `rows` and `hide`, or refuses a body of another form."""
+        """Returns the request with its `rows` and options, or refuses a body of another form."""
         try:
             content = json.loads(body)  # pydantic's parser would refuse half an emoji in a text.
         except (ValueError, RecursionError) as error:
@@ -222,13 +229,19 @@ class RequestReader:
         except pydantic.ValidationError as error:
             problems = error.errors(include_url=False)
         fields = {problem["loc"][0] if problem["loc"] else None for problem in problems}
-        if fields - {"rows", "hide"}:
-            raise Refusal(422, 'The body must be {"rows": [{COLUMN: value}]}, and may add "hide".')
+        if not fields.issubset(self._request_model.model_fields):
+            optional = '"hide", "coverage" and "explain"'
+            form = '{"rows": [{COLUMN: value}]}'
+            raise Refusal(422, f"The body must be {form}, and may add {optional}.")
         if problems[0]["type"] == "too_long":
             count = len(content["rows"])
             raise Refusal(413, f"There are {count:,} rows, and the limit is {self._limits.rows:,}.")
         if "rows" in fields:
             raise Refusal(422, '"rows" must be a list of one or more {COLUMN: value}.')
+        if "coverage" in fields:
+            raise Refusal(422, '"coverage" must be a number between 0 and 1, such as 0.9.')
+        if "explain" in fields:
+            raise Refusal(422, '"explain" must be true or false.')
         names = ", ".join(self._description.preprocessor.names)
         raise Refusal(422, f'"hide" must be a list of some of {names}.')
 
@@ -274,22 +287,3 @@ def _count_bytes(body: bytearray, counted: bytes) -> int:
         return sum(map(body.count, counted))
     pieces = np.array_split(np.frombuffer(body, np.uint8), len(body) // NEGLIGIBLE_BYTES)
     return sum(int(np.count_nonzero(piece == byte)) for piece in pieces for byte in counted)
-
-
-def _openapi_body(description: str, model: type[pydantic.BaseModel]) -> dict[str, Any]:
-    """Returns the OpenAPI description of a JSON body."""
-    content = {"application/json": {"schema": schema.json_schema(model)}}
-    return {"description": description, "content": content}
-
-
-def answers(predictions: Predictions) -> Iterator[Answer]:
-    """Yields the answer for each row, in order."""
-    for number, label in enumerate(predictions.labels):
-        probabilities = predictions.probabilities[number].tolist()
-        by_class = dict(zip(predictions.classes, probabilities, strict=True))
-        yield {
-            "case": predictions.cases[number],
-            "prediction": label,
-            "probabilities": {} if label is None else by_class,  # A skipped row has none.
-            "notes": predictions.notes[number],
-        }

@@ -16,12 +16,13 @@ from data_pipelines.formats.tables import column_key
 from data_pipelines.modalities.features import Features
 from data_pipelines.modalities.modality import Media, Modality
 from data_pipelines.modalities.text import Text
+from mmprompt_jax.evaluation.gains import MEANING as GAIN_MEANING
 from mmprompt_jax.prediction.description import ModelDescription
 from mmprompt_jax.tasks import objectives
 
 # Columns of these names or roles are ignored, so that a table's row can be sent as it is.
 _IGNORED_COLUMNS = ("id", "label", "split")
-_IGNORED_ROLES = (*_IGNORED_COLUMNS, "group", "time")
+_IGNORED_ROLES = (*_IGNORED_COLUMNS, "group", "time", "weight")
 _BASE64_PIECE = 2**18  # In characters. Other threads can run between two pieces.
 _MAX_QUOTED_NAME = 80  # In characters.
 
@@ -30,6 +31,9 @@ _TextCell = Annotated[SkipValidation[str | None], Field(description="Text")]
 _TableCell = Annotated[
     SkipValidation[str | float | bool | None], Field(description="A number or a category")
 ]
+_Coverage = Annotated[float, Field(strict=True, gt=0, lt=1)]
+_COVERAGE_DESCRIPTION = "Adds a set or an interval that holds the truth in this share of the rows"
+_EXPLAIN_DESCRIPTION = "Adds each input's effect, and the expected gain from each absent one"
 
 
 class RefusalBody(pydantic.BaseModel):
@@ -87,26 +91,51 @@ def request_model(
         "Request",
         __config__=pydantic.ConfigDict(extra="forbid"),
         rows=(rows, Field(min_length=1, max_length=max_rows)),
-        hide=(hidden_inputs, []),
+        hide=(hidden_inputs, Field([], description="The inputs to leave out of every row")),
+        coverage=(_Coverage | None, Field(None, description=_COVERAGE_DESCRIPTION)),
+        explain=(pydantic.StrictBool, Field(False, description=_EXPLAIN_DESCRIPTION)),
     )
 
 
 def reply_model(description: ModelDescription) -> type[pydantic.BaseModel]:
     """Returns the model of the reply to a request that was not refused."""
+    kind = description.task.kind
     classes = objectives.class_names(description.task)
-    prediction: Any = float
-    if description.task.kind != "regression":
-        class_name: Any = Literal[tuple(description.labels.values())]
-        prediction = list[class_name] if description.task.kind == "multi_label" else class_name
+    inputs = description.preprocessor.names
     case_name: Any = Literal[(*description.case_names, "skipped")]
-    answer: Any = pydantic.create_model(
-        "Answer",
-        case=case_name,
-        prediction=prediction | None,  # A skipped row has no prediction and no probabilities.
-        probabilities=_model_with_keys("Probabilities", dict.fromkeys(classes, float), None),
-        notes=(str, Field(description="What was cut, unseen, unreadable or far out of range")),
-    )
+    input_name: Any = Literal[inputs]
+    label: Any = float if kind == "regression" else Literal[tuple(description.labels.values())]
+    prediction: Any = list[label] if kind == "multi_label" else label
+
+    # A skipped row has null in each field that allows it, and nothing in each object.
+    fields: dict[str, Any] = {
+        "case": case_name,
+        "prediction": prediction | None,
+        "probabilities": _model_with_keys("Probabilities", dict.fromkeys(classes, float), None),
+        "notes": (str, Field(description="What was cut, unseen, unreadable or far out of range")),
+    }
+    if kind == "regression":
+        fields["low"] = _given_with("coverage", float | None, "the interval's lower end")
+        fields["high"] = _given_with("coverage", float | None, "the interval's upper end")
+    else:
+        fields["set"] = _given_with("coverage", list[label] | None, "classes, the likeliest first")
+        fields["explained"] = _given_with("explain", label | None, "the class that is explained")
+    effects = _model_with_keys("Effects", dict.fromkeys(inputs, float), None)
+    gains = _model_with_keys("Gains", dict.fromkeys(inputs, float | None), None)
+    quantity = "the prediction" if kind == "regression" else "that class's probability"
+    fields |= {
+        "prior": _given_with("explain", float | None, f"{quantity} with no input"),
+        "effects": _given_with("explain", effects, f"what each input adds to {quantity}"),
+        "gains": _given_with("explain", gains, f"for each absent input, {GAIN_MEANING[kind]}"),
+        "collect": _given_with("explain", input_name | None, "the input with the most gain"),
+    }
+    answer: Any = pydantic.create_model("Answer", **fields)
     return pydantic.create_model("Reply", predictions=list[answer])
+
+
+def _given_with(option: str, annotation: Any, meaning: str) -> tuple[Any, Any]:
+    """Returns the definition of a field that an answer has only if the request has this option."""
+    return annotation, Field(None, description=f'With "{option}": {meaning}')
 
 
 def json_schema(model: type[pydantic.BaseModel]) -> dict[str, Any]:
@@ -125,7 +154,8 @@ def json_schema(model: type[pydantic.BaseModel]) -> dict[str, Any]:
         if not isinstance(part, dict):
             return part
         if isinstance(part.get("$ref"), str):
-            return written_out(definitions[part["$ref"].removeprefix("#/$defs/")])
+            beside = {key: item for key, item in part.items() if key != "$ref"}
+            return written_out(definitions[part["$ref"].removeprefix("#/$defs/")]) | beside
         return {key: written_out(item) for key, item in part.items()}
 
     return written_out(schema)

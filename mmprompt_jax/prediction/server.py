@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import importlib.resources
 import logging
+import pathlib
 import socket
 import threading
 from collections.abc import AsyncIterator
@@ -11,11 +11,12 @@ from concurrent import futures
 
 import uvicorn
 from fastapi import FastAPI, Request
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.responses import FileResponse, JSONResponse
 from PIL import Image
 from starlette.requests import ClientDisconnect
 
-from mmprompt_jax.prediction import protocol
+from mmprompt_jax.prediction import openapi, protocol
+from mmprompt_jax.prediction.answers import Answer
 from mmprompt_jax.prediction.batcher import Batcher
 from mmprompt_jax.prediction.memory_budget import (
     NEGLIGIBLE_BYTES,
@@ -24,18 +25,22 @@ from mmprompt_jax.prediction.memory_budget import (
     RequestMemory,
 )
 from mmprompt_jax.prediction.predictor import Predictor
-from mmprompt_jax.prediction.protocol import Answer, Limits, Refusal
+from mmprompt_jax.prediction.protocol import Limits, Refusal
 
 logger = logging.getLogger(__name__)
 
 # glibc gives blocks of over 32 MB straight back to the system. Pillow's usual 16 MB would stay with
 # each thread that had once decoded a large image.
 _PILLOW_BLOCK_BYTES = 2**26
-# The page may load nothing from elsewhere, and talk only to this server.
-_CONTENT_SECURITY_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
-    "connect-src 'self'; img-src data:; media-src data:"
-)
+_PAGE_FILES = {path.name: path for path in pathlib.Path(__file__).with_name("page").iterdir()}
+_PAGE_HEADERS = {
+    # The page may load nothing from elsewhere, and talk only to this server.
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+        "img-src data:; media-src data:"
+    ),
+    "Cache-Control": "no-cache",  # Otherwise a browser could mix the files of two releases.
+}
 
 
 def make_app(predictor: Predictor, limits: Limits, ready: threading.Event) -> FastAPI:
@@ -48,7 +53,6 @@ def make_app(predictor: Predictor, limits: Limits, ready: threading.Event) -> Fa
     active_requests = 0
     # One for each request, so that one that decodes or waits for memory holds up no other.
     threads = futures.ThreadPoolExecutor(limits.requests)
-    page = (importlib.resources.files(__package__) / "page.html").read_text("utf-8")
 
     @contextlib.asynccontextmanager
     async def run_batchers(_: FastAPI) -> AsyncIterator[None]:
@@ -67,7 +71,7 @@ def make_app(predictor: Predictor, limits: Limits, ready: threading.Event) -> Fa
             while True:
                 chunk = await asyncio.wrap_future(threads.submit(next, chunks))
                 batcher = small_batcher if chunk.is_small else large_batcher
-                answers += await batcher.answer(chunk.rows, memory.abandoned)
+                answers += await batcher.answer(chunk, memory.abandoned)
                 chunk.rows.clear()  # The budget no longer counts them once the next is begun.
                 if chunk.is_last:
                     return answers
@@ -89,8 +93,14 @@ def make_app(predictor: Predictor, limits: Limits, ready: threading.Event) -> Fa
         return JSONResponse(Refusal(500, "The server failed. Its log says why.").body, 500)
 
     @app.get("/", include_in_schema=False)
-    async def index() -> HTMLResponse:
-        return HTMLResponse(page, headers={"Content-Security-Policy": _CONTENT_SECURITY_POLICY})
+    async def index() -> FileResponse:
+        return await page_file("index.html")
+
+    @app.get("/page/{name}", include_in_schema=False)
+    async def page_file(name: str) -> FileResponse:
+        if name not in _PAGE_FILES:
+            raise Refusal(404, "The page has no such file.")
+        return FileResponse(_PAGE_FILES[name], headers=_PAGE_HEADERS)
 
     @app.get("/health", responses={503: {"description": "Still compiling."}})
     async def health() -> JSONResponse:
@@ -100,9 +110,9 @@ def make_app(predictor: Predictor, limits: Limits, ready: threading.Event) -> Fa
         return JSONResponse({"status": "starting"}, 503)
 
     # The body is no parameter, since FastAPI would read all of it before any limit could apply.
-    @app.post("/predict", openapi_extra=request_reader.openapi_operation())
+    @app.post("/predict", openapi_extra=openapi.predict_operation(predictor, limits))
     async def predict(request: Request) -> JSONResponse:
-        """Answers each row with its missing case, its prediction, its probabilities and notes."""
+        """Predicts each row, and if asked says how sure that is, why, and what to collect."""
         nonlocal active_requests
         if not ready.is_set():
             raise Refusal(503, "The model is still being compiled.")

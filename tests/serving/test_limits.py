@@ -19,7 +19,8 @@ from PIL import Image
 
 from data_pipelines.formats import allowance
 from data_pipelines.modalities import audio, images, video
-from mmprompt_jax.prediction import batcher, memory_budget, server
+from data_pipelines.modalities.preprocess import EncodedRow
+from mmprompt_jax.prediction import batcher, memory_budget, protocol, server
 from tests import media, tiny
 from tests.serving import using
 from tests.serving.using import ask, wait_until
@@ -66,10 +67,7 @@ def decoders(monkeypatch):
 
 @pytest.fixture
 def cold(model):
-    """The model, compiling only the shapes that it meets."""
-    unwarmed = copy.copy(model)
-    unwarmed.warm_up = lambda: None
-    return unwarmed
+    return using.cold(model)
 
 
 @pytest.fixture
@@ -152,11 +150,11 @@ def test_a_long_forward_pass_holds_up_no_small_request_and_none_is_run_for_nobod
     queued, answer = [], batcher.Batcher.answer
     monkeypatch.setattr(batcher.Batcher, "answer", lambda *x: queued.append(x[2]) or answer(*x))
 
-    def predict_rows(rows):
+    def predict_rows(rows, coverage):
         rows = list(rows)
         sizes.append(len(rows))
         assert len(rows) == 1 or gate.wait(60)
-        return predict(rows)
+        return predict(rows, coverage)
 
     cold.predict_rows = predict_rows
     with using.serving(cold) as port, futures.ThreadPoolExecutor(1) as client:
@@ -170,6 +168,29 @@ def test_a_long_forward_pass_holds_up_no_small_request_and_none_is_run_for_nobod
         gate.set()
         assert large.result()[0] == 200
     assert sizes == [5, 1]
+
+
+def test_a_row_to_explain_counts_once_for_each_subset_of_its_inputs(model):
+    def chunks(rows, **options):
+        """Returns each chunk's size, whether it is small, and the memory held for its last row."""
+        memory = memory_budget.RequestMemory(memory_budget.MemoryBudget(2000 * MB), 64 * MB)
+        body = bytearray(json.dumps({"rows": rows, **options}).encode())
+        reader = protocol.RequestReader(large_examples, protocol.Limits())
+        return [
+            (len(x.rows), x.is_small, memory.decoding.size) for x in reader.chunks(body, memory)
+        ]
+
+    large_examples = copy.copy(model)
+    example = {"text": np.zeros(0, np.int32), "image": np.zeros(MB // 2, np.uint8)}
+    large_examples.encode_cells = lambda *_, **__: EncodedRow(example)
+    row = {"text": "rain"}
+    assert chunks([row] * 2) == [(2, True, 0)]
+    assert chunks([row], explain=True) == [(1, True, 3 * MB // 2)]
+    assert chunks([row] * 2, explain=True) == [(2, False, 3 * MB // 2)]
+    assert [size for size, _, _ in chunks([row] * 20)] == [16, 4]
+    assert [size for size, _, _ in chunks([row] * 20, explain=True)] == [6, 6, 6, 2]
+    example["image"] = np.zeros(3 * MB, np.uint8)
+    assert chunks([row] * 3, explain=True) == [(2, False, 9 * MB), (1, False, 9 * MB)]
 
 
 def test_a_long_file_and_a_long_text_are_read_as_predict_reads_them(cold):

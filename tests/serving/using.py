@@ -2,7 +2,9 @@
 
 import base64
 import contextlib
+import copy
 import csv
+import dataclasses
 import http.client
 import json
 import os
@@ -15,6 +17,7 @@ import zlib
 import numpy as np
 from scipy import special
 
+from mmprompt_jax.evaluation.gains import GainModel
 from mmprompt_jax.prediction import protocol, server
 from tests import tiny
 
@@ -65,6 +68,24 @@ def assert_right(answer, case, probabilities):
     assert answer["prediction"] == list(tiny.CLASSES)[probabilities.argmax()]
 
 
+def cold(model):
+    """Returns the model, compiling only the shapes that it meets."""
+    unwarmed = copy.copy(model)
+    unwarmed.warm_up = lambda: None
+    return unwarmed
+
+
+def with_gains(model):
+    """Returns the tiny model, whose held-out rows are too few for gains, with made-up ones.
+
+    The gain from the text is then half of the sum of p (1 - p), and from the image a quarter.
+    """
+    gain_model = GainModel(by_case=({}, {}), pooled=((0.5,) * 3, (0.25,) * 3))
+    informed = copy.copy(model)
+    informed.statistics = dataclasses.replace(model.statistics, gain_model=gain_model)
+    return informed
+
+
 def connect(port, timeout=60):
     return contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=timeout))
 
@@ -86,10 +107,10 @@ def wait_until(condition):
 
 
 @contextlib.contextmanager
-def serving(model, wait=True, **limits):
+def serving(model, wait=True, port=0, **limits):
     """Yields the port."""
     own = server.Server(model, protocol.Limits(**limits))
-    with server.listen("127.0.0.1", 0) as listener:
+    with server.listen("127.0.0.1", port) as listener:
         thread = threading.Thread(target=own.serve_on, args=[listener])
         thread.start()
         try:
