@@ -3,6 +3,7 @@ import pytest
 import mmprompt_jax
 from mmprompt_jax.exporting.export import export
 from tests import tiny
+from tests.serving import browser
 
 
 @pytest.fixture(scope="session")
@@ -19,3 +20,20 @@ def exported(finished_run, tmp_path_factory):
 @pytest.fixture(scope="session")
 def model(exported):
     return mmprompt_jax.load(exported)
+
+
+@pytest.fixture(scope="module")
+def chromium(tmp_path_factory):
+    with browser.chromium(tmp_path_factory.mktemp("profile")) as process:
+        yield process
+
+
+@pytest.fixture
+def page(chromium, tmp_path):
+    """A new tab, which leaves a screenshot in the test's temporary folder."""
+    tab = browser.Tab(chromium)
+    yield tab
+    tab.screenshot(tmp_path / "page.png")
+    title = tab.value("document.title")
+    tab.close()
+    assert (tab.script_errors, title) == ([], "mmprompt")
