@@ -16,6 +16,8 @@ from jaxtyping import Bool, Float, Shaped
 from scipy import optimize, special
 from sklearn.linear_model import LogisticRegression
 
+from data_pipelines import missing
+from data_pipelines.dataset import Task
 from data_pipelines.formats import text_table
 from mmprompt_jax.config import schema
 from mmprompt_jax.engine.resources import Resources
@@ -62,6 +64,24 @@ def regressions(
         yield weights, biases
 
 
+def best_regression(
+    task: Task,
+    vectors: Float[np.ndarray, "N D"],
+    labels: Shaped[np.ndarray, "N ..."],
+    val_vectors: Float[np.ndarray, "V D"],
+    val_labels: Shaped[np.ndarray, "V ..."],
+) -> tuple[Float[np.ndarray, "D C"], Float[np.ndarray, "C"]]:
+    """Returns the weights and biases of the logistic regression with the least validation loss."""
+    fits = []
+    losses: list[float] = []
+    for weights, biases in regressions(vectors, labels, len(task.classes)):
+        fits.append((weights, biases))
+        losses.append(metrics.losses(task, val_vectors @ weights + biases, val_labels).sum())
+        if len(losses) > 1 and losses[-1] > losses[-2]:  # From here on it overfits.
+            break
+    return fits[np.argmin(losses)]
+
+
 def peer_logits(manifest: Manifest, split: str, resources: Resources) -> dict[str, CaseLogits]:
     """Fits the peer on a run's data and masks, and returns its logits for "val" and `split`."""
     task = manifest.task
@@ -72,12 +92,9 @@ def peer_logits(manifest: Manifest, split: str, resources: Resources) -> dict[st
     indexes = {name: setup.dataset.splits[name].index for name in ("train", "val", split)}
     vectors = {name: vectors_of(setup, split=name)["vectors"] for name in indexes}
 
-    def present(cases: np.ndarray) -> Bool[np.ndarray, "... M"]:
-        """Returns which modalities each case has."""
-        return cases[..., None] >> np.arange(len(modalities)) & 1 == 0
-
     def present_under_masks(name: str) -> Bool[np.ndarray, "N M"]:
-        return present(masks.cases_of(settings, indexes[name], modalities, name, settings.seed))
+        cases = masks.cases_of(settings, indexes[name], modalities, name, settings.seed)
+        return missing.present(cases, modalities)
 
     in_train = present_under_masks("train")
     in_val = present_under_masks("val")
@@ -96,14 +113,14 @@ def peer_logits(manifest: Manifest, split: str, resources: Resources) -> dict[st
         mean = vectors["train"][modality][rows].mean(0)
         scale = np.sqrt(vectors["train"][modality][rows].var(0).sum())
         inputs = {name: (vectors[name][modality] - mean) / scale for name in indexes}
-        fits = []
-        losses: list[float] = []
-        for weights, biases in regressions(inputs["train"][rows], train_labels[rows], len(prior)):
-            fits.append((weights, biases))
-            losses.append(val_loss(inputs["val"] @ weights + biases, in_val[:, bit]))
-            if len(losses) > 1 and losses[-1] > losses[-2]:  # From here on it overfits.
-                break
-        weights, biases = fits[np.argmin(losses)]
+        has_input = in_val[:, bit]
+        weights, biases = best_regression(
+            task,
+            inputs["train"][rows],
+            train_labels[rows],
+            inputs["val"][has_input],
+            val_labels[has_input],
+        )
         return {name: inputs[name] @ weights + biases - prior for name in indexes}
 
     by_modality = [evidence_of(bit) for bit in range(len(modalities))]
@@ -121,7 +138,8 @@ def peer_logits(manifest: Manifest, split: str, resources: Resources) -> dict[st
     ).x
     by_split = {}
     for name in {"val", split}:
-        logits = combined(name, present(every_case(setup.engine, indexes[name])[0]), best_weights)
+        cases, _ = every_case(setup.engine, indexes[name])
+        logits = combined(name, missing.present(cases, modalities), best_weights)
         by_split[name] = CaseLogits(
             indexes[name], logits, "", leave_one_out=setup.engine.model.leave_one_out
         )

@@ -102,14 +102,7 @@ def fit(examples: Examples, seed: int, earlier: EarlierLearners | None = None) -
     """Fits a stack on the examples. The seed decides the folds and each learner's own draws."""
     rng = np.random.default_rng(seed)
     task = examples.task
-    flags = {
-        str(number): categories
-        for number, kind in enumerate(examples.kinds)
-        if kind == "table"
-        and (
-            categories := _common_categories(examples.readings[number], examples.present[:, number])
-        )
-    }
+    flags = table_flags(examples)
     readings = model.with_flags(examples.readings, flags)
     present = examples.present
     labels = _labels_of(examples, rng)
@@ -161,10 +154,19 @@ def _labels_of(examples: Examples, rng: np.random.Generator) -> Labels:
     return Labels(task, values.astype(np.float32), weights, folds)
 
 
-def _common_categories(table: Reading, has_table: Bool[np.ndarray, "N"]) -> Arrays:
+def table_flags(examples: Examples) -> dict[str, Arrays]:
+    """Returns, by the number of each table input that has any, its categories that get a flag."""
+    flags = {}
+    for number, (kind, reading) in enumerate(zip(examples.kinds, examples.readings, strict=True)):
+        if kind == "table":
+            assert reading.terms is not None
+            if categories := _common_categories(reading.terms[examples.present[:, number]]):
+                flags[str(number)] = categories
+    return flags
+
+
+def _common_categories(cells: Int[np.ndarray, "N columns"]) -> Arrays:
     """Returns the "codes" and "columns" of a table's commonest categories, or nothing."""
-    assert table.terms is not None
-    cells = table.terms[has_table]
     codes, first_cells, row_counts = np.unique(cells, return_index=True, return_counts=True)
     row_counts[codes == NO_TERM] = 0
     commonest = np.argsort(-row_counts, kind="stable")[:MAX_FLAGS]
