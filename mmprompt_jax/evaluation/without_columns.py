@@ -142,7 +142,7 @@ def _compute(
         cache=ActivationCache(settings, manifest.backbone_fingerprint, dataset),
         shapes_from=[test, dataset.splits["val"]],
     )
-    empty_row = schema.array([column.encode("", False) for column in schema.columns])
+    empty_row = schema.array([column.encode("", lambda: False) for column in schema.columns])
     without = []
     for column in range(len(schema.columns)):
         split = _WithEmptyColumn(loop.split, table, column, empty_row)
