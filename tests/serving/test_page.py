@@ -183,7 +183,14 @@ def test_a_regression(page, tmp_path):
         return {"rooms": rooms, "site": json.dumps(site.tolist()), "price": f"{price:.2f}"}
 
     inputs = "house=table:rooms,site=features"
-    model = trained(tmp_path, make_row, data__inputs=inputs, data__columns__label="price")
+    model = trained(
+        tmp_path,
+        make_row,
+        data__inputs=inputs,
+        data__columns__label="price",
+        head__experts=True,
+        head__stack=True,
+    )
 
     def assert_answers(case, **inputs):
         """Returns the interval's width."""
