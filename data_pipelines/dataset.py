@@ -18,6 +18,7 @@ RULES_VERSION = 3
 IMAGE_TEXT = ("text", "image")  # The paper's two modalities, in the order of their bits in a case.
 UNKNOWN_ANSWER = -1  # The label of an open question whose answer is no class, so is always missed.
 FULL_WHITE = 2**16 - 1  # White in an image that uses all of its 16 bits.
+MIN_ROWS = 5  # A model stores no word, category or number that fewer training rows have.
 BARE = "bare template"  # An example's key for what remains of a template without its text.
 
 # One model input: an array for each modality that is neither absent nor hidden.

@@ -31,7 +31,7 @@ FLAG_PAIRS = [pair.split("/") for pair in _YES_AND_NO.split()]
 FLAGS = {yes: 1.0 for yes, _ in FLAG_PAIRS} | {no: 0.0 for _, no in FLAG_PAIRS}
 
 _CURRENCY_SIGN = "[$\xa2-\xa5\u20a0-\u20c0]"
-_BARE = re.compile(r"-?\d+(\.\d+)?")
+_BARE = re.compile(r"-?\d+(?:\.(?P<fraction>\d+))?")
 # Parts an amount into its digits and what stands around them. A sign or an accountant's bracket
 # may stand on either side of a currency, as in -$5, $-5, ($5) and $(5).
 _PARTS = re.compile(
@@ -60,7 +60,7 @@ class Reading(NamedTuple):
     @property
     def is_ambiguous(self) -> bool:
         """Tells whether the value depends on the convention, as that of 1,234 does."""
-        return len(set(self.values.values())) > 1
+        return len(self.values) > 1 and len(set(self.values.values())) > 1
 
     @property
     def ambiguity(self) -> str:
@@ -86,7 +86,9 @@ def read(text: str) -> Reading:
     """
     if len(text) > MAX_LENGTH:
         return Reading({})
-    if _BARE.fullmatch(text):  # Most cells are such, and need not be taken apart.
+    if bare := _BARE.fullmatch(text):  # Most cells are such, and need not be taken apart.
+        if len(bare["fraction"] or "") > 4:  # So many digits are no group of thousands.
+            return Reading({".": _without_float32_noise(float(text))})
         sign = -1 if text[0] == "-" else 1
         return Reading(_values_by_mark(text.removeprefix("-"), "", sign))
     parts = _PARTS.fullmatch(text.translate(PLAIN))

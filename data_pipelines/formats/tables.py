@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import operator
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -188,7 +189,8 @@ def _grid_records(columns: list[str], rows: _Grid, advice: str) -> Iterator[Reco
             yield Record(where, {}, problem)
             continue
         # Files that were joined end to end repeat their header.
-        repeats_header = [column_key(str(cell)[:60]) for cell in cells[:width]] == columns
+        keys = (column_key(str(cell)[:60]) for cell in cells)
+        repeats_header = len(cells) >= width and all(map(operator.eq, keys, columns))
         if width == 1 or not repeats_header:
             yield Record(where, dict(zip(columns, cells, strict=False)))
 

@@ -38,6 +38,7 @@ READERS: dict[Kind, Callable[[str], numbers.Reading]] = {
     "duration": durations.read,
 }
 
+_IN_ONE_SPELLING = re.compile(r"[a-z0-9_.+-]*(?<!\.0)")  # Texts that `text_of` would not change.
 _THREE_DECIMALS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 _FAR_OUTSIDE = 0.5  # How far beyond training's range a number is noted, as a share of that range.
@@ -46,13 +47,16 @@ _DAYS_IN_TEN_YEARS = 3653
 
 def text_of(cell: Any) -> str:
     """Returns one spelling for cells that differ only in case, spacing or their file's format."""
+    if type(cell) is str and _IN_ONE_SPELLING.fullmatch(cell):  # Most cells are such.
+        return cell
     if isinstance(cell, np.datetime64 | np.timedelta64):
         cell = cell.astype(f"{cell.dtype.char}8[us]").item()  # Python's own type, or None.
     if tables.is_blank(cell):
         return ""
     require_scalar(cell)
     text = " ".join(unicodedata.normalize("NFC", str(cell).casefold()).split())
-    text = text.translate(numbers.PLAIN)
+    if not text.isascii():
+        text = text.translate(numbers.PLAIN)
     if _WHOLE_FLOAT.fullmatch(text):  # pandas writes 7.0 where a column has gaps.
         return text.removesuffix(".0")
     if _THREE_DECIMALS.fullmatch(text):
@@ -100,14 +104,15 @@ class Column:
     name: str
     categories: tuple[str, ...]
     # The other fields are for a column of numbers. A number becomes the normal score of its rank
-    # among the training numbers, so neither skew nor outliers matter. The knots are training
-    # numbers at evenly spaced ranks, and scores between them are interpolated.
+    # among the training numbers, so neither skew nor outliers matter. The knots are their
+    # rounded quantiles, and scores between them are interpolated.
     knots: tuple[float, ...] = ()
     scores: tuple[float, ...] = ()
     convention: str = ""  # Which of `numbers.CONVENTIONS` settles 1,234 or 01/02/2024, if known.
     unit: str = ""
     is_mixed: bool = False  # Whether cells such as "<5" are usual here, and so no mistakes.
     kind: Kind = "category"  # What the knots count: days for dates, and seconds for durations.
+    has_fractions: bool = False  # Whether training's numbers had any, which rounding may hide.
 
     def is_gap(self, text: str) -> bool:
         """Returns whether a cell says that it has no value."""
@@ -123,13 +128,13 @@ class Column:
         values = READERS[self.kind](text).values
         return bool(values) and self.convention not in values
 
-    def encode(self, text: str, row_breaks_convention: bool) -> EncodedCell:
+    def encode(self, text: str, row_breaks_convention: Callable[[], bool]) -> EncodedCell:
         """Returns a cell's normal score and category. One that cannot be read counts as empty.
 
         Args:
             text: The cell, as `text_of` gives it.
-            row_breaks_convention: Whether any cell of the row is not written as in training, so
-                that an ambiguous number cannot be read by training's convention.
+            row_breaks_convention: Tells whether any cell of the row is not written as in training,
+                so that an ambiguous number cannot be read by training's convention.
         """
         empty_code = self._codes.get("", 0)
         if self.is_gap(text):
@@ -141,11 +146,10 @@ class Column:
             mistake = f"{problem}; write it in a form that cannot be mistaken"
             return EncodedCell(0.0, empty_code, False, _as_note(problem), mistake)
         if value is not None:
-            score = float(np.interp(value, self.knots, self.scores))
-            code = self._codes.get(category_of_number(value), 0)
-            return EncodedCell(
-                score, code, True, self._note_on_dates(text) or self.range_note(value)
-            )
+            score = float(np.interp(value, *self._curve))
+            code = self._codes.get(category_of_number(value), 0) if value.is_integer() else 0
+            note = self._note_on_dates(text) if self.kind == "date" else ""
+            return EncodedCell(score, code, True, note or self.range_note(value))
         if code := self._code_of(text):
             return EncodedCell(0.0, code, True)
 
@@ -206,7 +210,12 @@ class Column:
 
     @functools.cached_property
     def _were_whole(self) -> bool:
-        return all(float(knot).is_integer() for knot in self.knots)
+        return not self.has_fractions and all(float(knot).is_integer() for knot in self.knots)
+
+    @functools.cached_property
+    def _curve(self) -> tuple[Float[np.ndarray, "K"], Float[np.ndarray, "K"]]:
+        """The knots and their scores as arrays, which are much quicker to interpolate in."""
+        return np.array(self.knots), np.array(self.scores)
 
     @functools.cached_property
     def _codes(self) -> dict[str, int]:
@@ -239,7 +248,7 @@ class Column:
         """Returns whether a number is within a margin of the range of training's numbers."""
         return self.knots[0] - margin <= value <= self.knots[-1] + margin
 
-    def _number_in(self, text: str, row_breaks_convention: bool) -> float | None:
+    def _number_in(self, text: str, row_breaks_convention: Callable[[], bool]) -> float | None:
         """Returns the number in a cell of a numeric column, or None if it holds none.
 
         Raises:
@@ -271,7 +280,7 @@ class Column:
             return value
         convention = self.convention or reading.usual
         is_implausible = self.kind == "number" and self.suggests_other_mark(reading)
-        if row_breaks_convention or is_implausible or convention not in reading.values:
+        if is_implausible or convention not in reading.values or row_breaks_convention():
             raise _DoubtfulCell(reading.ambiguity)
         return reading.values[convention]
 
@@ -303,7 +312,7 @@ class Column:
 
     def _note_on_dates(self, text: str) -> str:
         """Returns a note if a cell is a number that may be several dates, and otherwise ""."""
-        if self.kind != "date" or dates.read(text).values:
+        if dates.read(text).values:
             return ""
         chosen, *others = map(dates.describe, self._dates_for_number(text))
         if not others:
@@ -332,7 +341,11 @@ class Schema:
         pairs = list(zip(self.columns, map(text_of, cells), strict=True))
         if all(column.is_gap(text) for column, text in pairs):
             return None
-        breaks_convention = any(column.breaks_convention(text) for column, text in pairs)
+
+        @functools.cache  # Only an ambiguous cell asks.
+        def breaks_convention() -> bool:
+            return any(column.breaks_convention(text) for column, text in pairs)
+
         return [column.encode(text, breaks_convention) for column, text in pairs]
 
     def array(self, cells: Sequence[EncodedCell]) -> Float[np.ndarray, "columns 2"]:

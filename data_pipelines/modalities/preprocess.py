@@ -14,6 +14,7 @@ from data_pipelines.dataset import DataRules, Example, FeatureSpec, Row
 from data_pipelines.errors import UserError
 from data_pipelines.modalities.features import Features
 from data_pipelines.modalities.modality import Media, Modality
+from data_pipelines.modalities.table import TableModality
 
 
 class Encoded(NamedTuple):
@@ -44,6 +45,11 @@ class Preprocessor:
     def names(self) -> tuple[str, ...]:
         """Returns the names of the modalities that can be missing, in the order of their bits."""
         return tuple(modality.name for modality in self.modalities if modality.is_input)
+
+    @property
+    def has_only_tables(self) -> bool:
+        """Returns whether all inputs are tables, whose rows are small enough to keep in memory."""
+        return all(isinstance(modality, TableModality) for modality in self.modalities)
 
     def with_features(self, specs: Mapping[str, FeatureSpec | None], frames: int) -> "Preprocessor":
         """Returns a copy that has all these features, each with its statistics.

@@ -94,6 +94,11 @@ class MissingCells:
             return _as_number(cell) not in seen and category not in seen
         return isinstance(cell, str) and cell.strip() in self.markers
 
+    def may_have_marker(self, cells: Sequence[Any]) -> bool:
+        """Returns False if it is plain that none of these cells equals a marker."""
+        texts = {cell.strip() for cell in cells if isinstance(cell, str)}
+        return bool(self._numeric_markers) or not texts.isdisjoint(self.markers)
+
     def equals_numeric_marker(self, cell: Any) -> bool:
         """Returns whether a cell is the same number as a marker, however either is written."""
         return bool(self._numeric_markers) and _as_number(cell) in self._numeric_markers
@@ -155,14 +160,15 @@ class RowReader:
             if isinstance(cells[0], _CallerObject):  # Its modality decodes it, or refuses it.
                 values[name] = cells[0].value
                 continue
-            # An input that is given under its own name has one cell, whatever its columns are.
-            cleaned = []
-            for cell, column in zip(cells, columns, strict=False):
-                cell = self.read_cell(cell, column, notes)
-                if self.reads_as_gap(cell):
-                    unreadable.append(f"the spreadsheet error {cell} in {name} counts as empty")
-                    cell = None
-                cleaned.append(cell)
+            cleaned = list(cells)
+            if self.is_predicting or self.missing.may_have_marker(cells):
+                # An input that is given under its own name has one cell, whatever its columns are.
+                for number, (cell, column) in enumerate(zip(cells, columns, strict=False)):
+                    cell = self.read_cell(cell, column, notes)
+                    if self.reads_as_gap(cell):
+                        unreadable.append(f"the spreadsheet error {cell} in {name} counts as empty")
+                        cell = None
+                    cleaned[number] = cell
             try:
                 if kind is TableModality and self.rules_version < 3:
                     values[name] = table_version_2.read(cleaned)

@@ -119,6 +119,8 @@ class RowTable:
             id_prefix: Precedes the number, counted from 1, that a row without an id gets as its id.
             split: Keeps only the rows of this split. A row that names no split belongs to train.
         """
+        if split not in (None, "train") and "split" not in self.columns:
+            return
         # Only its position ties the prediction for a row without an id to that row.
         keeps_empty_rows = self.by_position or not (self.labelled or split or "id" in self.columns)
         records = self.table.records()

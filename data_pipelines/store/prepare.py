@@ -214,9 +214,7 @@ def _build(
     bad_rows: BadRows,
     scratch: epath.Path,
 ) -> epath.Path:
-    """Writes the records, the indexes and the manifest under `scratch`. Returns their folder."""
-    from data_pipelines.store import builder  # It imports TensorFlow.
-
+    """Writes the examples, the indexes and the manifest under `scratch`. Returns their folder."""
     forms = {}
     for modality in preprocessor.modalities:
         if modality.stored_as != "array":
@@ -224,10 +222,22 @@ def _build(
             if modality.placeholder_key:
                 forms[modality.placeholder_key] = modality.stored_as
     examples = {split: tally.examples() for split, tally in tallies.items()}
-    folder, locations = builder.write(plan.task, forms, examples, scratch)
+    locations: dict[str, list[stored.RecordLocation]] = {}
+    if preprocessor.has_only_tables:
+        format_version = stored.TABLES_FORMAT_VERSION
+        folder = scratch / "tables"
+        folder.mkdir()
+        for split, labelled in examples.items():
+            arrays = (example.arrays for example in labelled)
+            stored.save_tables(folder, split, plan.modalities, arrays)
+    else:
+        from data_pipelines.store import builder  # It imports TensorFlow.
+
+        format_version = stored.FORMAT_VERSION
+        folder, locations = builder.write(plan.task, forms, examples, scratch)
     keys = content_keys(tallies, plan.rules.version)
     for split, tally in tallies.items():
-        stored.save_split(folder, split, tally.index(), locations[split], keys[split])
+        stored.save_split(folder, split, tally.index(), locations.get(split, ()), keys[split])
     digests = [tally.digest() for tally in tallies.values()]
     if plan.rules.white_level != FULL_WHITE:
         digests.append(str(plan.rules.white_level))
@@ -235,6 +245,7 @@ def _build(
     first_tally = next(iter(tallies.values()))  # That of training, or of the one split to score.
     stored.save_manifest(
         folder,
+        format_version,
         forms=forms,
         task=plan.task,
         modalities=plan.modalities,

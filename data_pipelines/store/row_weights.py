@@ -5,7 +5,7 @@ from typing import Any
 
 from data_pipelines.errors import UserError
 from data_pipelines.formats import tables
-from data_pipelines.modalities import column_fitting
+from data_pipelines.modalities import column_formats
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources.rows import BadRows
 from data_pipelines.store.entries import PlannedSplit
@@ -26,7 +26,7 @@ def with_weights(train: PlannedSplit, settings: DataSettings, bad_rows: BadRows)
             )
         return train
     cells = [(entry.where, entry.weight_cell) for entry in train.entries]
-    weights = column_fitting.read_amounts(column or "weight", cells, settings.decimal)
+    weights = column_formats.read_amounts(column or "weight", cells, settings.decimal)
     kept = []
     for entry, weight in zip(train.entries, weights, strict=True):
         if problem := _problem_with(entry.weight_cell, weight):

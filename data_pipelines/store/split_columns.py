@@ -7,7 +7,7 @@ from typing import Any
 
 from data_pipelines.errors import UserError
 from data_pipelines.formats import tables
-from data_pipelines.modalities import column_fitting
+from data_pipelines.modalities import column_formats
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources.rows import BadRows
 from data_pipelines.store.entries import PlannedSplit
@@ -69,7 +69,7 @@ def with_times(
     if not entries or (not column and all(tables.is_blank(entry.time_cell) for entry in entries)):
         return dict(splits)
     cells = [(entry.where, entry.time_cell) for entry in entries]
-    times = column_fitting.read_times(column or "time", cells, settings.decimal)
+    times = column_formats.read_times(column or "time", cells, settings.decimal)
     if all(time is None for time in times):
         raise UserError(
             f"data.columns.time names {column!r}, which holds neither dates nor numbers. "

@@ -1,6 +1,7 @@
 """Saves and opens a prepared dataset's folder: TFDS's files, each split's index, and a manifest.
 
-TensorFlow is imported only once a record is read.
+TensorFlow is imported only once a record is read. Data whose inputs are all tables has no records:
+each input is one small array, which is read whole in less time than TensorFlow takes to load.
 """
 
 import contextlib
@@ -20,11 +21,22 @@ from etils import epath
 from jaxtyping import Int, UInt8
 
 from data_pipelines import parallel
-from data_pipelines.dataset import BARE, ContentKeys, Dataset, Example, FeatureSpec, Index, Task
+from data_pipelines.batching.memory import MemorySplit
+from data_pipelines.dataset import (
+    BARE,
+    ContentKeys,
+    Dataset,
+    Example,
+    FeatureSpec,
+    Index,
+    Split,
+    Task,
+)
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files
 
 FORMAT_VERSION = 2  # Raise it when the same files and settings would be stored differently.
+TABLES_FORMAT_VERSION = 3  # Of data that is stored by `save_tables`, and not as records.
 NAMING_VERSION = 1  # Of folders and receipts. It stays for as long as older folders can be read.
 MANIFEST = "manifest.json"
 TFRECORD_HEADER, TFRECORD_FOOTER = 12, 4  # The bytes before and after each record.
@@ -69,7 +81,7 @@ class RecordLocation(NamedTuple):
 class StoredDataset(Dataset):
     """Describes a prepared dataset, whose examples are read from its folder on demand."""
 
-    folder: epath.Path  # For `tfds.builder_from_directory`.
+    folder: epath.Path  # For `tfds.builder_from_directory`, unless the inputs are all tables.
     forms: Forms
     overlaps: Sequence[str]  # Content and ids that are in more than one split.
     bad_rows: Sequence[str]  # Those that a lenient policy let pass.
@@ -92,7 +104,7 @@ class StoredSplit:
 
     def __init__(self, folder: epath.Path, name: str, modalities: Sequence[str], forms: Forms):
         """Reads the index of the split `name` in a prepared folder, but none of its records."""
-        arrays = dict(np.load(io.BytesIO((folder / f"index-{name}.npz").read_bytes())))
+        arrays = _load_arrays(folder / f"index-{name}.npz")
         self.index = Index.from_arrays(arrays)
         self._folder = folder
         self._modalities = tuple(modalities)
@@ -206,6 +218,34 @@ def shard_name(split: str, shard: int, count: int) -> str:
     return f"mmprompt-{split}.tfrecord-{shard:05}-of-{count:05}"
 
 
+def save_tables(
+    folder: epath.Path, split: str, modalities: Sequence[str], examples: Iterable[Example]
+) -> None:
+    """Writes examples of table inputs: for each input, the arrays of the rows that have it."""
+    arrays: dict[str, list[np.ndarray]] = {name: [] for name in modalities}
+    for example in examples:
+        for name, array in example.items():
+            arrays[name].append(array)
+    np.savez(folder / f"tables-{split}.npz", *map(np.array, arrays.values()))
+
+
+def _open_tables(folder: epath.Path, split: str, modalities: tuple[str, ...]) -> MemorySplit:
+    """Returns the split that `save_tables` and `save_split` have written."""
+    index = Index.from_arrays(_load_arrays(folder / f"index-{split}.npz"))
+    tables = _load_arrays(folder / f"tables-{split}.npz").values()
+    examples: list[dict[str, np.ndarray]] = [{} for _ in range(len(index))]
+    for bit, (name, table) in enumerate(zip(modalities, tables, strict=True)):
+        positions = np.flatnonzero(index.cases >> bit & 1 == 0)
+        for position, array in zip(positions, table, strict=True):
+            examples[position][name] = array
+    return MemorySplit(examples, modalities, index)
+
+
+def _load_arrays(path: epath.Path) -> dict[str, np.ndarray]:
+    """Returns the arrays of an .npz file, in the order in which they were written."""
+    return dict(np.load(io.BytesIO(path.read_bytes())))
+
+
 def save_split(
     folder: epath.Path,
     split: str,
@@ -219,22 +259,28 @@ def save_split(
     (folder / f"keys-{split}.safetensors").write_bytes(safetensors.numpy.save(dict(keys)))
 
 
-def save_manifest(folder: epath.Path, forms: Forms, **fields: Any) -> None:
+def save_manifest(folder: epath.Path, version: int, forms: Forms, **fields: Any) -> None:
     """Writes the manifest: those fields of a `StoredDataset` that its other files do not give."""
-    content = {"format_version": FORMAT_VERSION, "forms": list(forms.items()), **fields}
+    content = {"format_version": version, "forms": list(forms.items()), **fields}
     (folder / MANIFEST).write_text(json.dumps(content, indent=1, default=dataclasses.asdict))
 
 
 def open_dataset(folder: epath.Path) -> StoredDataset:
-    """Opens a prepared dataset of format 1 or 2, or raises a `UserError` if it is damaged."""
+    """Opens a prepared dataset of any format, or raises a `UserError` if it is damaged."""
     try:
         fields = json.loads((folder / MANIFEST).read_bytes())
-        if fields.pop("format_version") not in (1, FORMAT_VERSION):
+        version = fields.pop("format_version")
+        if version not in (1, FORMAT_VERSION, TABLES_FORMAT_VERSION):
             raise _damaged(folder)
         task = fields["task"]
         modalities = tuple(fields["modalities"])
         forms = dict(fields.get("forms", _FORMS_OF_FORMAT_1))
-        splits = {name: StoredSplit(folder, name, modalities, forms) for name in fields["sources"]}
+        splits: dict[str, Split] = {}
+        for name in fields["sources"]:
+            if version == TABLES_FORMAT_VERSION:
+                splits[name] = _open_tables(folder, name, modalities)
+            else:
+                splits[name] = StoredSplit(folder, name, modalities, forms)
         fields |= {
             "task": Task(**task | {"classes": tuple(task["classes"])}),
             "modalities": modalities,

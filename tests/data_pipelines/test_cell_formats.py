@@ -21,10 +21,17 @@ SCORES = stats.norm.ppf((np.arange(6) + 0.5) / 6)
 
 @pytest.fixture
 def read(tmp_path, prepared):
-    """Prepares a column, and returns [score, code] of its training cells and of further ones."""
+    """Prepares a column, and returns [score, code] of its training cells and of further ones.
 
-    def read(training, further=(), labels="ab", preprocessor=FACTS, **settings):
-        for split, cells in ("train", training), ("val", training), ("test", further or training):
+    Training has five copies of each cell, so that none is too rare to be learned.
+    """
+
+    def read(training, further=(), labels="ab", preprocessor=FACTS, copies=5, **settings):
+        for split, cells in (
+            ("train", [*training] * copies),
+            ("val", training),
+            ("test", further or training),
+        ):
             names = [labels[number % len(labels)] for number in range(len(cells))]
             table = pa.table({"fact": list(cells), "label": names})
             pa.parquet.write_table(table, tmp_path / f"{split}.parquet")
@@ -33,7 +40,7 @@ def read(tmp_path, prepared):
             np.array(
                 [example["facts"][0] for example in samples.examples_of(dataset.splits[split])]
             )
-            for split in ("train", "test")
+            for split in ("val", "test")
         ]
 
     return read
@@ -96,7 +103,7 @@ def test_na_is_a_category_if_it_is_no_marker(read):
 )
 def test_a_column_that_yields_nothing_is_refused(read, cells, cause):
     with pytest.raises(UserError, match=f"Nothing can be learned from the column fact: {cause}"):
-        read(cells)
+        read(cells, copies=1)
 
 
 @pytest.mark.parametrize("label", ["-", "?", "#VALUE!", "#REF!", "None"])

@@ -7,19 +7,22 @@ import random
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import stats
 
 from data_pipelines.dataset import DataRules, Row
 from data_pipelines.errors import UserError
 from data_pipelines.formats import dates, durations, numbers
 from data_pipelines.formats.tables import JsonNumber
-from data_pipelines.modalities import column_fitting, columns
+from data_pipelines.modalities import column_fitting, column_formats, columns, quantiles
 from data_pipelines.modalities.table import TableModality
 
 
-def fit(cells, name="price", **options):
+def fit(cells, name="price", copies=5, **options):
+    """Fits a column. With five copies of each cell, none is too rare to be stored as it is."""
     rows = [(f"row {n}", [cell, "filled"]) for n, cell in enumerate(cells, start=2)]
-    return column_fitting.fit([name, "other"], rows, **options)
+    return column_fitting.fit([name, "other"], rows * copies, **options)
 
 
 def encoded(schema, cell):
@@ -178,7 +181,7 @@ def test_an_ambiguous_column_is_settled_by_its_cells_its_table_or_the_user():
         fit([*cells, "0,5", "0.5"])
     assert fit(cells, decimal=".").columns[0].knots == (7, 1250, 2500)
     assert fit([*cells, "0,5"]).columns[0].knots == (0.5, 1.25, 2.5, 7)
-    beside = column_fitting.fit(["a", "b"], [("", [x, "3.5"]) for x in cells])
+    beside = column_fitting.fit(["a", "b"], [("", [x, "3.5"]) for x in cells * 5])
     assert beside.columns[0].knots == (7, 1250, 2500)
 
 
@@ -192,7 +195,7 @@ def test_a_later_file_with_other_marks_is_not_misread():
 
 def test_skew_and_outliers_leave_scores_near_normal():
     values = np.r_[np.random.default_rng(0).lognormal(0, 4, 5000), 1e300]
-    schema = fit(values)
+    schema = fit(values, copies=1)
     scores = np.array([encoded(schema, x)[0] for x in np.sort(values)[::5]])
     assert abs(scores.mean()) < 0.02 and abs(scores.std() - 1) < 0.05
     assert (np.diff(scores) >= 0).all()
@@ -211,9 +214,12 @@ def test_an_empty_cell_is_a_category_once_training_has_seen_it():
 
 
 def test_words_among_numbers_are_reported_and_typos_refused():
-    schema = fit([*range(300), "free", "Free", "unknown", "1O5"])
+    schema = fit([*range(300)] * 5 + ["free"] * 4 + ["Free", "unknown", "1O5"], copies=1)
     assert schema.columns[0].knots[-1] == 299
-    assert "4 other cells count as categories, such as '1o5' (row 305)" in schema.notes[0]
+    assert schema.notes[0].endswith(
+        "7 other cells count as categories, such as the one in row 1508"
+    )
+    assert fit([1, 2, "free"]).notes[0].endswith("such as 'free' (row 4)")
     assert [encoded(schema, x) for x in ("FREE", "unknown", "ask")] == [(0, 1), (0, 0), (0, 0)]
     for cell in "1O5", "5k", "12 kg":
         with pytest.raises(UserError, match="in the column price is not a number like the others"):
@@ -237,7 +243,7 @@ def test_codes_are_categories():
 
 
 def test_only_the_commonest_of_very_many_categories_are_kept():
-    schema = fit([f"k{n}" for n in range(3000)] * 2 + ["k2999", "once"])
+    schema = fit([f"k{n}" for n in range(3000)] * 5 + ["k2999", "once"], copies=1)
     assert len(schema.columns[0].categories) == column_fitting.MAX_CATEGORIES
     assert [encoded(schema, x)[1] for x in (" K2999", "k0", "k999", "once", "new")] == [
         1,
@@ -248,8 +254,49 @@ def test_only_the_commonest_of_very_many_categories_are_kept():
     ]
     assert (
         schema.notes[0]
-        == "price: 1,000 categories; 4,001 cells hold rarer ones, which count as empty"
+        == "price: 1,000 categories; 10,001 cells hold rarer ones, which count as empty"
     )
+
+
+def test_a_schema_has_no_category_or_number_of_fewer_than_five_rows():
+    salaries = np.random.default_rng(0).lognormal(10, 1, 40).round(2)
+    names = ["flu"] * 31 + ["asthma"] * 5 + ["leprosy"] * 4
+    doses = [0] * 38 + [123.45, "overdose"]
+    towns = [f"town {n // 2}" for n in range(40)]
+    rows = [("", cells) for cells in zip(salaries, names, doses, towns, strict=True)]
+    schema = column_fitting.fit(["salary", "illness", "dose", "town"], rows)
+    stored = json.dumps(schema.to_json())
+    for secret in ["leprosy", "overdose", "123.45", "town 1", *map(str, salaries)]:
+        assert secret not in stored
+    _, illness, dose, _ = schema.columns
+    assert illness.categories == ("flu", "asthma") and dose.knots == (0, 200)
+    assert schema.notes[3].endswith("count as empty (a category needs 5 training rows)")
+    rare = schema.encode([1, "leprosy", 0, ""])[1]
+    assert rare.code == 0 and "'leprosy' in the column illness was not learned" in rare.note
+    with pytest.raises(UserError, match=r"table of town: .* no value that 5 training rows share"):
+        column_fitting.fit(["town"], [("", [town]) for town in towns])
+
+
+@settings(max_examples=40)
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=30))
+def test_rounded_knots_span_the_values_in_rising_order(values):
+    knots, scores = quantiles.normal_scores(np.array(values))
+    assert knots[0] <= min(values) and max(values) <= knots[-1] and np.isfinite(knots).all()
+    assert list(knots) == sorted(set(knots)) and list(scores) == sorted(scores)
+
+
+@pytest.mark.parametrize("count", [30, 300, 3000])
+def test_rounded_knots_keep_the_ranks(count):
+    values = np.random.default_rng(count).lognormal(size=count)
+    knots, scores = quantiles.normal_scores(values)
+    assert not set(knots) & set(values)
+    ranks = count * stats.norm.cdf(np.interp(values, knots, scores))
+    assert np.abs(ranks - stats.rankdata(values)).mean() < 1.5 + count / 1000
+
+
+def test_rounding_does_not_make_a_column_pass_for_whole_numbers():
+    schema = fit(np.arange(0.5, 2000, 40), copies=1)
+    assert encoded(schema, "1.500") == encoded(schema, 1.5)
 
 
 def test_dates_are_numbers():
@@ -280,7 +327,7 @@ def test_a_schema_is_the_same_in_any_order_and_after_storing():
 
 def test_a_thousands_point_from_another_country_is_not_taken_for_a_decimal_one():
     rows = [("0.5", "0", "acme"), ("49.9", "12", "acme"), ("1999.5", "1500", "b")]
-    schema = column_fitting.fit(["price", "stock", "brand"], [("", row) for row in rows])
+    schema = column_fitting.fit(["price", "stock", "brand"], [("", row) for row in rows * 5])
     for row, column in (("", "1.500", ""), "stock"), (("1.500", "2,5", ""), "price"):
         with pytest.raises(UserError, match=f"{column} may be 1.5 or 1500"):
             array_of(schema, row)
@@ -408,24 +455,24 @@ def test_two_digit_years_must_not_straddle_the_change_of_century():
 
 def test_a_column_of_unique_codes_is_refused_with_what_makes_them_codes():
     with pytest.raises(UserError, match="PassengerId: its name makes it a column of codes"):
-        fit(range(5), "PassengerId")
+        fit(range(5), "PassengerId", copies=1)
     with pytest.raises(UserError, match=r"price: data\.categories makes it a column of codes"):
-        fit(range(5), categories=["price"])
+        fit(range(5), copies=1, categories=["price"])
 
 
 def test_months_are_not_ordered_as_decimal_numbers():
     for months in ["11.2023", "12.2023", "01.2024"], ["2023.9", "2023.10", "2024.1"]:
         with pytest.raises(UserError, match=r"row 2: .* a decimal number, or a year and its month"):
-            column_fitting.read_times("month", [("row 2", cell) for cell in months])
+            column_formats.read_times("month", [("row 2", cell) for cell in months])
     for times in ["2023.25", "2023.5"], ["2023.09", "2023.10"]:
         cells = [("", cell) for cell in times]
-        assert column_fitting.read_times("year", cells) == list(map(float, times))
+        assert column_formats.read_times("year", cells) == list(map(float, times))
 
 
 def test_times_are_ordered_whatever_their_column_is_called():
     cells = [("", cell) for cell in ["02/01/2024", "", "13/01/2024", "soon"]]
-    assert column_fitting.read_times("day", cells) == [45293, None, 45304, None]
-    assert column_fitting.read_times("visit_id", [("", "0010"), ("", 9)]) == [10, 9]
+    assert column_formats.read_times("day", cells) == [45293, None, 45304, None]
+    assert column_formats.read_times("visit_id", [("", "0010"), ("", 9)]) == [10, 9]
 
 
 def test_a_schema_of_the_first_version_encodes_as_it_was_released():

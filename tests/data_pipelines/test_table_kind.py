@@ -9,9 +9,8 @@ from data_pipelines.modalities.table import TableModality
 from tests.data_pipelines import samples
 
 FACTS = TableModality("facts", ("price", "brand"))
-RULES = DataRules(
-    fitted=(("facts", FACTS.fit(("", x) for x in [("1.5", "a"), ("2.5", "a"), ("900", "b")])),)
-)
+TRAINING = [("1.5", "a"), ("2.5", "a"), ("900", "b")] * 5
+RULES = DataRules(fitted=(("facts", FACTS.fit(("", cells) for cells in TRAINING)),))
 
 
 def encoded(value):
@@ -19,7 +18,8 @@ def encoded(value):
 
 
 def test_statistics_come_from_training_rows_in_any_format(tmp_path, prepared):
-    train = "id;price;brand;label\na;0,5;x;p\nb;1,250;x;q\nc;1.000,5;y;p\nd;2;y;q\n"
+    rows = "a{0};0,5;x;p\nb{0};1,250;x;q\nc{0};1.000,5;y;p\nd{0};2;y;q\n"
+    train = "id;price;brand;label\n" + "".join(map(rows.format, ["", 1, 2, 3, 4]))
     samples.write(tmp_path / "train.csv", train)
     samples.write(tmp_path / "val.csv", "id,price,brand,label\ne,99999,new,p\nf,,Y,q\ng,,new,q\n")
     samples.write(
@@ -37,6 +37,27 @@ def test_statistics_come_from_training_rows_in_any_format(tmp_path, prepared):
     np.testing.assert_allclose(batch["numbers"][:, 0], prices, atol=1e-6)
     assert batch["codes"][:, 1].tolist() == [1, 1, 2, 2, 0, 2, 0, 0, 0]
     assert "price: numbers from 0.5 to 1000.5, with a decimal comma" in dataset.notes
+
+
+def test_tables_alone_are_stored_as_arrays_with_their_absences(tmp_path, prepared):
+    both = Preprocessor((TableModality("file", ("x",)), TableModality("age", ("y",))))
+    rows = [
+        {"x": n if n % 3 else "", "y": n if n % 3 != 1 else "", "label": "ab"[n % 2]}
+        for n in range(30)
+    ]
+    path = samples.write_csv(tmp_path / "all.csv", rows)
+    dataset = prepared(path, both, inputs="file=table:x,age=table:y")
+    assert not list(dataset.folder.glob("*tfrecord*"))
+    fitted = Preprocessor(both.modalities, dataset.rules)
+    for split in dataset.splits.values():
+        for name, example in zip(split.index.ids, samples.examples_of(split), strict=True):
+            row = rows[int(name.removeprefix("all:")) - 1]
+            expected = samples.example_of(fitted, file=(row["x"],), age=(row["y"],))
+            assert samples.plain(example) == samples.plain(expected)
+    stored = dataset.folder / "tables-train.npz"
+    stored.write_bytes(stored.read_bytes()[:-30])
+    with pytest.raises(UserError, match="is damaged"):
+        prepared(path, both, inputs="file=table:x,age=table:y")
 
 
 def test_a_caller_gives_cells_by_name_or_in_order():

@@ -485,7 +485,7 @@ def test_a_marker_that_an_earlier_run_read_as_a_number_stays_one(tmp_path):
     assert "equal a marker are read as values: 1 in 'temp'" in source.notes()[-1]
 
     facts = TableModality("facts", ("temp", "load"))
-    preprocessor = Preprocessor((facts,), DataRules(fitted=(("facts", facts.fit(values)),)))
+    preprocessor = Preprocessor((facts,), DataRules(fitted=(("facts", facts.fit(values * 5)),)))
     reader = row_reader(settings, preprocessor, settings.modalities)
     for marker in -999, -999.0, "-999.0":
         assert reader.read({"facts": [marker, marker]}).values == {"facts": ("-999", "")}

@@ -134,7 +134,7 @@ def test_remembered_flags_of_an_older_run_become_what_the_new_run_makes_of_them(
         "notes": [],
     }
     table = TableModality("facts", ("member",))
-    fitted = table.fit(("", [cell]) for cell in [True, False] * 2)
+    fitted = table.fit(("", [cell]) for cell in [True, False] * 5)
     warm_start = object.__new__(WarmStart)
     warm_start.manifest = SimpleNamespace(
         features=(), data_rules=DataRules(2, fitted=(("facts", json.dumps(words)),))
