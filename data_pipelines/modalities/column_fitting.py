@@ -56,15 +56,16 @@ def fit(
             nothing can be learned from a column.
     """
     locations = []
-    texts_by_column: list[list[str]] = [[] for _ in names]
+    texts_by_row = []
     rows_of_gaps: collections.Counter[tuple[str, ...]] = collections.Counter()
     for where, cells in rows:
         texts = tuple(map(text_of, cells))
         locations.append(where)
-        for column_texts, text in zip(texts_by_column, texts, strict=True):
-            column_texts.append(text)
+        texts_by_row.append(texts)
         if GAPS.issuperset(texts):
             rows_of_gaps[texts] += 1
+    # These are tuples, since the garbage collector would go through lists again and again.
+    texts_by_column = zip(*texts_by_row, strict=True) if texts_by_row else [()] * len(names)
     code_columns = {tables.column_key(name) for name in categories}
     fitters = [
         _ColumnFitter(name, column_texts, locations, tables.column_key(name) in code_columns)
