@@ -20,8 +20,7 @@ import safetensors.numpy
 from etils import epath
 from jaxtyping import Int, UInt8
 
-from data_pipelines import parallel
-from data_pipelines.batching.memory import MemorySplit
+from data_pipelines import missing, parallel
 from data_pipelines.dataset import (
     BARE,
     ContentKeys,
@@ -204,6 +203,30 @@ class StoredSplit:
         raise _damaged(self._folder)
 
 
+class TableSplit:
+    """Holds a prepared split whose inputs are all tables, as one array for each input."""
+
+    def __init__(self, folder: epath.Path, name: str, modalities: tuple[str, ...]):
+        """Reads what `save_tables` and `save_split` have written for the split `name`."""
+        self.index = Index.from_arrays(_load_arrays(folder / f"index-{name}.npz"))
+        self._modalities = modalities
+        self._examples: list[dict[str, np.ndarray]] = [{} for _ in range(len(self.index))]
+        tables = _load_arrays(folder / f"tables-{name}.npz").values()
+        for bit, (modality, table) in enumerate(zip(modalities, tables, strict=True)):
+            positions = np.flatnonzero(self.index.cases >> bit & 1 == 0)
+            for position, array in zip(positions, table, strict=True):
+                self._examples[position][modality] = array
+
+    def read(self, requests: Iterable[tuple[int, int]]) -> Iterator[Example]:
+        """Yields, in order, each (position, case) without the modalities that the case hides."""
+        for position, case in requests:
+            yield missing.hide(self._examples[position], case, self._modalities)
+
+    def text(self, position: int, modality: str = "text") -> str:
+        """Returns "", since a table is no text."""
+        return ""
+
+
 def _blank_group(request: GroupRequest, patch_sides: Mapping[str, int]) -> Group:
     """Returns what the pipeline would for a request without examples."""
     patches = {
@@ -227,18 +250,6 @@ def save_tables(
         for name, array in example.items():
             arrays[name].append(array)
     np.savez(folder / f"tables-{split}.npz", *map(np.array, arrays.values()))
-
-
-def _open_tables(folder: epath.Path, split: str, modalities: tuple[str, ...]) -> MemorySplit:
-    """Returns the split that `save_tables` and `save_split` have written."""
-    index = Index.from_arrays(_load_arrays(folder / f"index-{split}.npz"))
-    tables = _load_arrays(folder / f"tables-{split}.npz").values()
-    examples: list[dict[str, np.ndarray]] = [{} for _ in range(len(index))]
-    for bit, (name, table) in enumerate(zip(modalities, tables, strict=True)):
-        positions = np.flatnonzero(index.cases >> bit & 1 == 0)
-        for position, array in zip(positions, table, strict=True):
-            examples[position][name] = array
-    return MemorySplit(examples, modalities, index)
 
 
 def _load_arrays(path: epath.Path) -> dict[str, np.ndarray]:
@@ -278,7 +289,7 @@ def open_dataset(folder: epath.Path) -> StoredDataset:
         splits: dict[str, Split] = {}
         for name in fields["sources"]:
             if version == TABLES_FORMAT_VERSION:
-                splits[name] = _open_tables(folder, name, modalities)
+                splits[name] = TableSplit(folder, name, modalities)
             else:
                 splits[name] = StoredSplit(folder, name, modalities, forms)
         fields |= {
