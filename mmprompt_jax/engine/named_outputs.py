@@ -101,8 +101,9 @@ class ReusingTowers:
             result = method(*args, **kwargs)
             if isinstance(call.module, Towers) and call.method_name == "bound":
                 for name, output in tower_outputs.items():
-                    by_token = output.reshape(len(output), -1, call.module.by_input[name].width + 1)
-                    result[name] = functools.partial(_reused, name, by_token, result[name])
+                    result[name] = functools.partial(
+                        _reused, call.module, name, output, result[name]
+                    )
             return result
 
         with nn.intercept_methods(replace):
@@ -133,16 +134,18 @@ def _tower_outputs(backbone: Fusion, context: Context) -> dict[str, Tokens]:
 
 
 def _reused(
+    towers: Towers,
     name: str,
-    output: Float[Array, "B S D+1"],
+    output: Float[Array, "B width"],
     encode: Callable[[Context], Tokens],
     context: Context,
 ) -> Tokens:
     """Returns a tower's earlier output as tokens, which are masked in the rows that hide it."""
-    if any(method.sees_encoders for method in context.methods):
-        encode(context)  # A hook may rely on the tower being traced. The compiler drops its work.
+    # A method or a user's tower may leave something in the context while the tower is traced.
+    if not towers.are_ours or any(method.sees_encoders for method in context.methods):
+        encode(context)  # The compiler drops whatever of this is not read.
     # In multiple choice, the model has a row for each candidate answer of an example.
-    output = output.reshape(len(context.case), -1, output.shape[-1])
+    output = output.reshape(len(context.case), -1, towers.by_input[name].width + 1)
     return Tokens(output[..., :-1], (output[..., -1] > 0) & context.has(name)[:, None])
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from data_pipelines.batching.collate import Batch
 from data_pipelines.errors import UserError
-from mmprompt_jax.prediction.export_format import Export
+from mmprompt_jax.prediction.export_format import Export, program_name
 
 # A custom call runs whatever native function is registered under its name. JAX lowers our models
 # with just this one, which checks the symbolic number of rows and is removed before compiling.
@@ -24,7 +24,9 @@ class StoredPrograms:
 
     def __init__(self, export: Export):
         self._export = export
-        names = [name for name in export.checksums if name.endswith(".jaxexport")]
+        names = [program_name(*key) for key in export.description.lengths]
+        if reuse := export.tower_reuse:
+            names += [program_name(*key, reuses_towers=True) for key in reuse.lengths]
         self._serialized = {name: export.read(name) for name in names}
         self._loaded: dict[str, jax_export.Exported] = {}
 
