@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from data_pipelines.dataset import MIN_ROWS
 from data_pipelines.errors import UserError
 from mmprompt_jax.config import Settings, sections
 from mmprompt_jax.engine import portable
@@ -144,12 +145,21 @@ def _training_data(run: TrainedRun) -> str:
             "model.safetensors is made from the training rows, whose texts, pictures and labels "
             "may be recovered from it. Share it only as you would share them."
         )
-    if any(entry.kind == "table" for entry in run.manifest.settings.data.modalities):
+    paragraph = (
+        "It holds no training text, picture or sound. statistics.json has the mean of the training "
+        "labels, and quantiles and means of the errors on held-out rows."
+    )
+    if not any(entry.kind == "table" for entry in run.manifest.settings.data.modalities):
+        return paragraph
+    if run.manifest.data_rules.version < 3:
         return (
-            "It holds no training text, picture or sound. Of each of a table's columns it holds "
-            "the categories that occur twice or more, and the quantiles of the numbers."
+            f"{paragraph} **It holds cells of the training table**, since an earlier release began "
+            "its run: the categories that occur twice or more, and exact numbers as quantiles."
         )
-    return "It holds no training text, picture or sound."
+    return (
+        f"{paragraph} Of each of a table's columns it holds the categories and numbers that at "
+        f"least {MIN_ROWS} rows share, and rounded quantiles."
+    )
 
 
 def _requirements(run: TrainedRun) -> str:

@@ -1,5 +1,6 @@
 """`explain` and `coverage`, from a run and from an export, in Python and on the command line."""
 
+import csv
 import dataclasses
 import json
 import tarfile
@@ -13,7 +14,7 @@ import mmprompt_jax
 from data_pipelines.dataset import Task
 from mmprompt_jax import UserError
 from mmprompt_jax.cli import main
-from mmprompt_jax.prediction import from_logits, opening
+from mmprompt_jax.prediction import description, from_logits, opening, prediction_table
 from mmprompt_jax.prediction.row_statistics import RowStatistics
 from mmprompt_jax.runs.calibration import Calibration
 from tests import tiny
@@ -137,3 +138,63 @@ def test_of_several_labels_the_one_furthest_above_its_threshold_is_explained(mod
     np.testing.assert_allclose(found.priors, [0.1, np.nan])
     np.testing.assert_array_equal(found.effects, [[1, 4], [np.nan, np.nan]])
     assert predicted.notes == ["", "cut; its values are so large that the model overflows"]
+
+
+def generated(count, seed):
+    """Only `signal` tells the label."""
+    rng = np.random.default_rng(seed)
+    vectors = {name: rng.normal(size=(count, 2)) for name in ("noise", "signal", "more_noise")}
+    labels = 100 + 20 * vectors["signal"][:, 0] + rng.normal(0, 2, count)
+    return pd.DataFrame(
+        {name: list(values) for name, values in vectors.items()} | {"label": labels}
+    )
+
+
+@pytest.fixture(scope="module")
+def regression(tmp_path_factory):
+    values = {
+        "data.inputs": "noise=features,signal=features,more_noise=features",
+        "data.task": "regression",
+        "data.val_share": 0.3,
+        "runtime.max_shapes": 1,
+    }
+    run = tmp_path_factory.mktemp("regression") / "run"
+    mmprompt_jax.train(
+        mmprompt_jax.load_config("recipes/fast", values), run, data=generated(500, 0)
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(description, "CPU_ROWS", 1)  # Fewer shapes to compile.
+        return mmprompt_jax.load(run)
+
+
+def test_the_only_informative_input_has_the_effect_and_is_the_one_to_collect(regression):
+    rows = generated(40, 1)
+    found = regression.explain(rows).to_pandas()
+    effects = found[["effect_noise", "effect_signal", "effect_more_noise"]]
+    np.testing.assert_allclose(effects.sum(axis=1), found["prediction"] - found["prior"])
+    sizes = effects.abs().mean()
+    assert sizes["effect_signal"] > 10 * max(sizes["effect_noise"], sizes["effect_more_noise"])
+    assert np.corrcoef(effects["effect_signal"], rows["label"])[0, 1] > 0.95
+
+    lacking = regression.explain(rows.assign(noise=None, signal=None)).to_pandas()
+    assert set(lacking["collect"]) == {"signal"} and lacking["gain_more_noise"].isna().all()
+    assert lacking["gain_signal"].min() > 8 and lacking["gain_noise"].max() < 1
+
+
+def test_an_interval_holds_the_truth_and_widens_without_that_input(regression, tmp_path):
+    rows = generated(200, 2)
+    widths = []
+    for shown in rows, rows.assign(signal=None):
+        found = regression.predict(shown, coverage=0.9).to_pandas()
+        assert 0.82 <= rows["label"].between(found["low"], found["high"]).mean() <= 0.97
+        widths.append((found["high"] - found["low"]).mean())
+    assert widths[1] > 3 * widths[0]
+
+    cells, output = {"signal": "[1, 0]"}, tmp_path / "one.csv"
+    lines = prediction_table.predict_one(
+        regression, None, None, str(output), cells=cells, coverage=0.9, explain=True
+    ).splitlines()
+    (written,) = csv.DictReader(output.read_text().splitlines())
+    assert float(written["low"]) < 120 < float(written["high"])
+    assert lines[1] == f"At 90% coverage: {written['low']} to {written['high']}"
+    assert lines[5].split()[-1] == written["collect"]
