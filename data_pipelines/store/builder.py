@@ -25,6 +25,13 @@ Splits = Mapping[str, Iterator[LabelledExample]]
 NumberedFields = Iterator[tuple[int, dict[str, Any]]]  # As TFDS takes a split's examples.
 
 
+class _LocalInfo(tfds.core.DatasetInfo):
+    """Describes a dataset that is in no public catalogue."""
+
+    def initialize_from_bucket(self) -> None:
+        """Does nothing. TFDS would look for it in its bucket, and leave a temporary folder."""
+
+
 class Mmprompt(tfds.core.GeneratorBasedBuilder):
     """Tokenized text, resized images and features, of which any example may lack some."""
 
@@ -59,7 +66,7 @@ class Mmprompt(tfds.core.GeneratorBasedBuilder):
                 features[field] = integers
                 if name != BARE:
                     features[records.text_field(name)] = tfds.features.Text()
-        return tfds.core.DatasetInfo(
+        return _LocalInfo(
             builder=self,
             description=self.__doc__,
             features=tfds.features.FeaturesDict(features),

@@ -29,6 +29,14 @@ def folders(prepared):
     return sorted(x.name for x in pathlib.Path(prepared.cache_dir).iterdir() if x.is_dir())
 
 
+def test_preparing_leaves_no_temporary_folder(tmp_path, prepared, monkeypatch):
+    samples.pet_tables(tmp_path / "pets")
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temporary"))
+    prepared(tmp_path / "pets")
+    assert not list((tmp_path / "temporary").glob("*tfds"))
+
+
 def test_unchanged_data_is_not_read_again_and_moved_data_not_built_again(
     tmp_path, prepared, builds, monkeypatch
 ):
