@@ -169,7 +169,7 @@ def inputs_for(
 
     named = list(earlier)
     for addition in additions:
-        name = tables.column_key(addition.name)
+        name = re.sub("[ _]+", "-", addition.name.casefold())
         is_taken = name in (*inputs.MISSING_TYPES, *(entry.name for entry in named))
         is_other_kind = name in IMAGE_TEXT and name != addition.kind
         if is_taken or is_other_kind or not re.fullmatch(inputs.NAME, name):
