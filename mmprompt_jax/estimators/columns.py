@@ -23,6 +23,7 @@ Cells = dict[str, list[Any]]  # Each column's cells, by its name.
 
 # The columns that are added to X for training.
 LABEL = "label"
+ID = "sample id"
 WEIGHT = "sample weight"
 GROUP = "sample group"
 
@@ -69,7 +70,7 @@ def names_in_run(names: Sequence[str]) -> dict[str, str]:
     `data.inputs` cannot spell a comma or a plus, a run ignores case, spaces and underscores when it
     compares names, and some names are those of the columns that are added.
     """
-    taken = {tables.column_key(name) for name in ("", LABEL, "labels", WEIGHT, GROUP)}
+    taken = {tables.column_key(name) for name in ("", LABEL, "labels", ID, WEIGHT, GROUP)}
     renamed = {}
     for name in names:
         new_name = re.sub("[,+]", "-", name).strip()
@@ -158,7 +159,7 @@ def settings_for(kinds: Mapping[str, str], cells: Cells, settings: DataSettings)
 
     `settings` are the recipe's. Any `data.inputs` there stays.
     """
-    overrides = {"data.columns.id": "", "data.columns.split": "", "data.columns.label": LABEL}
+    overrides = {"data.columns.id": ID, "data.columns.split": "", "data.columns.label": LABEL}
     for role in ROLES:
         names = [name for name in kinds if kinds[name] == role]
         if len(names) > 1:

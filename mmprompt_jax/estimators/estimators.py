@@ -25,6 +25,7 @@ from mmprompt_jax.config import files as config_files
 from mmprompt_jax.config import to_settings
 from mmprompt_jax.estimators import columns, fitting, labels, training_table
 from mmprompt_jax.estimators.errors import as_scikit_learn_raises
+from mmprompt_jax.methods.experts import kind_of_experts
 from mmprompt_jax.prediction.predictor import Predictions, Predictor
 
 
@@ -75,7 +76,7 @@ class _Estimator(BaseEstimator):
         return self._fitted_run().model
 
     def save(self, workdir: str | os.PathLike[str]) -> None:
-        """Writes the fitted model into a new folder, as a run without any rows or scores."""
+        """Writes the fitted model into a new folder, as a run without the rows' inputs."""
         self._fitted_run().save(workdir)
 
     def export(self, output: str | os.PathLike[str], keep_rows: bool = False) -> None:
@@ -124,9 +125,9 @@ class _Estimator(BaseEstimator):
             run_kinds, run_cells, label_cells, weights, groups, settings.data.markers
         )
         config_files.override(config, columns.settings_for(run_kinds, run_cells, settings.data))
-        # The stacked head chooses all on out-of-fold predictions. Other models choose their step.
+        # The stacked head needs no validation rows. Other models choose their checkpoint on them.
         holds_out = (
-            not config.head.get("stack")
+            kind_of_experts(settings) != "stack"
             or settings.calibration.thresholds
             or "data.val_share" in (self.settings or {})
         )

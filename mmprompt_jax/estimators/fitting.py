@@ -1,5 +1,6 @@
 """Trains a run in a temporary folder, and keeps in memory what it needs to predict."""
 
+import contextlib
 import dataclasses
 import functools
 import io
@@ -10,7 +11,7 @@ import tarfile
 import tempfile
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -28,10 +29,11 @@ from mmprompt_jax.engine.resources import Resources
 from mmprompt_jax.estimators.columns import LABEL, Cells
 from mmprompt_jax.exporting import export
 from mmprompt_jax.prediction.from_run import RunPredictor
+from mmprompt_jax.prediction.row_statistics import RowStatistics
 from mmprompt_jax.runs import trained
 from mmprompt_jax.runs.folder import EVENTS, FRAMES_FOLDER, LOGITS, RESULTS, RunFolder
 from mmprompt_jax.runtime import processes
-from mmprompt_jax.training import job, score_warnings
+from mmprompt_jax.training import direct_fit, job, score_warnings
 
 _PLACEHOLDER_ROWS = 3  # More than one, since `data.bad_rows` may skip some.
 
@@ -44,6 +46,7 @@ class _TemporaryDataResources(Resources):
     """
 
     def __init__(self) -> None:
+        """Starts without a folder, since each fit has its own."""
         super().__init__()
         self.data_folder = ""
         self.prepared: Dataset | None = None
@@ -75,6 +78,7 @@ class FittedRun:
     """Holds a run's files as a tar archive, which can be pickled and leaves nothing to clean up."""
 
     def __init__(self, archive: bytes):
+        """Keeps the archive, which is not opened until the model is used."""
         self._archive = archive
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -84,28 +88,54 @@ class FittedRun:
     @functools.cached_property
     def model(self) -> RunPredictor:
         """Returns the run, opened for predicting."""
-        with _RESOURCES_LOCK, tempfile.TemporaryDirectory(prefix="mmprompt-") as scratch:
-            self.save(scratch)
-            folder = RunFolder(scratch)
+        with _RESOURCES_LOCK, _unpacked(self._archive) as folder:
             # The run is of this process, or comes from a pickle, which can run any code already.
             manifest = trained.read_manifest(folder, {}, trust_code=True)
             processes.use_compilation_cache(manifest.settings.runtime)
             run = trained.open_run(folder, manifest, _RESOURCES, jax.local_devices()[:1])
-            return RunPredictor(run)
+        return _ArchivePredictor(run, self._archive)
 
     def save(self, workdir: str | os.PathLike[str]) -> None:
         """Writes the run into a local folder, and raises unless that is new or empty."""
         folder = RunFolder(workdir)
         if not folder.is_local or folder.path.is_file() or folder.names_in():
             raise UserError(f"Give a new or empty folder on this machine, and not {folder.path}.")
-        with tarfile.open(fileobj=io.BytesIO(self._archive)) as archive:
-            archive.extractall(folder.path, filter="data")
+        _unpack(self._archive, folder)
 
     def export(self, output: str | os.PathLike[str], keep_rows: bool) -> None:
         """Writes the run as an export."""
-        with tempfile.TemporaryDirectory(prefix="mmprompt-") as scratch:
-            self.save(scratch)
-            export.export(scratch, output, trust_code=True, keep_rows=keep_rows)
+        with _unpacked(self._archive) as folder:
+            export.export(folder.path, output, trust_code=True, keep_rows=keep_rows)
+
+
+class _ArchivePredictor(RunPredictor):
+    """Predicts with a run whose folder is gone, and whose files are in an archive."""
+
+    def __init__(self, run: trained.TrainedRun, archive: bytes):
+        """Takes the opened run, and the archive that it was opened from."""
+        super().__init__(run)
+        self._archive = archive
+
+    @functools.cached_property
+    def statistics(self) -> RowStatistics:
+        """Returns what a coverage and explanations need, which is read only when they ask."""
+        with _unpacked(self._archive) as folder:
+            return RunPredictor(dataclasses.replace(self.run, folder=folder)).statistics
+
+
+def _unpack(archive: bytes, folder: RunFolder) -> None:
+    """Writes the files of a tar archive into a folder."""
+    with tarfile.open(fileobj=io.BytesIO(archive)) as opened:
+        opened.extractall(folder.path, filter="data")
+
+
+@contextlib.contextmanager
+def _unpacked(archive: bytes) -> Iterator[RunFolder]:
+    """Yields a temporary folder with the files of a tar archive."""
+    with tempfile.TemporaryDirectory(prefix="mmprompt-") as scratch:
+        folder = RunFolder(scratch)
+        _unpack(archive, folder)
+        yield folder
 
 
 def fit(config: ConfigDict, cells: Cells, holds_out: bool) -> tuple[FittedRun, list[str]]:
@@ -139,7 +169,11 @@ def fit(config: ConfigDict, cells: Cells, holds_out: bool) -> tuple[FittedRun, l
         finally:
             _RESOURCES.remove_digests(config.data.cache_dir)
         assert isinstance(_RESOURCES.prepared, StoredDataset)
-        return FittedRun(_archive_of(workdir)), _warnings_on_training_rows(_RESOURCES.prepared)
+        notes = _warnings_on_training_rows(_RESOURCES.prepared)
+        notes += direct_fit.caveats(RunFolder(workdir))
+        if not holds_out:
+            (workdir / LOGITS / "val.npz").unlink()
+        return FittedRun(_archive_of(workdir)), notes
 
 
 def _rows_of(cells: Cells, rows: Sequence[int]) -> PlainFrame:
@@ -148,13 +182,11 @@ def _rows_of(cells: Cells, rows: Sequence[int]) -> PlainFrame:
 
 
 def _archive_of(workdir: pathlib.Path) -> bytes:
-    """Returns a tar archive of a run without its rows, their logits and its scores."""
+    """Returns a tar archive of a run without its copy of the rows, and without its scores."""
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w") as archive:
         for path in sorted(workdir.iterdir()):
-            if path.name not in (RESULTS, LOGITS, EVENTS) and not FRAMES_FOLDER.fullmatch(
-                path.name
-            ):
+            if path.name not in (RESULTS, EVENTS) and not FRAMES_FOLDER.fullmatch(path.name):
                 archive.add(path, path.name)
     return content.getvalue()
 

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from sklearn.utils import check_array, column_or_1d
 
 from data_pipelines.errors import UserError
-from mmprompt_jax.estimators.columns import GROUP, LABEL, ROLES, WEIGHT, Cells, is_missing
+from mmprompt_jax.estimators.columns import GROUP, ID, LABEL, ROLES, WEIGHT, Cells, is_missing
 
 
 def checked_weights(sample_weight: Any, rows: int) -> Float[np.ndarray, "N"] | None:
@@ -48,7 +48,7 @@ def with_targets(
     groups: Any,
     markers: Collection[str],
 ) -> tuple[dict[str, str], Cells, list[str]]:
-    """Adds the labels and any weights and groups to a table, and empties the rows of no use.
+    """Adds labels, ids and any weights and groups to a table, and empties the rows of no use.
 
     Those are the rows without any input, or with the weight 0. A run passes over an empty row, and
     its errors still give the other rows the numbers that they have in X.
@@ -75,7 +75,7 @@ def with_targets(
     )
     is_used = has_input
     kinds = dict(kinds)
-    cells = cells | {LABEL: label_cells}
+    cells = cells | {LABEL: label_cells, ID: [f"row {row + 1}" for row in range(len(has_input))]}
     if weights is not None:
         kinds[WEIGHT] = "weight"
         cells[WEIGHT] = weights.tolist()
