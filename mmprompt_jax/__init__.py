@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from mmprompt_jax.estimators.estimators import Classifier, Regressor
     from mmprompt_jax.evaluation.evaluate import evaluate
     from mmprompt_jax.experiments.runner import sweep
-    from mmprompt_jax.models.context import Context
-    from mmprompt_jax.models.method import Method
+    from mmprompt_jax.models.context import Context, Problem
+    from mmprompt_jax.models.method import ForwardPass, Method
     from mmprompt_jax.models.tokens import Tokens, Tuning
     from mmprompt_jax.models.towers import Tower
     from mmprompt_jax.prediction.opening import load
@@ -34,7 +34,9 @@ if TYPE_CHECKING:
 __all__ = [
     "Classifier",
     "Context",
+    "ForwardPass",
     "Method",
+    "Problem",
     "Range",
     "Regressor",
     "Row",
@@ -64,6 +66,8 @@ _MODULE_OF_NAME = {
     "Classifier": ".estimators.estimators",
     "Regressor": ".estimators.estimators",
     "Context": ".models.context",
+    "Problem": ".models.context",
+    "ForwardPass": ".models.method",
     "Method": ".models.method",
     "Tokens": ".models.tokens",
     "Tower": ".models.towers",
