@@ -1,6 +1,5 @@
 """Whole fits of the scikit-learn estimators."""
 
-import importlib
 import pickle
 import subprocess
 import sys
@@ -46,7 +45,6 @@ def shop(rows=ROWS, seed=0):
 @pytest.fixture(scope="module")
 def fitted(tmp_path_factory):
     """A classifier, its warnings, and the folder that had to take all that it wrote."""
-    importlib.import_module("tensorflow_datasets")  # It keeps a temporary folder until the exit.
     folder = tmp_path_factory.mktemp("fit")
     X, y = shop()
     X.iloc[0, 1:] = np.nan
@@ -235,7 +233,16 @@ def test_folds_share_the_backbone_and_the_encoders_outputs(table, tmp_path, monk
     assert cached and set(tmp_path.rglob("*.safetensors")) == cached
 
 
+INAPPLICABLE_CHECKS = {
+    "check_sample_weight_equivalence_on_dense_data": "Repeating a row changes the head's folds.",
+    "check_methods_sample_order_invariance": "Its tolerance is finer than float32's rounding.",
+}
+
+
 @pytest.mark.slow
-@estimator_checks.parametrize_with_checks([Classifier(verbose=False), Regressor(verbose=False)])
+@estimator_checks.parametrize_with_checks(
+    [Classifier(verbose=False), Regressor(verbose=False)],
+    expected_failed_checks=lambda estimator: INAPPLICABLE_CHECKS,
+)
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
