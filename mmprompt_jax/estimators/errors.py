@@ -11,14 +11,21 @@ class UserValueError(UserError, ValueError):
     """Reports bad input to an estimator, which in scikit-learn is a `ValueError`."""
 
 
+def reworded(message: str) -> str:
+    """Returns a run's error or warning with X in place of the frames and files that X became."""
+    # The val and test frames are copies of rows of X, which would be listed and counted again.
+    message = re.sub(r"\n  The (val|test) frame, .*", "", message)
+    message = re.sub(r"^[\d,]+ bad rows?:", "Bad rows:", message)
+    return re.sub(r"The (train|given) frame|[^\s(]*train\.arrow", "X", message)
+
+
 @contextlib.contextmanager
 def as_scikit_learn_raises() -> Iterator[None]:
     """Makes each `UserError` raised within a `ValueError` too, and has it call the data X."""
     try:
         yield
     except UserError as error:
-        message = re.sub(r"The (train|given) frame|train\.arrow", "X", str(error))
-        raise UserValueError(message) from None
+        raise UserValueError(reworded(str(error))) from None
     except Stopped:
         # Cross-validation would take any other exception for a failed fit, and start the next one.
         raise KeyboardInterrupt from None

@@ -24,7 +24,7 @@ from data_pipelines.modalities.data_frames import PlainFrame
 from mmprompt_jax.config import files as config_files
 from mmprompt_jax.config import to_settings
 from mmprompt_jax.estimators import columns, fitting, labels, training_table
-from mmprompt_jax.estimators.errors import as_scikit_learn_raises
+from mmprompt_jax.estimators.errors import as_scikit_learn_raises, reworded
 from mmprompt_jax.methods.experts import kind_of_experts
 from mmprompt_jax.prediction.predictor import Predictions, Predictor
 
@@ -143,7 +143,7 @@ class _Estimator(BaseEstimator):
             if kinds[name] not in (*columns.ROLES, "ignore")
         }
         for note in (*notes, *data_notes):
-            warnings.warn(note, stacklevel=3)
+            warnings.warn(reworded(note), stacklevel=3)
 
     def _config(self, task: str) -> ConfigDict:
         """Returns the recipe with the user's settings, and those that every estimator needs."""

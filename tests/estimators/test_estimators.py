@@ -180,6 +180,12 @@ def test_bad_input_is_a_value_error_that_names_its_cause():
         Classifier().fit(X, y[1:])
 
 
+def test_a_bad_row_is_listed_once_by_its_number_in_x():
+    X = pd.DataFrame({"vector": [None, "[1, 2", [1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]})
+    with pytest.raises(ValueError, match=r"^Bad rows:\n  X, row 2: its vector is not .*\nMend"):
+        Regressor().fit(X, range(5))
+
+
 def test_importing_the_package_does_not_import_scikit_learn():
     program = "import sys, mmprompt_jax; sys.exit('sklearn' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], cwd=tiny.ROOT).returncode == 0
