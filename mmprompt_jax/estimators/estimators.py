@@ -25,6 +25,7 @@ from mmprompt_jax.config import files as config_files
 from mmprompt_jax.config import to_settings
 from mmprompt_jax.estimators import columns, fitting, labels, training_table
 from mmprompt_jax.estimators.errors import as_scikit_learn_raises, reworded
+from mmprompt_jax.estimators.fitted_run import FittedRun
 from mmprompt_jax.methods.experts import kind_of_experts
 from mmprompt_jax.prediction.predictor import Predictions, Predictor
 
@@ -83,7 +84,7 @@ class _Estimator(BaseEstimator):
         """Writes the fitted model as the command `export` does, with its backbone."""
         self._fitted_run().export(output, keep_rows)
 
-    def _fitted_run(self) -> fitting.FittedRun:
+    def _fitted_run(self) -> FittedRun:
         """Returns the run that `fit` trained, or raises scikit-learn's `NotFittedError`."""
         check_is_fitted(self)
         assert self._run is not None
@@ -91,7 +92,7 @@ class _Estimator(BaseEstimator):
 
     def _start_fit(self, X: Any, y: Any) -> Any:
         """Forgets any earlier fit, records the columns of X, and returns X as a table."""
-        self._run: fitting.FittedRun | None = None
+        self._run: FittedRun | None = None
         table = columns.as_table(X)
         validate_data(self, table, y, skip_check_array=True)
         return table

@@ -229,6 +229,9 @@ def test_folds_share_the_backbone_and_the_encoders_outputs(table, tmp_path, monk
     classifier = Classifier(settings=settings, folder=table)
     X, groups = frame.drop(columns="label"), np.arange(len(frame)) // 3
     classifier.fit(X, frame.label)
+    through_cache, direct = classifier.predict_proba(X), classifier.predict_proba(X[:8])
+    np.testing.assert_allclose(through_cache[:8], direct, atol=1e-5)
+    assert not list(tmp_path.glob("outputs/contents-*"))
     cached = set(tmp_path.rglob("*.safetensors"))
 
     monkeypatch.setattr(backbones, "describe", lambda *_: pytest.fail("It was loaded again."))
