@@ -53,13 +53,12 @@ def files(run: TrainedRun, backbone: Backbone) -> Iterator[tuple[str, bytes]]:
             name = f"{name.partition('@')[0]}@{commit}"
         backbone_lines.append(f"{name}: {licence}")
     backbones = _code_block("\n".join(backbone_lines))
+    licences = f"The weights include theirs, so their terms apply.\n\n{backbones}"
     card = {
         "# Model card": _code_block("\n".join(_summary(run))),
         "## Use": _USE,
         "## Scores": _scores(run),
-        "## Backbones and licences": (
-            f"The weights include theirs, so their terms apply.\n\n{backbones}"
-        ),
+        "## Backbones and licences": licences if backbones else "It has no pretrained weights.",
         "## Training data": _training_data(run),
     }
     markdown = "\n".join(f"{title}\n\n{text}\n" for title, text in card.items())

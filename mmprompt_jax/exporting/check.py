@@ -23,12 +23,13 @@ from mmprompt_jax.prediction import encoding, from_logits, samples
 from mmprompt_jax.prediction.description import ModelDescription
 from mmprompt_jax.prediction.from_run import RunPredictor
 from mmprompt_jax.prediction.predictor import Predictor
+from mmprompt_jax.pretrained.parts import Params
 
 TOLERANCE = 1e-5  # Of a probability, or of a regression's value in units of its labels' spread.
-# Another order of summing has moved results up to four times as far as `_rounding_error` does.
-ROUNDING_MARGIN = 8
+ROUNDING_MARGIN = 8  # `_rounding_error` is the largest of only a few trials.
 MAX_TOLERANCE = 1e-3  # However sensitive the model is.
-ROUNDING_TRIALS = 3
+NUDGED_TRIALS = 3
+OTHER_BATCH_SIZE = 4
 CHECK_SIZES = (2, 100)  # Of the made-up rows; see `samples.random_row`.
 
 # Some of the made-up rows by their numbers, and the logits that were computed for them.
@@ -70,7 +71,11 @@ def checked_difference(run: RunPredictor, exported: Predictor) -> float:
 def _rounding_error(
     run: RunPredictor, split: MemorySplit, expected: Float[np.ndarray, "N C"]
 ) -> float:
-    """Returns how far the run's predictions move when each weight's last bit changes at random."""
+    """Returns how far the run's own predictions move by rounding alone.
+
+    In some trials each weight's last bit changes at random. That misses the small terms that a long
+    sum always loses, so another trial has a larger batch, whose sums are compiled in another order.
+    """
     rng = np.random.default_rng(0)
 
     def nudged(weight: Array) -> Array:
@@ -81,12 +86,15 @@ def _rounding_error(
         neighbours = np.where(values == 0, values, np.nextafter(values, directions))
         return jax.device_put(neighbours, weight.sharding)
 
-    errors = []
-    trial = copy.copy(run)
-    for _ in range(ROUNDING_TRIALS):
-        trial.run = dataclasses.replace(run.run, params=jax.tree.map(nudged, run.run.params))
+    def error_of(params: Params, rows: int) -> float:
+        trial = copy.copy(run)
+        trial.run = dataclasses.replace(run.run, params=params)
+        trial.shapes = [Shape(shape.group, rows, shape.length) for shape in run.shapes]
         found = _comparable(run.description, _logits(trial, split), split.index.cases)
-        errors.append(np.abs(found - expected).max())
+        return np.abs(found - expected).max()
+
+    errors = [error_of(jax.tree.map(nudged, run.run.params), rows=1) for _ in range(NUDGED_TRIALS)]
+    errors.append(error_of(run.run.params, OTHER_BATCH_SIZE))
     return float(np.nan_to_num(np.max(errors)))
 
 
