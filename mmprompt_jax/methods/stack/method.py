@@ -10,7 +10,6 @@ from flax import linen as nn
 from jaxtyping import Array, Float
 
 from data_pipelines import missing
-from data_pipelines.errors import UserError
 from data_pipelines.inputs import Input
 from data_pipelines.modalities.text import Text
 from data_pipelines.store import duplicates
@@ -74,19 +73,19 @@ class StackHead(nn.Module):
 
 def fit_on(setup: Any) -> fitting.FittedStack:
     """Fits a stack on a run's training rows. What the missing rule hides counts as absent."""
-    examples = examples_of(setup)
-    earlier = None
-    if setup.warm_start:
-        stack = setup.warm_start.memory(setup.engine.model, Stack.tree)
-        if stack["version"] > model.FORMAT_VERSION:
-            raise UserError("train.init_from names a run of a later release. Upgrade to use it.")
-        old_task = setup.warm_start.manifest.task
-        known_keys = setup.warm_start.training_rows().keys
-        earlier = fitting.EarlierLearners(
-            earlier_run.learners_of(stack, old_task, examples.task, examples.kinds),
-            is_seen=duplicates.seen(known_keys, setup.dataset.content_keys("train")),
-        )
-    return fitting.fit(examples, setup.settings.seed, earlier)
+    earlier = earlier_learners(setup) if setup.warm_start else None
+    return fitting.fit(examples_of(setup), setup.settings.seed, earlier)
+
+
+def earlier_learners(setup: Any) -> fitting.EarlierLearners:
+    """Returns the learners that a run takes over from the one in its `train.init_from`."""
+    earlier = setup.warm_start
+    stack = earlier.memory(setup.engine.model, Stack.tree)
+    kinds = [entry.kind for entry in setup.settings.data.modalities]
+    return fitting.EarlierLearners(
+        earlier_run.learners_of(stack, earlier.manifest.task, setup.dataset.task, kinds),
+        is_seen=duplicates.seen(earlier.training_rows().keys, setup.dataset.content_keys("train")),
+    )
 
 
 def examples_of(setup: Any) -> fitting.Examples:

@@ -6,7 +6,7 @@ prior      The logits without any evidence.
 is_known   Which inputs enough training rows had. Any other counts as absent.
 flags      By the number of each table input, the categories that `with_flags` marks.
 scale      For a regression, the arrays of `regression_scale.to_logits`.
-version    The `FORMAT_VERSION`.
+version    The `FORMAT_VERSION`, by which a later release can tell what these arrays mean.
 """
 
 from collections.abc import Callable, Mapping, Sequence
