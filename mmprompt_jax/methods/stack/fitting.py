@@ -9,11 +9,10 @@ import scipy
 from jaxtyping import Bool, Float, Int, Shaped
 
 from data_pipelines import target_values
-from data_pipelines.dataset import Task
+from data_pipelines.dataset import MIN_ROWS, Task
 from mmprompt_jax.methods.stack import counts, kernel_ridge, mixture, model, network, trees
 from mmprompt_jax.methods.stack.folds import draw_folds
 from mmprompt_jax.methods.stack.learner import (
-    MIN_ROWS,
     NO_TERM,
     Arrays,
     Fit,

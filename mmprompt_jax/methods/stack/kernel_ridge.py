@@ -9,8 +9,8 @@ import numpy as np
 import scipy
 from jaxtyping import Float
 
+from data_pipelines.dataset import MIN_ROWS
 from mmprompt_jax.methods.stack.learner import (
-    MIN_ROWS,
     AnyArray,
     Arrays,
     Fit,

@@ -15,8 +15,6 @@ from jaxtyping import Bool, Float, Int
 from data_pipelines.dataset import Task
 from mmprompt_jax.tasks import objectives
 
-# No landmark, leaf of a tree, word or category rests on fewer rows, so that none gives a row away.
-MIN_ROWS = 5
 NO_TERM = -1  # Pads a row's terms.
 
 AnyArray = Any  # A NumPy array in fitting, and a JAX array in the model.

@@ -10,7 +10,8 @@ import numpy as np
 import threadpoolctl
 from jaxtyping import Bool, Float, Int
 
-from mmprompt_jax.methods.stack.learner import MIN_ROWS, AnyArray, Arrays, Fit, Labels, Reading
+from data_pipelines.dataset import MIN_ROWS
+from mmprompt_jax.methods.stack.learner import AnyArray, Arrays, Fit, Labels, Reading
 
 MAX_CLASSES = 30  # Each class has its own trees, so more would take minutes.
 MAX_DEPTH = 6
