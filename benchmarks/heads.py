@@ -137,7 +137,7 @@ def measure(workdirs: list[pathlib.Path], autogluon_python: str | None) -> dict:
     resources = Resources()
     scores: dict[str, list[float]] = {}
     seconds: dict[str, list[float]] = {}
-    earlier_masks = None
+    earlier_masks = np.zeros(0, bool)
     for workdir in workdirs:
         manifest = RunFolder(workdir).read_manifest()
         task = manifest.task
@@ -151,17 +151,18 @@ def measure(workdirs: list[pathlib.Path], autogluon_python: str | None) -> dict:
         )
         learners: dict[str, Callable[[], Logits]] = {OURS: ours}
         if not np.array_equal(examples.present, earlier_masks):
-            arguments = task, *rows_of(setup, examples).values()
+            rows = rows_of(setup, examples)
+            arguments = task, rows["train"], rows["val"], rows["test"]
             learners["linear"] = functools.partial(linear, *arguments)
             learners["boosting"] = functools.partial(boosting, *arguments)
-            if autogluon_python and earlier_masks is None:
+            if autogluon_python and workdir == workdirs[0]:
                 learners[AUTOGLUON] = functools.partial(autogluon, autogluon_python, *arguments)
         earlier_masks = examples.present
         for name, learner in learners.items():
             started = time.perf_counter()
             logits = learner()
             seconds.setdefault(name, []).append(time.perf_counter() - started)
-            score = metrics.scores(task, logits, stored.index.labels)[metric_of(task)]
+            score = metrics.scores(task, logits, np.asarray(stored.index.labels))[metric_of(task)]
             scores.setdefault(name, []).append(100 * (score or 0))
     return {"metric": metric_of(task), "scores": scores, "seconds": seconds}
 

@@ -33,6 +33,14 @@ def config(path, **changes):
     return mmprompt_jax.load_config("recipes/fast", values | changes)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def keep_every_learner():
+    """The labels here are so easy that some learners get no weight, and would go unchecked."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stack_method.fitting, "MIN_WEIGHT", 0)
+        yield
+
+
 @pytest.fixture(scope="module")
 def words():
     vocabulary = json.loads((BERT / "tokenizer.json").read_text())["model"]["vocab"]
