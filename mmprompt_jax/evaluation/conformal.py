@@ -9,7 +9,7 @@ among those answers with at least that probability, whatever the model.
     task             score of an answer
     one class        -log of its probability, or 0 for the predicted class
     several labels   the highest such score among the labels, so that a set holds all of them
-    regression       the absolute error
+    regression       the absolute error, on the scale of `error_scale.py`
 
 An export imports this module, so it needs neither Flax nor the run.
 """
@@ -27,6 +27,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from data_pipelines import missing
 from data_pipelines.dataset import Task
 from data_pipelines.errors import UserError
+from mmprompt_jax.evaluation.error_scale import ErrorScale
 from mmprompt_jax.evaluation.stored_form import reading_version
 from mmprompt_jax.runs.calibration import AdjustedLogits
 from mmprompt_jax.tasks import metrics, objectives
@@ -85,6 +86,7 @@ class Conformal:
         scarcest_name: That case's name.
         prior_logits: The logits of the model that ignores the inputs.
         of_prior: The quantiles of that model, from all the held-out rows.
+        scale: How a regression's errors are measured.
     """
 
     by_case: Mapping[int, Quantiles]
@@ -92,15 +94,18 @@ class Conformal:
     scarcest_name: str
     prior_logits: tuple[float, ...]
     of_prior: Quantiles
+    scale: ErrorScale
 
     @classmethod
     def fit(cls, held_out: "HeldOut") -> "Conformal":
         """Returns the conformal predictor that a run's held-out rows calibrate."""
         task = held_out.task
+        labels = held_out.labels[held_out.has_known_answer]
+        scale = ErrorScale.of(labels) if task.kind == "regression" else ErrorScale()
         by_case = {}
         for case in held_out.scored_cases:
             rows = held_out.in_case(case)
-            scores = nonconformity(task, rows.logits, rows.labels)
+            scores = nonconformity(task, rows.logits, rows.labels, scale)
             if case != missing.COMPLETE and rows.is_natural.sum() >= ENOUGH_NATURAL_ROWS:
                 scores = scores[rows.is_natural]
             by_case[case] = Quantiles.of(scores)
@@ -110,10 +115,9 @@ class Conformal:
         scarcest = min(common_cases.tolist(), key=lambda case: by_case[case].rows)
 
         prior_logits = tuple(held_out.prior_logits.tolist())
-        labels = held_out.labels[held_out.has_known_answer]
-        prior_scores = nonconformity(task, _repeated(prior_logits, len(labels)), labels)
+        prior_scores = nonconformity(task, _repeated(prior_logits, len(labels)), labels, scale)
         name = missing.case_names(held_out.modalities)[scarcest]
-        return cls(by_case, scarcest, name, prior_logits, Quantiles.of(prior_scores))
+        return cls(by_case, scarcest, name, prior_logits, Quantiles.of(prior_scores), scale)
 
     @property
     def highest_coverage(self) -> float:
@@ -157,14 +161,14 @@ class Conformal:
         self, task: Task, logits: AdjustedLogits, cases: Int[np.ndarray, "N"], coverage: float
     ) -> Float[np.ndarray, "N 2"]:
         """Returns the low and the high end of each row's interval, which holds the prediction."""
-        radii = self._thresholds(cases, coverage)[:, None]
+        radii = self._thresholds(cases, coverage)
         predicted = objectives.decide(task, logits.for_decisions)
-        (prior_value,) = objectives.decide(task, np.array([self.prior_logits]))
-        prior_radius = self.of_prior.at(coverage)
-        low = np.minimum(predicted, prior_value - prior_radius)
-        high = np.maximum(predicted, prior_value + prior_radius)
-        around_prediction = predicted[:, None] + radii * [-1, 1]
-        return np.where(np.isnan(radii), np.stack([low, high], axis=1), around_prediction)
+        prior_value = objectives.decide(task, np.array([self.prior_logits]))
+        is_without_rows = np.isnan(radii)
+        centres = np.where(is_without_rows, prior_value, predicted)
+        radii = np.where(is_without_rows, self.of_prior.at(coverage), radii)
+        low, high = self.scale.within(centres, radii).T
+        return np.stack([np.minimum(low, predicted), np.maximum(high, predicted)], axis=1)
 
     def notes(self, cases: Int[np.ndarray, "N"], coverage: float) -> list[str]:
         """Returns for each row a clause if its case has too few held-out rows, and else ""."""
@@ -195,6 +199,7 @@ class Conformal:
             "scarcest_name": self.scarcest_name,
             "prior_logits": list(self.prior_logits),
             "of_prior": stored(self.of_prior),
+            "scale": dataclasses.asdict(self.scale),
         }
 
     @classmethod
@@ -215,15 +220,16 @@ class Conformal:
                 content["scarcest_name"],
                 tuple(map(float, content["prior_logits"])),
                 restored(content["of_prior"]),
+                ErrorScale(**content["scale"]),
             )
 
 
 def nonconformity(
-    task: Task, logits: AdjustedLogits, labels: Shaped[np.ndarray, "N ..."]
+    task: Task, logits: AdjustedLogits, labels: Shaped[np.ndarray, "N ..."], scale: ErrorScale
 ) -> Float[np.ndarray, "N"]:
     """Returns the score of each row's true answer: the lowest threshold that would cover it."""
     if task.kind == "regression":
-        return np.abs(objectives.decide(task, logits.for_decisions) - labels)
+        return scale.errors(objectives.decide(task, logits.for_decisions), labels)
     return np.where(metrics.flags(task, labels), _class_scores(task, logits), 0).max(axis=1)
 
 

@@ -115,21 +115,22 @@ def _setting_aside_table(
 ) -> ReportTable | None:
     """Returns the table of the test score without the least sure examples.
 
-    A regression is as sure of all the examples of one case, and so gets none if there is only one.
+    A regression gets none if all its intervals are equally wide, or it has too few rows for any.
     """
     task = held_out.task
     labels = np.asarray(test_logits.index.labels)
     logits = adjust(test_logits.select(cases), cases, held_out.class_weights, held_out.calibration)
     predicted = objectives.decide(task, logits.for_decisions)
     if task.kind == "regression":
-        if len(np.unique(cases)) == 1 or conformal.highest_coverage < _COVERAGE:
+        is_one_width = len(np.unique(cases)) == 1 and conformal.scale.log_shift is None
+        if is_one_width or conformal.highest_coverage < _COVERAGE:
             return None
         low, high = conformal.intervals(task, logits, cases, _COVERAGE).T
         sureness = (low - high).astype(np.float32)  # Rounded, so that equal widths tie.
         outcomes = np.abs(predicted - labels)
         metric = MetricFormat("mae")
         limit_title = "Widest interval kept"
-        meaning = "The least sure are those of the cases with the widest intervals."
+        meaning = "The least sure are those with the widest intervals."
     else:
         sureness = coverage.confidences(task, logits)
         outcomes = (predicted == labels).reshape(len(labels), -1).all(axis=1)

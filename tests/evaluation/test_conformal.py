@@ -60,6 +60,26 @@ def test_an_interval_is_the_ranked_error_and_a_coverage_between_levels_is_rounde
         assert interval == pytest.approx([16 - radius, 16 + radius])
 
 
+@pytest.mark.parametrize("decimals", [2, -1])  # Rounded to tens, some prices are 0.
+def test_cheap_and_dear_rows_of_a_skewed_label_are_covered_alike_and_never_below_zero(decimals):
+    def prices(stored):
+        labels = np.exp(2 + stored.index.labels / 4).round(decimals)
+        predicted = np.exp(2 + (10 + 3 * stored.logits) / 4)
+        index = dataclasses.replace(stored.index, labels=labels)
+        return dataclasses.replace(stored, index=index, logits=(predicted - 10) / 3)
+
+    rng = np.random.default_rng(0)
+    val, test = (prices(generated.logits(REGRESSION, rng, 4000)) for _ in range(2))
+    conformal = Conformal.fit(generated.held_out(REGRESSION, val))
+    assert Conformal.from_json(json.loads(json.dumps(conformal.to_json()))) == conformal
+    cases, labels = test.index.cases, test.index.labels
+    logits = adjust(test.select(cases), cases, (), None)
+    low, high = conformal.intervals(REGRESSION, logits, cases, 0.9).T
+    by_price = ((low <= labels) & (labels <= high))[np.argsort(high)]
+    assert by_price.reshape(2, -1).mean(1) == pytest.approx([0.9, 0.9], abs=0.04)
+    assert low.min() >= 0
+
+
 def test_sets_hold_the_decision_that_weights_and_thresholds_make_and_still_cover():
     task, rng = TASKS["multi_label"], np.random.default_rng(1)
     weights = (9.0, 1.0, 1.0, 0.2, 1.0, 1.0)
