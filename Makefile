@@ -13,7 +13,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # OUT names a benchmark's JSON file, or an existing folder for it.
 json_file = $(if $(wildcard $(or $(OUT),.)/.),$(or $(OUT),.)/$(1).json,$(OUT))
 
-.PHONY: demo test test-processes lint bench estimate check-accelerator
+.PHONY: demo test test-processes test-page lint bench estimate check-accelerator
 
 demo: .venv/runtime-$(JAX)
 	$(BIN)/python launch.py train --config=configs/demo.py --workdir=runs/demo
@@ -24,6 +24,10 @@ test: lint
 # Runs on several hosts, and runs that are killed. They are too long for `make test`; CI runs both.
 test-processes: .venv/dev
 	$(BIN)/pytest -n 2 -m processes
+
+# The server's page, in a real browser. It needs chromium on the PATH.
+test-page: .venv/dev
+	$(BIN)/pytest -m slow tests/serving/test_page.py tests/serving/test_page_handling.py
 
 lint: .venv/dev
 	$(BIN)/ruff check

@@ -70,8 +70,8 @@ def test_every_key_that_a_page_names_exists(page):
     pattern = rf"(?:`|--config\.|--sweep\.)((?:{sections})\.[a-z_0-9.]*[a-z0-9])[`=]"
     named = set(re.findall(pattern, page.read_text()))
     groups_of_keys = {key.rpartition(".")[0] for key in keys}
-    # Two axes of a sweep that move all three splits, a function, and a file of a run.
-    not_keys = {"missing.type", "missing.rate", "missing.hide", "calibration.json"}
+    # Two axes of a sweep that move all three splits, a function, and two files of a run.
+    not_keys = {"missing.type", "missing.rate", "missing.hide", "calibration.json", "head.json"}
     unknown = named - set(keys) - groups_of_keys - not_keys
     assert [name for name in unknown if not name.endswith(".py")] == []
 
