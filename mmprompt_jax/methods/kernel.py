@@ -17,15 +17,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float, Int, Shaped
 from scipy import special
 
-from data_pipelines.dataset import Task
+from data_pipelines.dataset import Dataset, Task
 from data_pipelines.modalities.table import TableModality
+from data_pipelines.store import duplicates, equal_rows
 from mmprompt_jax.config.settings import Range, Settings
 from mmprompt_jax.methods import kernel_fit
 from mmprompt_jax.methods.experts import Experts, kind_of_experts
-from mmprompt_jax.methods.stack.folds import groups_of
 from mmprompt_jax.models.context import Context, Problem
 from mmprompt_jax.models.encoder import EncoderSpec
 from mmprompt_jax.models.method import Method
@@ -83,7 +83,7 @@ class KernelExperts(Method):
             folds = np.arange(len(positions))
         else:
             positions = np.arange(len(index))
-            folds = groups_of(setup.dataset)
+            folds = _folds(setup.dataset)
         observed = vectors_of(setup, positions)
         targets = _targets(task, index.labels[positions])
         prior_logits = _to_logits(kernel_fit.smoothed_mean(targets, task.kind), task.kind)
@@ -146,6 +146,17 @@ class KernelHead(nn.Module):
         present_count = context.present.sum(1, keepdims=True).clip(1)
         logits = prior_logits + evidence / present_count**power
         return logits + jnp.tanh(bend) * (nn.softplus(logits) - nn.softplus(prior_logits))
+
+
+def _folds(dataset: Dataset) -> Int[np.ndarray, "N"]:
+    """Returns each training row's fold: a number shared by the rows that are left out together.
+
+    Those are the rows of one item or one group, and copies of a row.
+    """
+    index = dataset.splits["train"].index
+    row_keys = dataset.content_keys("train").get(equal_rows.WHOLE_ROW)
+    ties = [index.item_keys, index.groups, row_keys]
+    return duplicates.linked_by([keys for keys in ties if keys is not None])
 
 
 def _expert_key(name: str) -> str:

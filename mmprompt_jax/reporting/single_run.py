@@ -25,6 +25,7 @@ from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import HISTORY, LABELS_TO_CHECK, RESULTS, Manifest, RunFolder
 from mmprompt_jax.runs.masks import rule_of
 from mmprompt_jax.tasks import metrics, objectives, scoring
+from mmprompt_jax.training import direct_fit
 
 _MOST_LOSS_POINTS = 400
 
@@ -45,6 +46,11 @@ def parts(
     elif history.get("validations"):
         by_step = {validation["step"]: validation for validation in history["validations"]}
         yield _case_table(manifest, by_step[history["best_step"]], "val", results_json)
+    elif results_json:  # A head that is fitted directly has no history.
+        summary = results.summarize(folder, manifest, manifest.settings, "val")
+        yield _case_table(manifest, summary, "val", results_json)
+    if head_summary := direct_fit.read_summary(folder):
+        yield _learners_table(head_summary)
     if history.get("losses"):
         yield _learning_curves(manifest, history)
     if test_logits is not None:
@@ -57,6 +63,21 @@ def parts(
         yield from _parts_on_mistakes(folder, manifest, test_logits, cases)
     if folder.has(LABELS_TO_CHECK):
         yield uncertainty.labels_to_check(folder)
+
+
+def _learners_table(head_summary: dict[str, Any]) -> ReportTable:
+    """Returns the table of the stacked head's learners and their weights."""
+    (_, *cases), *rows = direct_fit.weights_table(head_summary)
+    return ReportTable(
+        "learners",
+        "What the head is made of",
+        "These are the learners' weights in examples with the inputs that a column names. "
+        "Out-of-fold predictions on the training examples chose them.",
+        ["Learner", *cases] if rows else [],
+        rows,
+        label_columns=1,
+        notes=head_summary["caveats"],
+    )
 
 
 def _parts_on_mistakes(

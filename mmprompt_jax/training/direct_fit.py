@@ -72,9 +72,24 @@ def record(
     return progress
 
 
+def read_summary(folder: RunFolder) -> dict | None:
+    """Returns a run's head.json, or None if its head is not stacked."""
+    return folder.read_json(SUMMARY) if folder.has(SUMMARY) else None
+
+
+def weights_table(summary: dict) -> list[list[str]]:
+    """Returns a header, and a row for each learner with its weight in some missing cases."""
+    weights = summary["weights"]
+    rows = [["The head's weights, for rows with", *next(iter(weights.values()), ())]]
+    for title, by_case in weights.items():
+        rows.append([title, *(f"{weight:.2f}" if weight else "-" for weight in by_case.values())])
+    return rows
+
+
 def caveats(folder: RunFolder) -> list[str]:
     """Returns a sentence on each part of the training data that the run's head had to leave out."""
-    return folder.read_json(SUMMARY)["caveats"] if folder.has(SUMMARY) else []
+    summary = read_summary(folder)
+    return summary["caveats"] if summary else []
 
 
 def _out_of_fold_logits(setup: Setup, checkpoint: str) -> CaseLogits:
@@ -162,8 +177,8 @@ def _caveats(setup: Setup) -> list[str]:
         LearnerName.parse(key).age for key in stack.arrays.get("learners", ())
     ):
         sentences.append(
-            "Nothing of the run in train.init_from is used: its learners either read tables or "
-            "features, which cannot be taken over, or added nothing to the new ones."
+            "Nothing of the run in train.init_from is used. Either it has seen many of these rows, "
+            "or its learners read tables or features, or they add nothing to the new ones."
         )
     return sentences
 
@@ -171,13 +186,8 @@ def _caveats(setup: Setup) -> list[str]:
 def _describe(summary: dict) -> str:
     """Returns the summary in words, with a table of the weights."""
     lines = []
-    if weights := summary["weights"]:
-        header = ["The head's weights, for rows with", *next(iter(weights.values()))]
-        rows = [
-            [title, *(f"{weight:.2f}" if weight else "-" for weight in by_case.values())]
-            for title, by_case in weights.items()
-        ]
-        lines.append(text_table.plain([header, *rows]))
+    if summary["weights"]:
+        lines.append(text_table.plain(weights_table(summary)))
     if summary["learns_logarithm"]:
         lines.append("The labels are skewed, so the head learns their logarithm.")
     if summary["out_of_fold"] is not None:

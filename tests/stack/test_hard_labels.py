@@ -53,6 +53,27 @@ def test_a_skewed_target_is_predicted_as_well_as_by_boosting_and_never_negative(
     assert predicted.min() > 0
 
 
+def test_one_mistyped_price_does_not_inflate_the_others(rng):
+    x = rng.normal(size=(700, 1)).astype(np.float32)
+    labels = np.exp(5 + x[:, 0] + 0.2 * rng.normal(size=700))
+    labels[x[:500, 0].argmin()] *= 2000  # It is still within the range of the others.
+    fitted, predicted = fit_and_test(["image"], [Reading(x)], labels, 500)
+    assert not fitted.is_absurd.any()
+    assert np.median(predicted / labels[500:]) == pytest.approx(1, abs=0.1)
+
+
+def test_the_only_row_of_a_class_changes_nothing_in_the_model(rng):
+    vectors = rng.normal(size=(41, 3)).astype(np.float32)
+    labels = np.append(vectors[:40, 0] > 0, 2)
+    other_vectors = np.vstack([vectors[:40], -vectors[40]])
+    first, second = (
+        fitting.fit(examples(["table"], [table(each)], labels), seed=0).arrays
+        for each in (vectors, other_vectors)
+    )
+    assert first["learners"]
+    np.testing.assert_equal(first, second)
+
+
 def test_rare_large_labels_that_the_inputs_explain_are_kept(rng):
     x = rng.normal(size=(800, 2))
     is_luxury = np.arange(800) % 40 == 0

@@ -11,7 +11,7 @@ from sklearn.linear_model import Ridge
 
 from data_pipelines import target_values
 from mmprompt_jax.methods.stack import counts, folds, kernel_ridge, mixture, trees
-from mmprompt_jax.methods.stack.learner import NO_TERM, Reading
+from mmprompt_jax.methods.stack.learner import NO_TERM, Reading, mean_and_scale
 from tests.stack.making import labels_of
 
 seeds = st.integers(0, 2**32 - 1)
@@ -28,7 +28,7 @@ def test_the_kernel_learner_is_a_weighted_ridge_on_nystroem_and_linear_features(
     nystroem = Nystroem(gamma=1, n_components=len(landmarks)).fit(landmarks)
 
     def features(rows):
-        scaled = (rows - vectors.mean(0)) / np.sqrt(vectors.var(0).sum())
+        scaled = (rows - arrays["mean"]) / np.sqrt(vectors.var(0).sum())
         return np.hstack([nystroem.transform(scaled), kernel_ridge.LINEAR_SHARE * scaled])
 
     def reference(known, rows):
@@ -61,11 +61,12 @@ def test_word_counts_are_a_ridge_on_scikit_learns_tf_idf(monkeypatch):
     monkeypatch.setattr(counts, "PENALTIES", (1.0,))
     monkeypatch.setattr(counts, "TOLERANCE", 1e-6)
     rng = np.random.default_rng(0)
-    tokens = (rng.zipf(1.5, (120, 9)) * 7919 % 250_000).astype(np.int32)
-    tokens[np.arange(9) >= rng.integers(1, 10, (120, 1))] = NO_TERM
+    tokens = (rng.zipf(1.5, (150, 9)) * 7919 % 250_000).astype(np.int32)
+    tokens[np.arange(9) >= rng.integers(1, 10, (150, 1))] = NO_TERM
+    tokens = rng.permutation(np.unique(tokens, axis=0))  # We count copies of a text once.
     texts = [" ".join(f"w{token}" for token in row if token != NO_TERM) for row in tokens]
     labels = labels_of(rng.integers(3, size=90))
-    arrays, _ = counts.fit(Reading(None, tokens[:90]), labels, with_pairs=True)
+    arrays, _ = counts.fit(Reading(None, tokens[:90]), labels, is_text=True)
 
     vectorizer = TfidfVectorizer(binary=True, ngram_range=(1, 2), min_df=5, smooth_idf=False)
     ridge = Ridge(1.0, fit_intercept=False, tol=1e-8)
@@ -75,6 +76,22 @@ def test_word_counts_are_a_ridge_on_scikit_learns_tf_idf(monkeypatch):
     np.testing.assert_allclose(
         counts.predict(arrays, Reading(None, tokens[90:])), expected, atol=1e-4
     )
+
+
+def test_a_text_that_five_rows_share_is_not_spelled_out():
+    tokens = np.array([[7, 8, 9]] * 5 + [[1, 2, number] for number in range(10, 20)], np.int32)
+    arrays, _ = counts.fit(Reading(None, tokens), labels_of(np.arange(15) % 2), is_text=True)
+    assert arrays["terms"].tolist() == [1, 2]
+
+
+def test_the_stored_means_of_two_fits_do_not_give_away_the_row_that_one_lacks():
+    vectors = np.random.default_rng(0).normal(3, 1, (201, 50)).astype(np.float32)
+    fewer, _ = mean_and_scale(vectors[:200])
+    more, _ = mean_and_scale(vectors)
+    assert np.linalg.norm(201 * more - 200 * fewer - vectors[200]) > np.linalg.norm(
+        vectors[200] - 3
+    )
+    np.testing.assert_allclose(more, vectors.mean(0), atol=0.13)
 
 
 @pytest.mark.parametrize("classes", [(), (0, 1), (0, 2, 3)])
@@ -87,7 +104,7 @@ def test_stored_trees_predict_as_scikit_learn_does(classes):
     )
     labels = labels_of(target)
     columns = np.array([3, 1])
-    booster = trees._unfitted_model(labels.task.kind, 3000, seed=0).set_params(max_iter=12)
+    booster = trees._unfitted_model(labels, seed=0).set_params(max_iter=12, max_leaf_nodes=14)
     grown, _ = trees._boost(booster, vectors, columns, labels, labels.folds == 0)
     found = trees.predict(trees._arrays(grown, labels.values.shape[1]), Reading(new))
 
@@ -145,6 +162,8 @@ USUAL_LABELS = {
     "heights": (RNG.normal(170, 10, 300), False),
     "prices": (RNG.lognormal(5, 0.5, 300), True),
     "counts": (RNG.negative_binomial(1, 0.05, 300) * 1.0, True),
+    "dear and cheap": (RNG.lognormal(4.6, 1, 300), True),
+    "claims": (RNG.lognormal(7, 1.5, 2000) * (RNG.random(2000) < 0.1), False),
     "mostly zero": (RNG.exponential(9, 300) * (RNG.random(300) < 0.02), False),
 }
 
@@ -156,7 +175,7 @@ def test_usual_labels_are_never_absurd_and_only_skewed_ones_get_a_logarithm(name
     assert (target_values.log_shift(values) is not None) == is_skewed
 
 
-@pytest.mark.parametrize("name", ["normal", "heights", "prices"])
+@pytest.mark.parametrize("name", ["normal", "heights", "prices", "dear and cheap"])
 @pytest.mark.parametrize("code", [999999, -999, 1e15])
 def test_a_code_for_an_unknown_label_is_absurd(name, code):
     values = np.append(USUAL_LABELS[name][0], [code, code])

@@ -13,7 +13,9 @@ from scipy.spatial import distance
 import mmprompt_jax
 from data_pipelines import missing
 from mmprompt_jax.exporting.export import export
+from mmprompt_jax.methods.stack import folds, weighing
 from mmprompt_jax.methods.stack import method as stack_method
+from mmprompt_jax.reporting import single_run
 from mmprompt_jax.runs import out_of_fold
 from mmprompt_jax.runs.folder import RunFolder
 from tests import tiny
@@ -37,7 +39,7 @@ def config(path, **changes):
 def keep_every_learner():
     """The labels here are so easy that some learners get no weight, and would go unchecked."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stack_method.fitting, "MIN_WEIGHT", 0)
+        patch.setattr(weighing, "MIN_WEIGHT", 0)
         yield
 
 
@@ -151,6 +153,18 @@ def test_flipped_labels_head_the_list_to_check(run):
     assert accuracy == json.loads((run / "head.json").read_text())["out_of_fold"] == 117 / 120
 
 
+def test_the_report_of_an_untested_run_has_its_validation_score_and_its_learners(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    (copy / "logits/test.npz").unlink()
+    folder = RunFolder(copy)
+    scores, learners, _ = single_run.parts(folder, folder.read_manifest())
+    assert scores.rows[0][1:3] == ["24", "100.00"]
+    weights = folder.read_json("head.json")["weights"]["boosted trees on facts"]
+    assert ["boosted trees on facts", f"{weights['all inputs']:.2f}", "-"] in [
+        row[:3] for row in learners.rows
+    ]
+
+
 def test_a_run_that_was_killed_before_its_test_is_not_fitted_again(
     run, data, tmp_path, monkeypatch
 ):
@@ -167,14 +181,27 @@ def test_a_new_run_keeps_what_the_earlier_one_knew_under_the_same_class_names(ru
     for split in ("train", "val", "test"):
         frame = pd.read_csv(data / "test.csv" if split == "train" else data / "val.csv")
         frame.loc[20:, "label"] = "0"
+        frame["words"] += " " + frame["words"].str.split().str[1]  # The earlier run saw none.
         frame.assign(id=frame["id"] + split).to_csv(tmp_path / f"{split}.csv", index=False)
     setup = mmprompt_jax.Setup(config(tmp_path, **{"train.init_from": str(run)}))
-    earlier = stack_method.earlier_learners(setup).arrays
+    earlier = stack_method.earlier_learners(setup)
     name = stack_method.model.LearnerName("words", 0, age=1)
     assert {learner.input for learner in earlier} == {0}  # Those that read the table are left out.
     former = np.load(run / "memories.npz")["stack/memory/learners/words_0_0/arrays/weights"]
     np.testing.assert_array_equal(earlier[name]["weights"], np.pad(former, [(0, 0), (1, 0)]))
     assert str(name) in setup.fitted_stack.arrays["learners"]
+
+
+def test_a_run_that_has_seen_the_new_rows_is_not_taken_over(run, data):
+    setup = mmprompt_jax.Setup(config(data, **{"train.init_from": str(run)}))
+    assert stack_method.earlier_learners(setup) == {}
+
+
+def test_rows_that_share_a_text_are_held_out_together(data):
+    groups = folds.groups_of(mmprompt_jax.Setup(config(data)).dataset)
+    texts = pd.read_csv(data / "train.csv")["words"]
+    assert texts.nunique() < 120
+    assert len(set(zip(texts, groups, strict=True))) == len(set(groups)) == texts.nunique()
 
 
 def test_two_absurd_targets_are_named_and_do_no_harm(tmp_path):

@@ -25,15 +25,17 @@ PENALTIES = (30.0, 10.0, 3.0, 1.0, 0.3, 0.1)  # Tried in this order, until the e
 TOLERANCE = 0.01  # The relative residual at which conjugate gradients stop.
 
 
-def fit(reading: Reading, labels: Labels, with_pairs: bool) -> Fit | None:
-    """Fits the regression, or returns None if no term is common enough."""
+def fit(reading: Reading, labels: Labels, is_text: bool) -> Fit | None:
+    """Fits the regression, with pairs for a text. Returns None if no term is common enough."""
     assert reading.terms is not None
     limit = min(MAX_TERMS, MAX_WEIGHTS // labels.values.shape[1])
-    arrays = {"terms": _common_values(reading.terms, limit)}
+    # Copies of a text count once, or its word pairs would spell it out.
+    counted = np.unique(reading.terms, axis=0) if is_text else reading.terms
+    arrays = {"terms": _common_values(counted, limit)}
     if not len(arrays["terms"]):
         return None
-    if with_pairs:
-        pairs = _common_values(_pair_codes(_positions(arrays["terms"], reading.terms)), limit)
+    if is_text:
+        pairs = _common_values(_pair_codes(_positions(arrays["terms"], counted)), limit)
         if len(pairs):
             arrays["pairs"] = pairs
 

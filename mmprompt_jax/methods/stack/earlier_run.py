@@ -14,6 +14,8 @@ from data_pipelines.inputs import TOWERS
 from mmprompt_jax.methods.stack.learner import Arrays
 from mmprompt_jax.methods.stack.model import ALL_INPUTS, LearnerName, StackArrays
 
+MAX_SEEN_SHARE = 0.05  # Of the new rows, so many may have an input that the earlier run saw.
+
 
 def learners_of(
     stack: StackArrays, old_task: Task, new_task: Task, kinds: Sequence[str]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import scipy
@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 
 from data_pipelines import target_values
 from data_pipelines.dataset import MIN_ROWS, Task
-from mmprompt_jax.methods.stack import counts, kernel_ridge, mixture, model, network, trees
+from mmprompt_jax.methods.stack import counts, kernel_ridge, model, network, trees, weighing
 from mmprompt_jax.methods.stack.folds import draw_folds
 from mmprompt_jax.methods.stack.learner import (
     NO_TERM,
@@ -18,23 +18,17 @@ from mmprompt_jax.methods.stack.learner import (
     Fit,
     HeldOutScores,
     Labels,
+    Learner,
     Presence,
     Reading,
+    in_chunks,
 )
 from mmprompt_jax.methods.stack.model import ALL_INPUTS, LearnerName
 from mmprompt_jax.methods.stack.regression_scale import RegressionScale
 
 MAX_FLAGS = 128  # A table's rarer categories are read only by the learner on its categories.
-MAX_FEATURES_FOR_TREES = (
-    64  # Wider features are taken for an embedding, in which no column stands out.
-)
-MIN_WEIGHT = 0.01  # A learner that never has more is left out of the model.
-MAX_MIXTURE_VALUES = (
-    4_000_000  # Rows times learners times classes. Of more rows, the mixture takes a sample.
-)
-SIMULATED_CASES = 2  # For each row with several inputs, when the weights are fitted.
+MAX_FEATURES_FOR_TREES = 64  # Wider ones are taken for an embedding, where no channel stands out.
 PREDICTABLE_RANK = 0.9  # See `_are_predictable`.
-CHUNK = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,18 +56,6 @@ class Examples:
     times: Float[np.ndarray, "N"] | None = None
 
 
-class EarlierLearners(NamedTuple):
-    """Holds learners that another run fitted, and which of the new rows that run has seen."""
-
-    arrays: Mapping[LearnerName, Arrays]
-    is_seen: Bool[np.ndarray, "N"]
-
-
-class _Learner(NamedTuple):
-    arrays: Arrays
-    held_out: HeldOutScores
-
-
 @dataclasses.dataclass(frozen=True)
 class FittedStack:
     """Holds a fitted stack, and what cross-validation has shown of it.
@@ -97,8 +79,16 @@ class FittedStack:
         return model.mixed(self.arrays, scores, present)
 
 
-def fit(examples: Examples, seed: int, earlier: EarlierLearners | None = None) -> FittedStack:
-    """Fits a stack on the examples. The seed decides the folds and each learner's own draws."""
+def fit(
+    examples: Examples, seed: int, earlier: Mapping[LearnerName, Arrays] | None = None
+) -> FittedStack:
+    """Fits a stack on the examples.
+
+    Args:
+        examples: The training rows.
+        seed: Decides the folds and each learner's own draws.
+        earlier: Learners that were fitted on other rows, to be weighed beside the new ones.
+    """
     rng = np.random.default_rng(seed)
     task = examples.task
     flags = table_flags(examples)
@@ -117,27 +107,27 @@ def fit(examples: Examples, seed: int, earlier: EarlierLearners | None = None) -
         scale = RegressionScale(examples.labels[~is_absurd].astype(float))
         labels = dataclasses.replace(labels, values=scale.standardized[:, None].astype(np.float32))
 
+    # The weights of a class with one row would be that row's vector, so no learner may see it.
+    is_unlearned = (labels.values.sum(0) < 2) & (task.kind != "regression")
+    if task.kind == "multi_label":  # The row still teaches its other labels.
+        labels = dataclasses.replace(labels, values=labels.values * ~is_unlearned)
+    present = present & ~labels.values[:, is_unlearned].any(1, keepdims=True)
     is_known = present.sum(0) >= MIN_ROWS
     present = present & is_known
-    learners = dict(_fit_learners(examples.kinds, readings, present, labels, rng))
-    if earlier:
-        is_seen = earlier.is_seen[~is_absurd]
-        learners |= _earlier_learners(earlier.arrays, is_seen, learners, readings)
 
-    arrays = {
-        "version": np.int32(model.FORMAT_VERSION),
-        "prior": labels.prior.astype(np.float32),
-        "is_known": is_known,
-        "flags": flags,
-        **_fit_mixture(learners, present, labels, rng),
-    }
+    learners = dict(_fit_learners(examples.kinds, readings, present, labels, rng))
+    for name, learner_arrays in (earlier or {}).items():
+        learners[name] = _taken_over(name, learner_arrays, readings)
+    arrays = weighing.weigh(learners, present, labels, rng)
+    arrays |= {"prior": labels.prior.astype(np.float32), "is_known": is_known, "flags": flags}
     kept = arrays.get("learners", {})
     held_out_scores = {key: learners[LearnerName.parse(key)].held_out for key in kept}
-    unlearned_classes = np.array(task.classes)[~labels.is_learned].tolist()
-    fitted = FittedStack(arrays, held_out_scores, is_absurd, unlearned_classes)
     if task.kind == "regression":
-        arrays["scale"] = scale.inverse(task, fitted.held_out_logits(present)[:, 0])
-    return fitted
+        scores = {key: held_out(present) for key, held_out in held_out_scores.items()}
+        predictions = model.mixed(arrays, scores, present)[:, 0]
+        arrays["scale"] = scale.inverse(task, predictions, labels.weights)
+    unlearned_classes = np.array(task.classes)[is_unlearned].tolist()
+    return FittedStack(arrays, held_out_scores, is_absurd, unlearned_classes)
 
 
 def _labels_of(examples: Examples, rng: np.random.Generator) -> Labels:
@@ -182,7 +172,7 @@ def _fit_learners(
     present: Presence,
     labels: Labels,
     rng: np.random.Generator,
-) -> Iterator[tuple[LearnerName, _Learner]]:
+) -> Iterator[tuple[LearnerName, Learner]]:
     """Yields every learner that suits these inputs, fitted on the rows that have its input."""
     for number, (kind, has_input) in enumerate(zip(kinds, present.T, strict=True)):
         own_labels = labels.take(has_input)
@@ -194,7 +184,7 @@ def _fit_learners(
                 yield LearnerName(learner_kind, number), _for_all_rows(fitted, has_input)
     if np.count_nonzero(present.sum(1) > 1) >= MIN_ROWS:
         arrays, held_out = network.fit(readings, present, labels, rng)
-        yield LearnerName("network", ALL_INPUTS), _Learner(arrays, held_out)
+        yield LearnerName("network", ALL_INPUTS), Learner(arrays, held_out)
 
 
 def _fit_on_one_input(
@@ -203,9 +193,9 @@ def _fit_on_one_input(
     """Returns the learners for an input of this kind, by their own kinds."""
     fits: dict[str, Fit | None] = {"kernel": kernel_ridge.fit(reading, labels, rng)}
     if kind == "text":
-        fits["words"] = counts.fit(reading, labels, with_pairs=True)
+        fits["words"] = counts.fit(reading, labels, is_text=True)
     if kind == "table":
-        fits["categories"] = counts.fit(reading, labels, with_pairs=False)
+        fits["categories"] = counts.fit(reading, labels, is_text=False)
     is_narrow = reading.vectors.shape[1] <= MAX_FEATURES_FOR_TREES
     has_columns = kind == "table" or (kind == "features" and is_narrow)
     if has_columns and len(labels.task.classes) <= trees.MAX_CLASSES:
@@ -213,94 +203,28 @@ def _fit_on_one_input(
     return fits
 
 
-def _for_all_rows(fitted: Fit, has_input: Bool[np.ndarray, "N"]) -> _Learner:
+def _for_all_rows(fitted: Fit, has_input: Bool[np.ndarray, "N"]) -> Learner:
     """Returns a learner of one input, whose held-out scores are 0 in the rows that lack it."""
     scores = np.zeros((len(has_input), fitted.held_out.shape[1]), np.float32)
     scores[has_input] = fitted.held_out
-    return _Learner(fitted.arrays, lambda present: scores)
+    return Learner(fitted.arrays, lambda present: scores)
 
 
-def _earlier_learners(
-    earlier: Mapping[LearnerName, Arrays],
-    is_seen: Bool[np.ndarray, "N"],
-    new: Mapping[LearnerName, _Learner],
-    readings: Sequence[Reading],
-) -> dict[LearnerName, _Learner]:
-    """Returns another run's learners, with their scores for these rows as held-out scores.
+def _taken_over(name: LearnerName, arrays: Arrays, readings: Sequence[Reading]) -> Learner:
+    """Returns a learner that another run fitted, for which all of these rows are held out."""
 
-    For a row that the other run has seen they would be too good. Such a row gets the held-out
-    scores of the new learner of the same kind.
-    """
+    def held_out(present: Presence) -> Float[np.ndarray, "N C"]:
+        def scores_of(rows: slice) -> Float[np.ndarray, "n C"]:
+            some_readings = [reading.take(rows) for reading in readings]
+            return model.learner_scores(name, arrays, some_readings, present[rows])
 
-    def learner_of(name: LearnerName, arrays: Arrays) -> _Learner:
-        successor = new.get(name._replace(age=0))
+        return in_chunks(scores_of, len(present))
 
-        def held_out(present: Presence) -> Float[np.ndarray, "N C"]:
-            chunks = []
-            for start in range(0, len(present), CHUNK):
-                rows = slice(start, start + CHUNK)
-                some_readings = [reading.take(rows) for reading in readings]
-                chunks.append(model.learner_scores(name, arrays, some_readings, present[rows]))
-            if_seen = successor.held_out(present) if successor else 0
-            return np.where(is_seen[:, None], if_seen, np.concatenate(chunks))
-
-        return _Learner(arrays, held_out)
-
-    return {name: learner_of(name, arrays) for name, arrays in earlier.items()}
-
-
-def _fit_mixture(
-    learners: Mapping[LearnerName, _Learner],
-    present: Presence,
-    labels: Labels,
-    rng: np.random.Generator,
-) -> dict[str, Any]:
-    """Returns the entries "learners" and "mixture", without the learners that add nothing."""
-    prior = labels.prior
-    sample_size = MAX_MIXTURE_VALUES // max(len(learners), 1) // len(prior)
-    calibrated = {}
-    for name, learner in learners.items():
-        rows = rng.permutation(np.flatnonzero(name.can_read(present)))[:sample_size]
-        if len(rows) < MIN_ROWS:
-            continue
-        scores = learner.held_out(present)[rows]
-        calibration = mixture.fit_calibration(scores, labels.take(rows), prior)
-        if calibration["slopes"].any():
-            calibrated[str(name)] = {"arrays": learner.arrays, "calibration": calibration}
-    if not calibrated:
-        return {}
-
-    # Each row counts as it is, and as much again in cases that lack some of its inputs.
-    sample = rng.permutation(len(labels))[: sample_size // (1 + SIMULATED_CASES)]
-    has_several = sample[present[sample].sum(1) > 1]
-    views = [(sample, present, 1.0)]
-    for _ in range(SIMULATED_CASES):
-        views.append((has_several, _hide_some(present, rng), 1 / SIMULATED_CASES))
-    evidences = []
-    for rows, shown, _ in views:
-        by_key = {key: learners[LearnerName.parse(key)].held_out(shown)[rows] for key in calibrated}
-        evidences.append(model.evidences(calibrated, by_key, shown[rows]))
-    all_shown = np.concatenate([shown[rows] for rows, shown, _ in views])
-    all_labels = labels.take(np.concatenate([rows for rows, _, _ in views]))
-    shares = np.concatenate([np.full(len(rows), share) for rows, _, share in views])
-    all_labels = dataclasses.replace(all_labels, weights=all_labels.weights * shares)
-    weights = mixture.fit_weights(np.concatenate(evidences), all_shown, all_labels, prior)
-
-    is_used = mixture.weights(weights, all_shown).max(0) >= MIN_WEIGHT
-    if not is_used.any():
-        return {}
-    used_keys = np.array(sorted(calibrated))[is_used].tolist()
-    return {
-        "learners": {key: calibrated[key] for key in used_keys},
-        "mixture": {name: values[..., is_used] for name, values in weights.items()},
-    }
-
-
-def _hide_some(present: Presence, rng: np.random.Generator) -> Presence:
-    """Returns for each row of several inputs a case that shows some of them, but not all."""
-    shown_counts = rng.integers(1, present.sum(1).clip(min=2))
-    order = np.where(present, rng.random(present.shape), np.inf).argsort(1).argsort(1)
-    return present & (order < shown_counts[:, None])
+    if name.input == ALL_INPUTS:
+        return Learner(arrays, held_out)
+    every_row = np.ones((len(readings[0].vectors), len(readings)), bool)
+    scores = held_out(every_row)  # A learner of one input gives the same in every case.
+    return Learner(arrays, lambda present: scores)
 
 
 def _are_predictable(

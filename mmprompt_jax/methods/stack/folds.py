@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from data_pipelines.dataset import Dataset
-from data_pipelines.store import duplicates, equal_rows
+from data_pipelines.store import duplicates
 
 FOLDS = 5
 
@@ -12,12 +12,13 @@ FOLDS = 5
 def groups_of(dataset: Dataset) -> Int[np.ndarray, "N"]:
     """Returns for each training row a number that it shares with the rows to hold out with it.
 
-    Those are the rows of one item or one group, and copies of a row.
+    They are those that a drawn split keeps together: the rows of one item or one group, copies of a
+    row, and rows that share a distinctive input, such as one photo.
     """
     index = dataset.splits["train"].index
-    row_keys = dataset.content_keys("train").get(equal_rows.WHOLE_ROW)
-    ties = [index.item_keys, index.groups, row_keys]
-    return duplicates.linked_by([keys for keys in ties if keys is not None])
+    ties = [keys for keys in (index.item_keys, index.groups) if keys is not None]
+    names = duplicates.linked_by(ties).astype(str)
+    return duplicates.groups(dataset.content_keys("train"), names[:, None].tolist())
 
 
 def draw_folds(

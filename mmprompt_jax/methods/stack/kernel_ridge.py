@@ -17,6 +17,7 @@ from mmprompt_jax.methods.stack.learner import (
     Labels,
     Reading,
     mean_and_scale,
+    rounded,
 )
 
 MAX_LANDMARKS = 768
@@ -30,7 +31,7 @@ def fit(reading: Reading, labels: Labels, rng: np.random.Generator) -> Fit:
     """Fits the regression, at the penalty with the least held-out error."""
     mean, scale = mean_and_scale(reading.vectors)
     vectors = (reading.vectors - mean) / scale
-    landmarks = _landmarks(vectors, rng)
+    landmarks = rounded(_landmarks(vectors, rng))
 
     # In these coordinates, a plain ridge penalty is that of kernel ridge regression.
     among_landmarks = _kernel(landmarks, landmarks).astype(float)
@@ -75,7 +76,7 @@ def _kernel(rows: Float[AnyArray, "N D"], others: Float[AnyArray, "L D"]) -> Flo
 def _landmarks(
     vectors: Float[np.ndarray, "N D"], rng: np.random.Generator
 ) -> Float[np.ndarray, "L D"]:
-    """Returns the means of disjoint groups of `MIN_ROWS` near rows, and the mean of all rows."""
+    """Returns the means of disjoint groups of `MIN_ROWS` near rows, and the centre."""
     sample = vectors[rng.permutation(len(vectors))[: MAX_LANDMARKS * MIN_ROWS]]
     distances = _squared_distances(sample, sample)
     # Five copies of a row, such as one image under five questions, would have that row as a mean.

@@ -15,6 +15,8 @@ from jaxtyping import Bool, Float, Int
 from data_pipelines.dataset import Task
 from mmprompt_jax.tasks import objectives
 
+ROUNDING = 0.25  # See `rounded`. In standard deviations of a typical channel.
+CHUNK = 128
 NO_TERM = -1  # Pads a row's terms.
 
 AnyArray = Any  # A NumPy array in fitting, and a JAX array in the model.
@@ -84,18 +86,13 @@ class Labels:
             return scipy.special.logit(self.mean)
         return np.log(self.mean)
 
-    @functools.cached_property
-    def is_learned(self) -> Bool[np.ndarray, "C"]:
-        """Which classes have several rows. The weights of any other would be its row's vector."""
-        return (self.values.sum(0) > 1) | (self.task.kind == "regression")
-
     @property
     def standardized(self) -> Float[np.ndarray, "N C"]:
         """The targets of a ridge regression, in which rare classes vary as much as common ones."""
         targets = self.values - self.mean
         if self.task.kind != "regression":
             targets = targets / np.sqrt(self.mean * (1 - self.mean))
-        return (targets * self.is_learned).astype(np.float32)
+        return targets.astype(np.float32)
 
     def loss_and_gradient(
         self, logits: Float[np.ndarray, "N C"]
@@ -132,6 +129,21 @@ class Fit(NamedTuple):
 HeldOutScores = Callable[[Presence], Float[np.ndarray, "N C"]]
 
 
+class Learner(NamedTuple):
+    """Holds any fitted learner: what its `predict` needs, and what gives its held-out scores."""
+
+    arrays: Arrays
+    held_out: HeldOutScores
+
+
+def in_chunks(
+    scores_of: Callable[[slice], Float[np.ndarray, "n C"]], row_count: int
+) -> Float[np.ndarray, "N C"]:
+    """Returns the scores of all rows, computed a few at a time to bound the memory."""
+    starts = range(0, row_count, CHUNK)
+    return np.concatenate([scores_of(slice(start, start + CHUNK)) for start in starts])
+
+
 def mean_and_scale(
     vectors: Float[np.ndarray, "N D"],
 ) -> tuple[Float[np.ndarray, "D"], np.float32]:
@@ -141,5 +153,16 @@ def mean_and_scale(
     """
     mean = vectors.mean(0, dtype=np.float64).astype(np.float32)
     scale = np.sqrt(np.square(vectors - mean).mean(0, dtype=np.float64).sum())
-    is_constant = scale <= 1e-5 * np.linalg.norm(mean)  # What varies then is only rounding.
-    return mean, np.float32(np.inf if is_constant else scale)
+    if scale <= 1e-5 * np.linalg.norm(mean):  # All rows are one vector, which must not be stored.
+        return np.zeros_like(mean), np.float32(np.inf)
+    return rounded(mean, scale), np.float32(scale)
+
+
+def rounded(means: Float[np.ndarray, "... D"], scale: float = 1.0) -> Float[np.ndarray, "... D"]:
+    """Returns means of vectors on a coarse grid. `scale` is the vectors' distance from their mean.
+
+    Two exact means that differ by one row would give that row away, and so would a mean of cells
+    of which only one is filled.
+    """
+    step = ROUNDING * scale / means.shape[-1] ** 0.5
+    return (np.round(means / step) * step).astype(np.float32)

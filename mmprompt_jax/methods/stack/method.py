@@ -16,7 +16,7 @@ from data_pipelines.store import duplicates
 from mmprompt_jax.config.settings import Settings
 from mmprompt_jax.methods.experts import Experts, kind_of_experts
 from mmprompt_jax.methods.stack import earlier_run, fitting, folds, model
-from mmprompt_jax.methods.stack.learner import NO_TERM, Reading
+from mmprompt_jax.methods.stack.learner import NO_TERM, Arrays, Reading
 from mmprompt_jax.models.context import Context, Problem
 from mmprompt_jax.models.encoder import EncoderSpec
 from mmprompt_jax.models.method import Method
@@ -77,15 +77,19 @@ def fit_on(setup: Any) -> fitting.FittedStack:
     return fitting.fit(examples_of(setup), setup.settings.seed, earlier)
 
 
-def earlier_learners(setup: Any) -> fitting.EarlierLearners:
-    """Returns the learners that a run takes over from the one in its `train.init_from`."""
+def earlier_learners(setup: Any) -> dict[model.LearnerName, Arrays]:
+    """Returns the learners that a run takes over from the one in its `train.init_from`.
+
+    There are none if that run has seen more than a few of the new rows, since its scores for those
+    would not show how good it is.
+    """
     earlier = setup.warm_start
+    is_seen = duplicates.seen(earlier.training_rows().keys, setup.dataset.content_keys("train"))
+    if is_seen.mean() > earlier_run.MAX_SEEN_SHARE:
+        return {}
     stack = earlier.memory(setup.engine.model, Stack.tree)
     kinds = [entry.kind for entry in setup.settings.data.modalities]
-    return fitting.EarlierLearners(
-        earlier_run.learners_of(stack, earlier.manifest.task, setup.dataset.task, kinds),
-        is_seen=duplicates.seen(earlier.training_rows().keys, setup.dataset.content_keys("train")),
-    )
+    return earlier_run.learners_of(stack, earlier.manifest.task, setup.dataset.task, kinds)
 
 
 def examples_of(setup: Any) -> fitting.Examples:

@@ -6,6 +6,8 @@ prior      The logits without any evidence.
 is_known   Which inputs enough training rows had. Any other counts as absent.
 flags      By the number of each table input, the categories that `with_flags` marks.
 scale      For a regression, the arrays of `regression_scale.to_logits`.
+
+Runs and exports store this tree, so a change of its meaning needs a new version of their formats.
 version    The `FORMAT_VERSION`, by which a later release can tell what these arrays mean.
 """
 
@@ -25,7 +27,6 @@ from mmprompt_jax.methods.stack import (
 )
 from mmprompt_jax.methods.stack.learner import AnyArray, Arrays, Reading
 
-FORMAT_VERSION = 1
 ALL_INPUTS = -1  # In place of an input's number, for the network.
 
 StackArrays = Mapping[str, Any]

@@ -69,7 +69,7 @@ def fit(
     rows = _Rows(
         vectors=jnp.asarray(vectors),
         labels=jnp.asarray(labels.values),
-        weights=jnp.asarray(labels.weights * ~labels.values[:, ~labels.is_learned].any(1)),
+        weights=jnp.asarray(labels.weights),
         prior=jnp.asarray(labels.prior),
         input_of_channel=jnp.asarray(arrays["input_of_channel"]),
         dropout_of_channel=jnp.asarray(
@@ -90,8 +90,10 @@ def fit(
     input_width = vectors.shape[1] + len(readings)
     states = [_initial_state(input_width, labels.values.shape[1], rng) for _ in held_out_sets]
     steps = int(np.clip(len(labels) // BATCH_SIZE, *STEPS_PER_ROUND))
-    losses: list[float] = []
-    while len(losses) < MAX_ROUNDS and (not losses or len(losses) - np.argmin(losses) <= PATIENCE):
+    best_networks = [state.averaged for state in states]
+    best_loss = np.inf
+    best_round = 0
+    for round_number in range(MAX_ROUNDS):
         for fold, is_held_out in enumerate(held_out_sets):
             batches = _draw_batches(np.flatnonzero(~is_held_out), steps, rng)
             shown = _hide_at_random(present[batches], rng)
@@ -99,9 +101,12 @@ def fit(
             states[fold] = _train(states[fold], rows, batches, shown, seed, labels.task.kind)
         networks = jax.device_get([state.averaged for state in states])
         loss, _ = labels.loss_and_gradient(labels.prior + held_out_scores(networks, present))
-        if loss < min(losses, default=np.inf):
+        if loss < best_loss:
             best_networks = networks
-        losses.append(loss)
+            best_loss = loss
+            best_round = round_number
+        elif round_number - best_round >= PATIENCE:
+            break
     return arrays | _mean_network(best_networks), functools.partial(held_out_scores, best_networks)
 
 

@@ -39,8 +39,10 @@ class RegressionScale:
         """The labels as the learners get them, with mean 0 and deviation 1."""
         return (self._transformed - self._transformed.mean()) / self._deviation
 
-    def inverse(self, task: Task, held_out: Float[np.ndarray, "N"]) -> Arrays:
-        """Returns the arrays for `to_logits`, given the stack's held-out predictions."""
+    def inverse(
+        self, task: Task, held_out: Float[np.ndarray, "N"], weights: Float[np.ndarray, "N"]
+    ) -> Arrays:
+        """Returns the arrays for `to_logits`, given held-out predictions and the rows' weights."""
         mean = self._transformed.mean()
         if self.log_shift is None:
             arrays = {
@@ -49,7 +51,10 @@ class RegressionScale:
             }
         else:
             # The exponential of a mean logarithm is too low. This is Duan's smearing estimate.
-            smearing = np.exp(self._deviation * (self.standardized - held_out)).mean()
+            # One mistyped label would multiply every prediction, were the residuals not limited.
+            residuals = self._deviation * (self.standardized - held_out)
+            limit = 2 * np.quantile(abs(residuals), 0.95, method="lower")
+            smearing = np.average(np.exp(residuals.clip(max=limit)), weights=weights)
             arrays = {
                 "slope": self._deviation,
                 "intercept": mean + np.log(smearing / task.spread),

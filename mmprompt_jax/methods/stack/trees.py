@@ -11,11 +11,12 @@ import threadpoolctl
 from jaxtyping import Bool, Float, Int
 
 from data_pipelines.dataset import MIN_ROWS
-from mmprompt_jax.methods.stack.learner import AnyArray, Arrays, Fit, Labels, Reading
+from mmprompt_jax.methods.stack.learner import AnyArray, Arrays, Fit, Labels, Reading, in_chunks
 
 MAX_CLASSES = 30  # Each class has its own trees, so more would take minutes.
 MAX_DEPTH = 6
-MAX_TREES = 400  # For each class and fold.
+MAX_ROUNDS = 400  # A round grows one tree for each class.
+MAX_TREES = 900  # For each fold. With many classes there are thus fewer rounds, with larger steps.
 PATIENCE = 10  # Boosting stops once so many trees have not lowered the held-out loss.
 # A column matters if its splits gain this many times what those of the median column do.
 GAIN_OVER_MEDIAN = 5
@@ -36,13 +37,13 @@ def fit(reading: Reading, labels: Labels, rng: np.random.Generator) -> Fit | Non
     held_out = np.zeros((len(labels), class_count), np.float32)
     all_trees: list[_Tree] = []
     # Made first, since only the threads of a library that has been loaded can be limited.
-    model = _unfitted_model(labels.task.kind, len(labels), int(rng.integers(2**31)))
+    model = _unfitted_model(labels, int(rng.integers(2**31)))
     threads = 1 if reading.vectors.size < MIN_CELLS_FOR_THREADS else None
     with threadpoolctl.threadpool_limits(threads, "openmp"):
         for rows in labels.held_out_sets:
             trees = _fit_fold(model, reading.vectors, labels, rows)
             if trees:
-                held_out[rows] = _predict_in_chunks(_arrays(trees, class_count), reading.take(rows))
+                held_out[rows] = _scores(trees, class_count, reading.take(rows))
             all_trees += trees
     if not all_trees:
         return None
@@ -63,9 +64,9 @@ def predict(arrays: Arrays, reading: Reading) -> Float[AnyArray, "N C"]:
     return arrays["value"][nodes].sum(-1)
 
 
-def _predict_in_chunks(arrays: Arrays, reading: Reading) -> Float[np.ndarray, "N C"]:
-    chunks = [slice(start, start + 256) for start in range(0, len(reading.vectors), 256)]
-    return np.concatenate([predict(arrays, reading.take(chunk)) for chunk in chunks])
+def _scores(trees: list[_Tree], class_count: int, reading: Reading) -> Float[np.ndarray, "N C"]:
+    arrays = _arrays(trees, class_count)
+    return in_chunks(lambda rows: predict(arrays, reading.take(rows)), len(reading.vectors))
 
 
 def _fit_fold(
@@ -132,16 +133,18 @@ def _unless_uniform(weights: Float[np.ndarray, "N"]) -> Float[np.ndarray, "N"] |
     return weights if np.ptp(weights) else None
 
 
-def _unfitted_model(task_kind: str, row_count: int, seed: int) -> Any:
+def _unfitted_model(labels: Labels, seed: int) -> Any:
     """Returns a boosting model whose trees are larger the more rows there are."""
     from sklearn import ensemble  # Predicting need not wait for it to load.
 
     model_class = ensemble.HistGradientBoostingClassifier
-    if task_kind == "regression":
+    if labels.task.kind == "regression":
         model_class = ensemble.HistGradientBoostingRegressor
+    row_count = len(labels)
+    rounds = min(MAX_ROUNDS, MAX_TREES // len(labels.task.classes))
     return model_class(
-        learning_rate=0.15,
-        max_iter=MAX_TREES,
+        learning_rate=max(0.15, 9 / rounds),
+        max_iter=rounds,
         max_depth=MAX_DEPTH,
         max_leaf_nodes=int(np.clip(np.sqrt(row_count) / 4, 4, 48)),
         min_samples_leaf=int(np.clip(row_count // 100, MIN_ROWS, 20)),
