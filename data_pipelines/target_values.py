@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 MIN_SKEW = 0.25  # By `_skew`. A log-normal has it if its logarithm's deviation is about 0.3.
 # An absurd label lies outside the middle 90% by so many times their range: for a normal
 # distribution, 11 standard deviations from the mean.
-ABSURD_RANGES = 3
+ABSURD_RANGES = 3.0
 ABSURD_LOG_RANGES = 1.5  # The same among logarithms, whose tails are short: 6.6 deviations.
 MIN_JUDGED = 20  # Fewer labels do not show what is usual.
 MAX_ABSURD_SHARE = 0.03  # More such labels than this are a part of the distribution.

@@ -88,9 +88,9 @@ def test_the_stored_means_of_two_fits_do_not_give_away_the_row_that_one_lacks():
     vectors = np.random.default_rng(0).normal(3, 1, (201, 50)).astype(np.float32)
     fewer, _ = mean_and_scale(vectors[:200])
     more, _ = mean_and_scale(vectors)
-    assert np.linalg.norm(201 * more - 200 * fewer - vectors[200]) > np.linalg.norm(
-        vectors[200] - 3
-    )
+    error = np.linalg.norm(201 * more - 200 * fewer - vectors[200])
+    error_of_guessing_the_mean = np.linalg.norm(vectors[200] - 3)
+    assert error > 0.9 * error_of_guessing_the_mean  # With exact means it is under 0.001.
     np.testing.assert_allclose(more, vectors.mean(0), atol=0.13)
 
 

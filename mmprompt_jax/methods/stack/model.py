@@ -8,7 +8,6 @@ flags      By the number of each table input, the categories that `with_flags` m
 scale      For a regression, the arrays of `regression_scale.to_logits`.
 
 Runs and exports store this tree, so a change of its meaning needs a new version of their formats.
-version    The `FORMAT_VERSION`, by which a later release can tell what these arrays mean.
 """
 
 from collections.abc import Callable, Mapping, Sequence
