@@ -95,7 +95,7 @@ def column_logits(
         trust_code: Whether code of the user's that the run names may be imported.
 
     Raises:
-        UserError: If they are not stored, and the model or its prepared data cannot be opened.
+        UserError: If they are not stored, and the model or its data cannot be opened.
     """
     bit = manifest.modalities.index(table)
     name = f"{LOGITS}/columns_of_input_{bit}.npz"
@@ -122,12 +122,15 @@ def _compute(
 ) -> ColumnLogits:
     """Opens the run, and predicts the test rows at these positions without each column."""
     settings = manifest.settings
-    dataset = prepare.find(settings.data, manifest.data_fingerprint)
-    if dataset is None:
-        raise UserError("The prepared data is not in the cache. `evaluate` puts it there again.")
+    prepare.open_source(settings.data)  # Refuses a bad path before any weights are read.
     sections.import_user_code(settings, trust_code)
     processes.use_compilation_cache(settings.runtime)
-    run = trained.open_run(folder, manifest, Resources())
+    resources = Resources()
+    run = trained.open_run(folder, manifest, resources)
+    # The fingerprint alone could find the same rows prepared for another tokenizer or length.
+    dataset = resources.dataset(settings.data, run.preprocessor)
+    if dataset.fingerprint != manifest.data_fingerprint:
+        raise UserError("The data has changed since the run was trained.")
 
     schema = schema_of(dict(manifest.data_rules.fitted)[table])
     logger.info("Predicting the test rows without each of the columns of %s.", table)

@@ -140,10 +140,10 @@ def test_a_column_is_scored_as_predict_does_without_it(tmp_path):
     mmprompt_jax.train(mmprompt_jax.load_config("table", settings), folder.path)
     manifest, test = folder.read_manifest(), CaseLogits.load(folder, "test")
 
-    no_data = schema.values_of(manifest.settings) | {"data.cache_dir": str(tmp_path / "empty")}
+    no_data = schema.values_of(manifest.settings) | {"data.path": str(tmp_path / "gone")}
     moved = dataclasses.replace(manifest, settings=schema.to_settings(no_data))
     (remark,) = importance.parts(folder, moved, test, trust_code=False)
-    assert "prepared data is not in the cache" in remark.notes[0]
+    assert str(tmp_path / "gone") in remark.notes[0]
     (table,) = importance.parts(folder, manifest, test, trust_code=False)
     assert table.rows[0][0] == "size" and float(table.rows[0][2]) > 25
 
