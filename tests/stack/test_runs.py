@@ -197,11 +197,23 @@ def test_a_run_that_has_seen_the_new_rows_is_not_taken_over(run, data):
     assert stack_method.earlier_learners(setup) == {}
 
 
-def test_rows_that_share_a_text_are_held_out_together(data):
-    groups = folds.groups_of(mmprompt_jax.Setup(config(data)).dataset)
-    texts = pd.read_csv(data / "train.csv")["words"]
-    assert texts.nunique() < 120
-    assert len(set(zip(texts, groups, strict=True))) == len(set(groups)) == texts.nunique()
+@pytest.mark.parametrize("val_shares_texts", [False, True])
+def test_rows_that_share_a_text_are_held_out_together_unless_new_rows_share_them_too(
+    val_shares_texts, data, tmp_path
+):
+    for split in ("train", "val", "test"):
+        frame = pd.read_csv(data / f"{split}.csv")
+        if split == "train":
+            texts = frame["words"]
+        elif val_shares_texts:
+            frame["words"] = texts[:24]
+        else:
+            frame["words"] += " " + frame["words"].str.split().str[1]
+        frame.to_csv(tmp_path / f"{split}.csv", index=False)
+    groups = folds.groups_of(mmprompt_jax.Setup(config(tmp_path)).dataset)
+    assert texts.nunique() < 110
+    assert len(set(groups)) == (120 if val_shares_texts else texts.nunique())
+    assert len(set(zip(texts, groups, strict=True))) == len(set(groups))
 
 
 def test_two_absurd_targets_are_named_and_do_no_harm(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from data_pipelines.dataset import Dataset
-from data_pipelines.store import duplicates
+from data_pipelines.store import duplicates, equal_rows
 
 FOLDS = 5
 
@@ -12,13 +12,25 @@ FOLDS = 5
 def groups_of(dataset: Dataset) -> Int[np.ndarray, "N"]:
     """Returns for each training row a number that it shares with the rows to hold out with it.
 
-    They are those that a drawn split keeps together: the rows of one item or one group, copies of a
-    row, and rows that share a distinctive input, such as one photo.
+    Those are the rows of one item or one group, and copies of a row. Rows that share one input,
+    such as a photo, are held out together too, unless the validation split shows that new rows will
+    share inputs with the training rows about as often. The folds are then like those new rows.
     """
     index = dataset.splits["train"].index
-    ties = [keys for keys in (index.item_keys, index.groups) if keys is not None]
-    names = duplicates.linked_by(ties).astype(str)
-    return duplicates.groups(dataset.content_keys("train"), names[:, None].tolist())
+    keys = dataset.content_keys("train")
+    ties = [index.item_keys, index.groups, keys.get(equal_rows.WHOLE_ROW)]
+    by_ties = duplicates.linked_by([column for column in ties if column is not None])
+    by_inputs = duplicates.groups(keys, by_ties.astype(str)[:, None].tolist())
+
+    shares_an_input = _sizes(by_inputs) > _sizes(by_ties)
+    val_keys = dataset.content_keys("val")
+    is_seen_in_part = duplicates.seen(keys, val_keys) & ~duplicates.copied(keys, val_keys)
+    return by_ties if is_seen_in_part.mean() >= shares_an_input.mean() / 2 else by_inputs
+
+
+def _sizes(groups: Int[np.ndarray, "N"]) -> Int[np.ndarray, "N"]:
+    """Returns how many rows each row's group has."""
+    return np.bincount(groups)[groups]
 
 
 def draw_folds(
