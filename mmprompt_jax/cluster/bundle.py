@@ -26,7 +26,7 @@ _PATTERNS_TO_SEND = (
     "planning/*.json",
     "reporting/*.jinja",
     "reporting/*.csv",
-    "prediction/*.html",
+    "prediction/page/*",
     "exporting/*.txt",
 )
 # NAME==VERSION and any "; environment marker", without a comment or hashes after it.

@@ -194,6 +194,8 @@ def _cells_at(
             settings = to_settings(files.override(copy.deepcopy(base), values))
             _check_cross_validation(settings)
         except UserError as error:
+            if not axes:
+                raise
             raise UserError(f"In the cell {describe(axes)}: {error}") from None
         axes.pop("seed", None)
         if not settings.data.folds:
@@ -210,11 +212,6 @@ def _check_cross_validation(settings: Settings) -> None:
     """Raises an error if the settings have folds, but could give no held-out scores for them."""
     if settings.data.folds and not settings.train.test:
         raise UserError("The held-out fold is a run's test split, so folds need train.test=true.")
-    if settings.data.folds and settings.missing.tables:
-        raise UserError(
-            "missing.tables has masks for the dataset's own splits, which folds divide anew. "
-            "Leave one of them out."
-        )
 
 
 def _declared_cells(sweep_function: _SweepFunction, config: ConfigDict) -> list[_DeclaredCell]:

@@ -87,7 +87,10 @@ def test_an_override_narrows_an_axis_and_wins_over_a_default():
         ("--config=demo --folds=1", "at least 2 folds, not 1"),
         ("--config=demo --folds=3 --config.data.folds=3", "either --folds or data.folds"),
         ("--config=demo --folds=3 --config.train.test=false", "folds need train.test=true"),
-        ("--config=mmimdb --folds=3 --config.missing.tables=masks", "which folds divide anew"),
+        (
+            "--config=mmimdb --folds=3 --config.missing.tables=masks",
+            "cannot be used with data.folds",
+        ),
         ("--config=demo --seeds=0 --shard=2/2", "I from 0 to N-1"),
     ],
 )

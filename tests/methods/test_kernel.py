@@ -105,8 +105,9 @@ def test_equal_rows_have_finite_predictions():
 @pytest.mark.parametrize(
     ("changes", "titles"),
     [
-        ({}, ["Kernel experts"]),
-        ({"head.kernel": False}, ["Experts"]),
+        ({}, ["Stacked head"]),
+        ({"head.kernel": True}, ["Kernel experts"]),
+        ({"head.stack": False}, ["Experts"]),
         ({"head.experts": False}, []),
         ({"lora.rank": 2}, ["LoRA", "Experts"]),
         ({"backbone.trainable": True}, ["Experts"]),
@@ -130,7 +131,9 @@ def write_rows(folder, labels):
 
 def config(folder, **changes):
     settings = {"data.path": str(folder), "data.inputs": "point=features,facts=table:size+code"}
-    return mmprompt_jax.load_config("recipes/fast", settings | {"train.epochs": 1} | changes)
+    return mmprompt_jax.load_config(
+        "recipes/fast", settings | {"train.epochs": 1, "head.kernel": True} | changes
+    )
 
 
 @pytest.fixture(scope="module")
@@ -170,7 +173,7 @@ def test_a_run_that_starts_from_another_remembers_its_rows_once(first, tmp_path)
 
 
 @pytest.mark.parametrize("task", ["regression", "multi_label"])
-def test_the_recipe_learns_other_tasks(task, tmp_path):
+def test_kernel_experts_learn_other_tasks(task, tmp_path):
     labels = (lambda x: f"{100 + x / 8}") if task == "regression" else lambda x: "ab"[x > 20] + "|c"
     for split, sizes in ("train", range(41)), ("val", (5, 35)), ("test", (9, 31)):
         rows = [{"id": f"{split}{x}", "size": x + 0.5, "label": labels(x)} for x in sizes]

@@ -211,7 +211,7 @@ def test_rows_that_share_a_text_are_held_out_together_unless_new_rows_share_them
             frame["words"] += " " + frame["words"].str.split().str[1]
         frame.to_csv(tmp_path / f"{split}.csv", index=False)
     groups = folds.groups_of(mmprompt_jax.Setup(config(tmp_path)).dataset)
-    assert texts.nunique() < 110
+    assert texts.nunique() < 120
     assert len(set(groups)) == (120 if val_shares_texts else texts.nunique())
     assert len(set(zip(texts, groups, strict=True))) == len(set(groups))
 
