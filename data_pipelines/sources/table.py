@@ -104,8 +104,8 @@ def _require_split_columns(table: table_rows.RowTable, settings: DataSettings) -
         return
     if tables.column_key(settings.columns.weight) == table.columns["label"]:
         raise UserError(
-            f"data.columns.weight names the labels' column, {settings.columns.weight!r}. Give the "
-            "weights a column of their own, or to weigh classes, set loss.balance."
+            f"data.columns.weight names the labels' column, {settings.columns.weight!r}. Put the "
+            "rows' weights in another column. To weigh classes instead, set loss.balance."
         )
     for role, name in {"group": settings.columns.group, "time": settings.columns.time}.items():
         key = tables.column_key(name)

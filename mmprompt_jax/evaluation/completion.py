@@ -30,8 +30,8 @@ def curves(
         held_out: The run's held-out rows, for its task and its calibration.
         model: What was fitted on them.
         stored: The logits of the split to score. Rows that really lack an input stay as they are.
-        masks: The case of each of its rows, for each of several trials. Each trial has a random
-            order of its own, so a mask may be repeated to average over orders.
+        masks: The case of each of its rows, for each of several trials. Each trial draws a new
+            random order of the rows, so repeating a mask averages over more orders.
     """
     task = held_out.task
     natural_cases = stored.index.cases

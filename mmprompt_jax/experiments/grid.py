@@ -52,7 +52,7 @@ class Layout:
     columns: str = ""  # The axis that runs across the table.
     # The values of the baseline cell. By default the baseline is the one with the fewest methods.
     against: Values = dataclasses.field(default_factory=dict)
-    # New texts for the report's own, as in {"No prompts": "Baseline"} or {"lora.rank": "Rank"}.
+    # Renames methods, axes and values, as in {"No prompts": "Baseline"} or {"lora.rank": "Rank"}.
     names: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 

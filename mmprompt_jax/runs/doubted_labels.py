@@ -10,7 +10,7 @@ from data_pipelines.dataset import Task
 from data_pipelines.formats import spreadsheet
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import LABELS_TO_CHECK, Manifest, RunFolder
-from mmprompt_jax.tasks import balance, objectives
+from mmprompt_jax.tasks import balance, metrics, objectives
 
 _HEADER = ("id", "case", "label", "suggestion", "doubt")
 
@@ -29,7 +29,7 @@ def doubts(
     probabilities = objectives.probabilities(task, logits)
     if task.kind == "multi_label":
         return (2 * abs(probabilities - labels) - 1).max(1)
-    is_label = labels[:, None] == np.arange(len(task.classes))
+    is_label = metrics.flags(task, labels)
     return np.where(is_label, 0, probabilities).max(1) - probabilities[is_label]
 
 

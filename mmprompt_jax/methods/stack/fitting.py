@@ -25,6 +25,7 @@ from mmprompt_jax.methods.stack.learner import (
 )
 from mmprompt_jax.methods.stack.model import ALL_INPUTS, LearnerName
 from mmprompt_jax.methods.stack.regression_scale import RegressionScale
+from mmprompt_jax.tasks import metrics
 
 MAX_FLAGS = 128  # A table's rarer categories are read only by the learner on its categories.
 MAX_FEATURES_FOR_TREES = 64  # Wider ones are taken for an embedding, where no channel stands out.
@@ -136,7 +137,7 @@ def _labels_of(examples: Examples, rng: np.random.Generator) -> Labels:
     values = examples.labels.reshape(len(examples.labels), -1)
     strata = np.zeros(len(values), int)
     if task.kind == "single_label":
-        values = values == np.arange(len(task.classes))
+        values = metrics.flags(task, examples.labels)
         strata = examples.labels
     weights = np.ones(len(values)) if examples.weights is None else examples.weights
     folds = draw_folds(examples.groups, strata, examples.times, rng)
@@ -175,10 +176,10 @@ def _fit_learners(
 ) -> Iterator[tuple[LearnerName, Learner]]:
     """Yields every learner that suits these inputs, fitted on the rows that have its input."""
     for number, (kind, has_input) in enumerate(zip(kinds, present.T, strict=True)):
-        own_labels = labels.take(has_input)
-        if len(own_labels.held_out_sets) < 2:  # Nothing could show how good a learner is.
+        input_labels = labels.take(has_input)
+        if len(input_labels.held_out_sets) < 2:  # Nothing could show how good a learner is.
             continue
-        fits = _fit_on_one_input(kind, readings[number].take(has_input), own_labels, rng)
+        fits = _fit_on_one_input(kind, readings[number].take(has_input), input_labels, rng)
         for learner_kind, fitted in fits.items():
             if fitted:
                 yield LearnerName(learner_kind, number), _for_all_rows(fitted, has_input)
