@@ -1,4 +1,4 @@
-"""From inputs to predictions, the same for a run and for an export. It needs no Flax."""
+"""Turns inputs into predictions, in the same way for a run and an export. It needs no JAX."""
 
 import dataclasses
 import functools
@@ -6,7 +6,6 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
@@ -193,9 +192,8 @@ class Predictor:
 
         def run(shape: Shape, reuse: TowerReuse | None) -> None:
             batch = description.blank(shape)
-            jax.block_until_ready(
-                self._forward(shape, reuse.with_outputs(batch) if reuse else batch)
-            )
+            outputs = self._forward(shape, reuse.with_outputs(batch) if reuse else batch)
+            np.asarray(outputs["logits"])  # This waits for the device.
 
         passes = [(shape, None) for shape in self.shapes]
         reusing_passes = [(shape, self.tower_reuse) for shape in self.reuse_shapes]
@@ -317,20 +315,25 @@ class Predictor:
                 batch = self.tower_reuse.with_outputs(batch, members_outputs)
             outputs = self._forward(shape, batch)
             pending.append({name: outputs[name] for name in names})
-        order_run = np.concatenate([members for _, members in micro_batches])
-
-        def in_order(*parts: ArrayLike) -> Float[np.ndarray, "N D"]:
-            unpadded = [
-                np.asarray(part).reshape(shape.rows, -1)[: len(members)]
-                for part, (shape, members) in zip(parts, micro_batches, strict=True)
-            ]
-            return np.concatenate(unpadded)[np.argsort(order_run)]
-
-        return jax.tree.map(in_order, *pending)
+        return _in_order(pending, micro_batches)
 
     def _forward(self, shape: Shape, batch: Batch) -> Outputs:
         """Starts the forward pass on one micro-batch, reusing its "tower_outputs" if it has any."""
         raise NotImplementedError
+
+
+def _in_order(
+    parts: Sequence[Any], micro_batches: Sequence[tuple[Shape, Int[np.ndarray, "n"]]]
+) -> Any:
+    """Joins the micro-batches' arrays, or dicts of them, into a flat row for each example."""
+    if isinstance(parts[0], Mapping):
+        return {name: _in_order([part[name] for part in parts], micro_batches) for name in parts[0]}
+    unpadded = [
+        np.asarray(part).reshape(shape.rows, -1)[: len(members)]
+        for part, (shape, members) in zip(parts, micro_batches, strict=True)
+    ]
+    order_run = np.concatenate([members for _, members in micro_batches])
+    return np.concatenate(unpadded)[np.argsort(order_run)]
 
 
 def _run_in_chunks(
