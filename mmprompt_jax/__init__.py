@@ -14,6 +14,8 @@ from mmprompt_jax.errors import Stopped, UserError
 
 # Otherwise etils reaches gs:// through TensorFlow, which predicting must not need.
 os.environ.setdefault("EPATH_USE_TF", "false")
+# Otherwise ONNX Runtime reports each model that it opens to its makers, over the network.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from data_pipelines.dataset import Row

@@ -25,10 +25,14 @@ from mmprompt_jax.runs.folder import RunFolder
 
 # In version 1, the programs take a batch that has its inputs beside "case", not in "inputs".
 VERSION = 2
+ONNX_VERSION = 3  # It has graphs for ONNX Runtime, in place of the weights and the programs.
 MANIFEST = "export.json"  # Written last, so that a folder without it is no export.
 WEIGHTS = "model.safetensors"
 ARCHITECTURE = "architecture.json"  # From version 2, unless the model has code of the user's.
 STATISTICS = "statistics.json"  # From version 2. It is read only to explain, or for a coverage.
+GRAPH = "model.onnx"
+REUSE_GRAPH = "reuse.onnx"  # From the towers' outputs on. It is read only to explain.
+DATA_SUFFIX = ".data"  # Added to a graph's name, for the file that holds its weights.
 CARD = "README.md"
 REQUIREMENTS = "requirements.txt"
 
@@ -116,13 +120,16 @@ class Export:
         try:
             content = json.loads(manifest or path.read_bytes())
             self.version: int = content["format_version"]
-            if self.version not in (1, VERSION):
+            if self.version not in (1, VERSION, ONNX_VERSION):
                 raise UserError(
                     f"{path} has format version {self.version}, and this release reads up to "
-                    f"{VERSION}. Upgrade mmprompt-jax."
+                    f"{ONNX_VERSION}. Upgrade mmprompt-jax."
                 )
             self.checksums: Mapping[str, int] = dict(content["crc32"])
             self.jax_version: str = content.get("jax") or self._pinned_jax()
+            self.is_onnx = self.version == ONNX_VERSION
+            # Whether the graphs take inputs of any length, or only those padded to the longest.
+            self.takes_any_length: bool = self.is_onnx and content["onnx"]["any_length"]
             load_tokenizer = functools.cache(self._load_tokenizer)
             self.description: ModelDescription = _from_json(content["description"], load_tokenizer)
             stored_reuse = content.get("tower_reuse")

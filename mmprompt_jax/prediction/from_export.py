@@ -1,11 +1,10 @@
-"""Predicts with an export.
+"""Predicts with an export for JAX.
 
 JAX runs its stored programs, and nothing builds the model. Only if this JAX cannot read them is the
 model rebuilt from the export's weights, which takes the whole package.
 """
 
 import dataclasses
-import fnmatch
 import functools
 import importlib.util
 import logging
@@ -19,10 +18,9 @@ from jaxtyping import Array
 from data_pipelines.batching.collate import Batch
 from data_pipelines.batching.shaping import CostModel, Shape
 from data_pipelines.errors import UserError
-from data_pipelines.settings import DataSettings
-from mmprompt_jax.config.keys import keys_of
 from mmprompt_jax.prediction import export_format
 from mmprompt_jax.prediction.export_format import Export
+from mmprompt_jax.prediction.export_overrides import with_overrides
 from mmprompt_jax.prediction.export_programs import StoredPrograms
 from mmprompt_jax.prediction.predictor import Outputs, Predictor
 from mmprompt_jax.prediction.row_statistics import RowStatistics
@@ -42,15 +40,6 @@ _COMPILER_OPTIONS: dict[str, Any] = {"gpu": {"xla_gpu_enable_triton_gemm": False
 _QUICK_COMPILE_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 0}
 if jax.__version_info__ < (0, 11):  # An XLA that has dropped an option refuses it.
     _QUICK_COMPILE_OPTIONS["xla_cpu_use_fusion_emitters"] = False
-# The settings that say how a table is read. They are all that an export lets the user change.
-_READING_KEYS = (
-    "data.columns.*",
-    "data.encoding",
-    "data.missing_markers",
-    "data.label_separator",
-    "data.bad_rows",
-    "data.workers",
-)
 
 
 class ExportPredictor(Predictor):
@@ -172,22 +161,3 @@ class ExportPredictor(Predictor):
         if self._compiles_one_row_quickly and shape.rows == 1:
             return lowered.compile(_QUICK_COMPILE_OPTIONS)
         return lowered.compile(_COMPILER_OPTIONS.get(self._platform))
-
-
-def with_overrides(data: DataSettings, overrides: Mapping[str, Any]) -> DataSettings:
-    """Returns an export's data settings with the user's changes, which go by dotted key.
-
-    Raises:
-        UserError: If a key is not one that says how a table is read, or its value is bad.
-    """
-    keys = keys_of(DataSettings, "data.")
-    for name, value in overrides.items():
-        is_allowed = any(fnmatch.fnmatchcase(name, pattern) for pattern in _READING_KEYS)
-        if name not in keys or not is_allowed:
-            raise UserError(f"An export has no {name} to change, only {', '.join(_READING_KEYS)}.")
-        field = name.rpartition(".")[2]
-        change = {field: keys[name].check(value)}
-        if name.startswith("data.columns."):
-            change = {"columns": dataclasses.replace(data.columns, **change)}
-        data = dataclasses.replace(data, **change)
-    return data

@@ -9,10 +9,8 @@ from etils import epath
 from mmprompt_jax.config.settings import RuntimeSettings
 from mmprompt_jax.errors import UserError
 from mmprompt_jax.prediction import export_format
-from mmprompt_jax.prediction.from_export import ExportPredictor
 from mmprompt_jax.prediction.predictor import Predictor
 from mmprompt_jax.runs.folder import MANIFEST, RunFolder
-from mmprompt_jax.runtime import processes
 
 
 def load(
@@ -30,14 +28,33 @@ def load(
     """
     folder = RunFolder(workdir)
     if _is_export(folder):
-        processes.use_compilation_cache(RuntimeSettings())
-        return ExportPredictor(export_format.Export(folder), overrides or {})
+        return _open_export(export_format.Export(folder), overrides or {})
     if not importlib.util.find_spec("flax"):
         raise UserError(f"{folder.path} is a run, which needs the whole package. Give its export.")
     # Imported late, since it needs packages that an export's environment lacks.
     from mmprompt_jax.prediction import from_run
 
     return from_run.open_run(folder, overrides or {}, trust_code)
+
+
+def _open_export(export: export_format.Export, overrides: Mapping[str, Any]) -> Predictor:
+    """Returns an export's predictor. Each format's runtime is imported only for that format."""
+    runtime = "onnxruntime" if export.is_onnx else "jax"
+    if not importlib.util.find_spec(runtime):
+        requirements = export.folder.path / export_format.REQUIREMENTS
+        raise UserError(
+            f"{export.folder.path} needs {runtime}, which is not installed. Install that, or all "
+            f"of its packages with: pip install -r {requirements}"
+        )
+    if export.is_onnx:
+        from mmprompt_jax.prediction.from_onnx import OnnxPredictor
+
+        return OnnxPredictor(export, overrides)
+    from mmprompt_jax.prediction.from_export import ExportPredictor
+    from mmprompt_jax.runtime import processes
+
+    processes.use_compilation_cache(RuntimeSettings())
+    return ExportPredictor(export, overrides)
 
 
 def _is_export(folder: RunFolder) -> bool:

@@ -3,16 +3,25 @@
 In the shapes, B counts the examples of a batch, N those of a split, and C classes.
 """
 
-from typing import Any
+from __future__ import annotations
 
-import jax
-import jax.numpy as jnp
+from typing import TYPE_CHECKING, Any, TypeAlias
+
 import numpy as np
-from jaxtyping import Array, Float, Shaped
+from etils import epy
+from jaxtyping import Float, Shaped
 
 from data_pipelines.dataset import Task
 
-ClassWeights = tuple[float, ...] | Float[Array, "C"]  # One for each class, or empty if all are 1.
+with epy.lazy_imports():  # Only the loss needs JAX, and an ONNX export is served without it.
+    import jax
+    import jax.numpy as jnp
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+# One for each class, or empty if all are 1.
+ClassWeights: TypeAlias = "tuple[float, ...] | Float[Array, 'C']"
 
 
 def loss(

@@ -1,0 +1,106 @@
+"""Predicts with an export for ONNX Runtime. It needs no JAX, and compiles nothing."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from data_pipelines import missing
+from data_pipelines.batching.collate import Batch
+from data_pipelines.batching.shaping import CostModel, Shape, Sizes
+from mmprompt_jax.prediction import export_format
+from mmprompt_jax.prediction.export_format import Export
+from mmprompt_jax.prediction.export_overrides import with_overrides
+from mmprompt_jax.prediction.onnx_graph import OnnxGraph
+from mmprompt_jax.prediction.predictor import Outputs, Predictor
+from mmprompt_jax.prediction.row_statistics import RowStatistics
+from mmprompt_jax.prediction.tower_reuse import TowerReuse
+
+# The most tokens in a micro-batch of several rows. The activations of more leave a CPU's cache.
+BATCH_TOKENS = 512
+# What one call of the graph costs apart from its rows, in tokens.
+CALL_OVERHEAD = 24
+
+
+class OnnxPredictor(Predictor):
+    """Predicts with an export's graph, which takes any number of rows and any missing case."""
+
+    def __init__(self, export: Export, overrides: Mapping[str, Any]):
+        """Opens the export's graph, with `overrides` applied to its data settings."""
+        description = export.description
+        data = with_overrides(description.data, overrides)
+        budget = CostModel(BATCH_TOKENS, CALL_OVERHEAD, 1, description.layout.row_tokens)
+        super().__init__(dataclasses.replace(description, data=data), budget, accelerated=False)
+        self._export = export
+        self._graph = OnnxGraph(export, export_format.GRAPH)
+        reused_inputs = export.tower_reuse.inputs if export.tower_reuse else ()
+        tower_outputs = [f"tower_outputs/{name}" for name in reused_inputs]
+        self._graph.check_outputs(["logits", "features", *tower_outputs])
+
+    @functools.cached_property
+    def statistics(self) -> RowStatistics:
+        """What the export has stored of its run's rows."""
+        return self._export.read_statistics()
+
+    @functools.cached_property
+    def tower_reuse(self) -> TowerReuse | None:
+        """The towers that the export has a graph for reusing."""
+        return self._export.tower_reuse
+
+    @functools.cached_property
+    def _reuse_graph(self) -> OnnxGraph:
+        """The graph that starts from the towers' outputs."""
+        graph = OnnxGraph(self._export, export_format.REUSE_GRAPH)
+        graph.check_outputs(["logits"])
+        return graph
+
+    def _micro_batches(
+        self, sizes: Sizes, reuses_towers: bool
+    ) -> list[tuple[Shape, Int[np.ndarray, "n"]]]:
+        """Returns micro-batches without padding rows, each as long as its longest example.
+
+        Each has the arrays of all inputs that the graph reads. It skips the tower of an input that
+        no row has, so only the examples of one group go together.
+        """
+        layout = self.description.layout
+        left_out = missing.COMPLETE
+        if reuses_towers and self.tower_reuse:
+            left_out = self.tower_reuse.unread
+        lengths = sizes.lengths
+        if not self._export.takes_any_length:
+            lengths = np.full_like(lengths, layout.longest(missing.COMPLETE))
+        micro_batches = []
+        for group in sorted(set(sizes.groups.tolist())):
+            members = np.flatnonzero(sizes.groups == group)
+            members = members[np.argsort(-lengths[members], kind="stable")]
+            row_tokens = [layout.row_tokens(group, length) for length in lengths[members].tolist()]
+            for part in split_by_tokens(row_tokens):
+                length = max(1, int(lengths[members[part.start]]))
+                micro_batches.append((Shape(left_out, len(members[part]), length), members[part]))
+        return micro_batches
+
+    def _forward(self, shape: Shape, batch: Batch) -> Outputs:
+        graph = self._reuse_graph if "tower_outputs" in batch else self._graph
+        return graph.run(batch)
+
+
+def split_by_tokens(row_tokens: list[int]) -> list[slice]:
+    """Cuts rows, the longest first, into micro-batches whose rows are padded to their first.
+
+    A micro-batch ends where it would pass `BATCH_TOKENS`, or its padding would cost more than
+    another call does.
+    """
+    parts = []
+    start = 0
+    padding = 0
+    for position, tokens in enumerate(row_tokens):
+        padding += row_tokens[start] - tokens
+        is_too_large = (position - start + 1) * row_tokens[start] > BATCH_TOKENS
+        if position > start and (is_too_large or padding > CALL_OVERHEAD):
+            parts.append(slice(start, position))
+            start = position
+            padding = 0
+    return [*parts, slice(start, len(row_tokens))]
