@@ -10,8 +10,9 @@ from jaxtyping import Int
 
 from data_pipelines import missing
 from data_pipelines.batching.collate import Batch
+from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.shaping import CostModel, Shape, Sizes
-from mmprompt_jax.prediction import export_format
+from mmprompt_jax.prediction import encoding, export_format, samples
 from mmprompt_jax.prediction.export_format import Export
 from mmprompt_jax.prediction.export_overrides import with_overrides
 from mmprompt_jax.prediction.onnx_graph import OnnxGraph
@@ -56,6 +57,15 @@ class OnnxPredictor(Predictor):
         graph = OnnxGraph(self._export, export_format.REUSE_GRAPH)
         graph.check_outputs(["logits"])
         return graph
+
+    def warm_up(self) -> None:
+        """Loads the tokenizers, the decoders and both graphs, by predicting a made-up row."""
+        description = self.description
+        example = encoding.encode_made_up(description, samples.random_row(description, size=2))
+        split = MemorySplit.of([example], self.preprocessor.names)
+        _, reused = self.first_pass(split)
+        if reused:
+            self.logits_in_cases(split, np.zeros(1, int), split.index.cases, reused)
 
     def _micro_batches(
         self, sizes: Sizes, reuses_towers: bool
