@@ -4,6 +4,7 @@ A bucket is a padded shape: so many rows of one length, for one group of example
 model that computes its padding too: in predicting, and in training wherever packing is off.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,7 +14,7 @@ from data_pipelines.batching.shaping import CostModel, Shape, Sizes
 
 
 def plan(
-    sizes: Sizes, shapes: Sequence[Shape], cost_model: CostModel
+    sizes: Sizes, shapes: Sequence[Shape], cost_model: CostModel, shape_cost: float = 0.0
 ) -> list[tuple[Shape, Int[np.ndarray, "n"]]]:
     """Returns the cheapest micro-batches that hold every example.
 
@@ -21,6 +22,7 @@ def plan(
         sizes: The group and length of each example.
         shapes: The buckets to choose from. Each may be used any number of times.
         cost_model: What a micro-batch of each shape costs.
+        shape_cost: What it costs to use a shape at all, such as for compiling it.
 
     Returns:
         The shape of each micro-batch, with the numbers of its examples, the longest first.
@@ -36,31 +38,37 @@ def plan(
         if not any(shape.length >= sizes.lengths[members[0]] for shape in buckets):
             raise ValueError(f"An example fits none of {buckets}.")
         start = 0
-        for shape in _cheapest_cover(sizes.lengths[members].tolist(), buckets, cost_model):
+        lengths = sizes.lengths[members].tolist()
+        for shape in _cheapest_cover(lengths, buckets, cost_model, shape_cost):
             micro_batches.append((shape, members[start : start + shape.rows]))
             start += shape.rows
     return micro_batches
 
 
 def _cheapest_cover(
-    lengths: Sequence[int], buckets: Sequence[Shape], cost_model: CostModel
+    lengths: Sequence[int], buckets: Sequence[Shape], cost_model: CostModel, shape_cost: float
 ) -> list[Shape]:
     """Returns the cheapest series of shapes whose rows hold the descending `lengths` in order."""
     count = len(lengths)
-    priced = [(cost_model.cost(shape), shape) for shape in buckets]
+    buckets = sorted(buckets)
+    priced = [(cost_model.cost(shape), shape.rows, shape.length) for shape in buckets]
     # Dynamic programming: the cheapest way to hold the examples from the i-th on costs
-    # total_cost[i], and begins with first_shape[i].
+    # total_cost[i]. If it must begin with bucket b, whose `shape_cost` has been paid, it costs
+    # cost_with[i][b].
     total_cost = [0.0] * (count + max(shape.rows for shape in buckets))
-    first_shape: dict[int, Shape] = {}
+    cost_with = [[math.inf] * len(buckets) for _ in total_cost]
     for start in reversed(range(count)):
-        total_cost[start], first_shape[start] = min(
-            (cost + total_cost[start + shape.rows], shape)
-            for cost, shape in priced
-            if shape.length >= lengths[start]
-        )
-    series = []
+        for bucket, (cost, rows, length) in enumerate(priced):
+            if length >= lengths[start]:
+                rest = start + rows
+                cost_with[start][bucket] = cost + min(cost_with[rest][bucket], total_cost[rest])
+        total_cost[start] = shape_cost + min(cost_with[start])
+    series: list[Shape] = []
     start = 0
     while start < count:
-        series.append(first_shape[start])
-        start += first_shape[start].rows
+        repeats_bucket = series and cost_with[start][bucket] < total_cost[start]
+        if not repeats_bucket:
+            bucket = cost_with[start].index(min(cost_with[start]))
+        series.append(buckets[bucket])
+        start += buckets[bucket].rows
     return series

@@ -1,40 +1,39 @@
 """Defines the forward passes of prediction, and finds the towers that need run only once a row.
 
-Explaining a row predicts it again without some of its inputs. A tower whose output depends on
-nothing but its own input gives the same each time. So the first pass returns the towers' outputs,
-and the later passes take those in place of running the towers.
+A tower whose output depends on nothing but its own input can run as a program of its own. It is
+then compiled once for each of its own shapes, whatever the other inputs and the head are, and runs
+only on the rows that have its input. Explaining a row predicts it again without some of its inputs,
+and takes the towers' earlier outputs in place of running them.
 
-Both work by intercepting Flax's calls, so that a model and its methods need know nothing of them.
+The passes intercept Flax's calls, so that a model and its methods need know nothing of them.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
-from jax.interpreters import partial_eval
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float
 
 from data_pipelines.batching.collate import Batch, Collator
 from data_pipelines.inputs import TOWERS
-from mmprompt_jax.engine import inputs
+from mmprompt_jax.engine import dependencies, inputs
 from mmprompt_jax.engine.model import Model
 from mmprompt_jax.models.context import Context
 from mmprompt_jax.models.language import LanguageModel
 from mmprompt_jax.models.mode import Mode
 from mmprompt_jax.models.network import Fusion, Network
 from mmprompt_jax.models.tokens import Tokens
-from mmprompt_jax.models.towers import Towers
+from mmprompt_jax.models.towers import Towers, tower_name
 from mmprompt_jax.pretrained.parts import Params
 
 Outputs = dict[str, Any]
 # Takes what `Network.__call__` takes. Its result is a pair, as that of every output function is.
 ForwardFunction = Callable[[Network, Batch, Mode], tuple[Outputs, None]]
-Entry = tuple[str, ...]  # A part of a batch, such as ("case",) or ("inputs", "image").
 
 
 class ReusableTower(NamedTuple):
@@ -42,11 +41,12 @@ class ReusableTower(NamedTuple):
 
     width: int  # How many numbers its output has for one example.
     is_input_read: bool  # Whether the model also reads that input elsewhere, as a head may.
+    are_weights_read: bool  # Whether it also reads the tower's weights elsewhere.
 
 
-def function_for(model: Model, batch: Batch) -> ForwardFunction:
+def function_for(model: Model, batch: Batch, reuse_gives_features: bool = False) -> ForwardFunction:
     """Returns the forward pass for a batch: one that reuses its "tower_outputs", if it has any."""
-    return ReusingTowers(model) if "tower_outputs" in batch else all_outputs
+    return ReusingTowers(model, reuse_gives_features) if "tower_outputs" in batch else all_outputs
 
 
 def all_outputs(network: Network, batch: Batch, mode: Mode) -> tuple[Outputs, None]:
@@ -56,9 +56,25 @@ def all_outputs(network: Network, batch: Batch, mode: Mode) -> tuple[Outputs, No
     """
     outputs, _ = _outputs_with_tokens(network, batch, mode)
     for name, tokens in outputs["tower_outputs"].items():
-        channels = [tokens.states, tokens.mask[..., None]]
-        outputs["tower_outputs"][name] = jnp.concatenate(channels, axis=-1, dtype=jnp.float32)
+        outputs["tower_outputs"][name] = _with_mask_as_channel(tokens)
     return outputs, None
+
+
+@dataclasses.dataclass(frozen=True)
+class OneTower:
+    """Computes one of the "tower_outputs" of `all_outputs`, from a batch with only that input."""
+
+    name: str
+
+    def __call__(self, network: Network, batch: Batch, mode: Mode) -> tuple[Array, None]:
+        context = network.context(batch, mode)
+        network.backbone(context)
+        return _with_mask_as_channel(_tower_outputs(network.backbone, context)[self.name]), None
+
+
+def _with_mask_as_channel(tokens: Tokens) -> Float[Array, "B S D+1"]:
+    """Returns tokens as one array, whose last channel is their mask."""
+    return jnp.concatenate([tokens.states, tokens.mask[..., None]], axis=-1, dtype=jnp.float32)
 
 
 def _outputs_with_tokens(network: Network, batch: Batch, mode: Mode) -> tuple[Outputs, None]:
@@ -87,6 +103,7 @@ class ReusingTowers:
     """
 
     model: Model
+    gives_features: bool = False  # Whether it computes the "features" too.
 
     def __call__(self, network: Network, batch: Batch, mode: Mode) -> tuple[Outputs, None]:
         batch = dict(batch)
@@ -107,7 +124,9 @@ class ReusingTowers:
             return result
 
         with nn.intercept_methods(replace):
-            return {"logits": network(batch, mode).logits}, None
+            outputs, _ = _outputs_with_tokens(network, batch, mode)
+        names = ("logits", "features") if self.gives_features else ("logits",)
+        return {name: outputs[name] for name in names}, None
 
 
 def _towers_of(backbone: Fusion) -> Towers:
@@ -160,21 +179,28 @@ def reusable_towers(model: Model, params: Params) -> dict[str, ReusableTower]:
     if not (has_known_layout and _encoded_inputs(model.module.backbone)):
         return {}
     batch = model.blank_batch(rows=1, length=3) | {"item": np.zeros(1, np.uint32)}
-    shapes, entries = _entries_read(model, _outputs_with_tokens, params, batch)
+    shapes, read = _trace(model, _outputs_with_tokens, params, batch)
     # The tower of an input with a placeholder has another output where that input is absent.
     with_placeholder = {modality.name for modality in layout.modalities if modality.placeholder_key}
     widths = {}
     for name, tokens in shapes["tower_outputs"].items():
         # The mask may also say that the input is absent, which `_reused` says again.
-        reads_only_its_input = entries["tower_outputs"][name].states == {("inputs", name)}
+        reads_only_its_input = read["tower_outputs"][name].states.entries == {("inputs", name)}
         if reads_only_its_input and name not in with_placeholder:
             widths[name] = tokens.states.size + tokens.mask.size
     if not widths:
         return {}
     batch["tower_outputs"] = {name: np.zeros((1, widths[name]), np.float32) for name in widths}
-    _, entries = _entries_read(model, ReusingTowers(model), params, batch)
-    entries_read = entries["logits"]
-    return {name: ReusableTower(widths[name], ("inputs", name) in entries_read) for name in widths}
+    _, read = _trace(model, ReusingTowers(model), params, batch)
+    weights, entries = read["logits"]
+    modules_read = {module for path in weights if path[0] == "backbone" for module in path}
+    return {
+        entry.name: ReusableTower(
+            widths[entry.name], ("inputs", entry.name) in entries, tower_name(entry) in modules_read
+        )
+        for entry in _towers_of(model.module.backbone).inputs
+        if entry.name in widths
+    }
 
 
 def encoder_names(model: Model) -> set[str]:
@@ -183,26 +209,18 @@ def encoder_names(model: Model) -> set[str]:
     return {*backbone.encoders, *_encoded_inputs(backbone)}
 
 
-def _entries_read(
+def _trace(
     model: Model, function: ForwardFunction, params: Params, batch: Batch
 ) -> tuple[Outputs, Outputs]:
-    """Returns the shape of each of a function's outputs, and the set of `Entry` that each reads."""
+    """Returns the shape of each of a function's outputs, and the `ArgumentsRead` of each."""
 
     def outputs_of(params: Params, batch: Batch) -> Outputs:
         outputs: Any = model.module.apply({"params": params}, batch, Mode(), method=function)[0]
         return outputs
 
     program, shapes = jax.make_jaxpr(outputs_of, return_shape=True)(params, batch)
-    entries_by_output = []
-    for is_kept in np.eye(len(program.jaxpr.outvars), dtype=bool).tolist():
-        _, flags = partial_eval.dce_jaxpr(program.jaxpr, is_kept)
-        _, is_read = jax.tree.unflatten(jax.tree.structure((params, batch)), flags)
-        entries_by_output.append(_flagged_entries(is_read))
-    return shapes, jax.tree.unflatten(jax.tree.structure(shapes), entries_by_output)
-
-
-def _flagged_entries(flags: Mapping[str, PyTree]) -> set[Entry]:
-    """Returns the entries of a batch in which any array is flagged."""
-    entries: dict[Entry, PyTree] = {(key,): tree for key, tree in flags.items() if key != "inputs"}
-    entries |= {("inputs", name): tree for name, tree in flags["inputs"].items()}
-    return {entry for entry, tree in entries.items() if any(jax.tree.leaves(tree))}
+    read_by_output = [
+        dependencies.arguments_read(program.jaxpr, params, batch, is_kept)
+        for is_kept in np.eye(len(program.jaxpr.outvars), dtype=bool).tolist()
+    ]
+    return shapes, jax.tree.unflatten(jax.tree.structure(shapes), read_by_output)

@@ -116,7 +116,7 @@ def standard_lengths(layout: Collator, modalities: tuple[str, ...]) -> tuple[tup
     return tuple((group, length) for group in groups for length in length_buckets(layout, group))
 
 
-def length_buckets(layout: Collator, group: int) -> list[int]:
+def length_buckets(layout: Collator, group: int, most: int | None = None) -> list[int]:
     """Returns lengths up to that of the longest input, whose costs rise by a constant factor."""
 
     def row_cost(length: int) -> int:
@@ -126,7 +126,7 @@ def length_buckets(layout: Collator, group: int) -> list[int]:
     candidates = [*range(8, longest, 8), longest]
     lowest_cost = row_cost(candidates[0])
     highest_cost = row_cost(longest)
-    count = min(MAX_LENGTHS, 1 + int(math.log(highest_cost / lowest_cost, MIN_COST_RATIO)))
+    count = min(most or MAX_LENGTHS, 1 + int(math.log(highest_cost / lowest_cost, MIN_COST_RATIO)))
     lengths = {longest}
     for target_cost in np.geomspace(lowest_cost, highest_cost, count)[:-1].round():
         lengths.add(candidates[bisect.bisect_left(candidates, target_cost, key=row_cost)])

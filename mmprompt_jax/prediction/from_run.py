@@ -2,12 +2,16 @@
 
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
 
 from data_pipelines.batching.collate import Batch
+from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.shaping import Shape
 from data_pipelines.dataset import Task
 from data_pipelines.errors import UserError
@@ -20,7 +24,8 @@ from mmprompt_jax.evaluation.held_out import HeldOut
 from mmprompt_jax.prediction.description import ModelDescription, standard_lengths
 from mmprompt_jax.prediction.predictor import Outputs, Predictor
 from mmprompt_jax.prediction.row_statistics import RowStatistics
-from mmprompt_jax.prediction.tower_reuse import TowerReuse
+from mmprompt_jax.prediction.tower_reuse import TowerOutputs, TowerReuse
+from mmprompt_jax.prediction.tower_runner import TowerRunner
 from mmprompt_jax.runs import trained
 from mmprompt_jax.runs.folder import RunFolder
 from mmprompt_jax.runs.training_rows import TrainingRows
@@ -66,18 +71,58 @@ class RunPredictor(Predictor):
 
     @functools.cached_property
     def tower_reuse(self) -> TowerReuse | None:
-        """Which towers explaining need not run again. Finding that out traces the model."""
-        model = self.run.engine.model
-        has_subsets = len(model.modalities) > 1
-        towers = named_outputs.reusable_towers(model, self.run.params) if has_subsets else {}
+        """Which towers need run only once for a row, whatever else of it is hidden."""
+        towers = self._reusable_towers
         if not towers:
             return None
-        runs_encoder = bool(named_outputs.encoder_names(model) - towers.keys())
+        runs_encoder = bool(named_outputs.encoder_names(self.run.engine.model) - towers.keys())
         return TowerReuse.of(self.description, towers, runs_encoder)
 
+    @property
+    def runs_towers_apart(self) -> bool:
+        """Whether each tower and the head run as programs of their own."""
+        if not self._reuses_every_encoder:
+            return False
+        return not any(tower.are_weights_read for tower in self._reusable_towers.values())
+
+    def first_pass(self, split: MemorySplit) -> tuple[Float[np.ndarray, "N C"], TowerOutputs]:
+        """Returns the examples' logits, and the towers' outputs that later passes can reuse."""
+        if not self.runs_towers_apart:
+            return super().first_pass(split)
+        reused = self._towers.outputs(split, self._is_warm)
+        return self._output_reusing(split, "logits", reused), reused
+
+    @functools.cached_property
+    def _reusable_towers(self) -> dict[str, named_outputs.ReusableTower]:
+        """The towers that depend only on their own input. Finding them traces the model."""
+        return named_outputs.reusable_towers(self.run.engine.model, self.run.params)
+
+    @functools.cached_property
+    def _towers(self) -> TowerRunner:
+        """What runs the towers apart."""
+        widths = {name: tower.width for name, tower in self._reusable_towers.items()}
+        return TowerRunner(self.description, self.run.engine, self.run.params, widths)
+
+    def _output(self, name: str) -> Callable[[MemorySplit], Float[np.ndarray, "N D"]]:
+        """Returns a function that gives a split's "logits" or "features"."""
+        if not self.runs_towers_apart:
+            return super()._output(name)
+
+        def output(split: MemorySplit) -> Float[np.ndarray, "N D"]:
+            return self._output_reusing(split, name, self._towers.outputs(split, self._is_warm))
+
+        return output
+
+    def _blank_passes(self) -> list[Callable[[], ArrayLike]]:
+        """Returns, for each program that predicting can use, a function that runs it on padding."""
+        if not self.runs_towers_apart:
+            return super()._blank_passes()
+        return self._towers.blank_passes() + self._blank_reusing_passes()
+
     def _forward(self, shape: Shape, batch: Batch) -> Outputs:
+        """Starts the forward pass on one micro-batch, reusing its "tower_outputs" if it has any."""
         engine = self.run.engine
-        function = named_outputs.function_for(engine.model, batch)
+        function = named_outputs.function_for(engine.model, batch, reuse_gives_features=True)
         return forward(self.run.params, mesh.place_rows(batch, engine.mesh), engine, function)
 
 

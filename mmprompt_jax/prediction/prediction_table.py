@@ -18,7 +18,8 @@ from data_pipelines.modalities import feature_files
 from data_pipelines.modalities.preprocess import EncodedRow
 from data_pipelines.reading import open_inputs, read_inputs
 from mmprompt_jax.prediction import arguments, one_example, prediction_files
-from mmprompt_jax.prediction.predictor import CHUNK, Predictor
+from mmprompt_jax.prediction.chunks import CHUNK
+from mmprompt_jax.prediction.predictor import Predictor
 from mmprompt_jax.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)

@@ -4,24 +4,24 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
 from data_pipelines import missing, parallel
-from data_pipelines.batching import length_buckets
 from data_pipelines.batching.collate import Batch
 from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.shaping import CostModel, Shape, Sizes
 from data_pipelines.dataset import Example
 from data_pipelines.formats import files
+from data_pipelines.inputs import TOWERS
 from data_pipelines.modalities.images import ImageSource
 from data_pipelines.modalities.preprocess import EncodedRow
 from data_pipelines.sources.row_reader import InputCells
-from mmprompt_jax.config import Settings
-from mmprompt_jax.prediction import encoding, from_logits, plain_tables, samples, shapley
+from mmprompt_jax.prediction import chunks, encoding, from_logits, plain_tables, samples, shapley
+from mmprompt_jax.prediction.chunks import MicroBatches
 from mmprompt_jax.prediction.description import ModelDescription, shapes_of
 from mmprompt_jax.prediction.from_logits import RowOutputs
 from mmprompt_jax.prediction.predictions import Explanations, Predictions
@@ -29,9 +29,13 @@ from mmprompt_jax.prediction.row_statistics import RowStatistics
 from mmprompt_jax.prediction.tower_reuse import TowerOutputs, TowerReuse
 from mmprompt_jax.tasks import objectives
 
+if TYPE_CHECKING:
+    from mmprompt_jax.config import Settings
+
 logger = logging.getLogger(__name__)
 
-CHUNK = 512  # So many examples are in memory at once.
+# The rows of a micro-batch in which only the head runs, which costs little more than one row does.
+HEAD_ROWS = (1, 64)
 
 # The "logits", the "features" that the head reads, and the "tower_outputs" by input.
 Outputs = dict[str, Any]
@@ -43,7 +47,7 @@ class Predictor:
     Inputs are padded to a fixed set of `shapes`, so that only so many programs are ever compiled.
     """
 
-    settings: Settings | None = None  # A run has its settings here, and an export has none.
+    settings: "Settings | None" = None  # A run has its settings here, and an export has none.
 
     def __init__(self, description: ModelDescription, budget: CostModel, accelerated: bool):
         self.description = description
@@ -54,6 +58,7 @@ class Predictor:
         self._cost_model = budget
         self._accelerated = accelerated
         self._has_explained = False
+        self._is_warm = False
 
     @functools.cached_property
     def statistics(self) -> RowStatistics:
@@ -69,7 +74,18 @@ class Predictor:
     def reuse_shapes(self) -> list[Shape]:
         """The shapes of the forward pass that reuses the towers' outputs."""
         lengths = self.tower_reuse.lengths if self.tower_reuse else ()
-        return shapes_of(lengths, self._cost_model, self._accelerated)
+        if not self._reuses_every_encoder:
+            return shapes_of(lengths, self._cost_model, self._accelerated)
+        return [Shape(group, rows, length) for group, length in lengths for rows in HEAD_ROWS]
+
+    @property
+    def _reuses_every_encoder(self) -> bool:
+        """Whether only the head is left to run once the towers' outputs are reused."""
+        data = self.description.data
+        if not self.tower_reuse or data.template:  # A template is for a language model.
+            return False
+        encoded = {entry.name for entry in data.modalities if entry.kind in TOWERS}
+        return encoded == set(self.tower_reuse.inputs)
 
     @property
     def highest_coverage(self) -> float:
@@ -147,7 +163,7 @@ class Predictor:
         """Returns the predictions for encoded rows, with the rows' notes."""
         self.check_coverage(coverage)
         class_count = len(self.description.task.classes)
-        logits = _run_in_chunks(self._output("logits"), rows, self.description, (class_count,))
+        logits = chunks.run(self._output("logits"), rows, self.description, (class_count,))
         return self._predictions(logits, coverage)
 
     def explain_rows(
@@ -157,7 +173,7 @@ class Predictor:
         self.check_coverage(coverage)
         self._warn_of_limited_explanations()
         shape = 1 + len(self.preprocessor.names), len(self.description.task.classes)
-        outputs = _run_in_chunks(self._logits_and_effects, rows, self.description, shape)
+        outputs = chunks.run(self._logits_and_effects, rows, self.description, shape)
         logits = outputs._replace(values=outputs.values[:, 0])
         predictions = self._predictions(logits, coverage)
         return from_logits.explanations(
@@ -171,7 +187,7 @@ class Predictor:
     def embed_examples(self, examples: Iterable[Example | None]) -> Float[np.ndarray, "N D"]:
         """Returns the features that the head reads for encoded examples, and NaN for a None."""
         rows = map(EncodedRow, examples)
-        features = _run_in_chunks(self._output("features"), rows, self.description, (0,))
+        features = chunks.run(self._output("features"), rows, self.description, (0,))
         return features.values.astype(np.float32)
 
     def encode_cells(
@@ -189,19 +205,12 @@ class Predictor:
     def warm_up(self) -> None:
         """Compiles and runs every shape, so that no later call waits for the compiler."""
         description = self.description
-
-        def run(shape: Shape, reuse: TowerReuse | None) -> None:
-            batch = description.blank(shape)
-            outputs = self._forward(shape, reuse.with_outputs(batch) if reuse else batch)
-            np.asarray(outputs["logits"])  # This waits for the device.
-
-        passes = [(shape, None) for shape in self.shapes]
-        reusing_passes = [(shape, self.tower_reuse) for shape in self.reuse_shapes]
         threads = 1 if self._accelerated else parallel.cores()
-        list(parallel.ordered_map(lambda pair: run(*pair), [*passes, *reusing_passes], threads))
+        list(parallel.ordered_map(lambda run: np.asarray(run()), self._blank_passes(), threads))
+        self._is_warm = True
         # One whole prediction also loads the tokenizers and the decoders.
         example = encoding.encode_made_up(description, samples.random_row(description, size=2))
-        self.outputs(MemorySplit.of([example], self.preprocessor.names), ["logits"])
+        self._output("logits")(MemorySplit.of([example], self.preprocessor.names))
 
     def first_pass(self, split: MemorySplit) -> tuple[Float[np.ndarray, "N C"], TowerOutputs]:
         """Returns the examples' logits, and the towers' outputs that later passes can reuse."""
@@ -230,9 +239,8 @@ class Predictor:
         hidden = MemorySplit.of(list(split.read(requests)), split.modalities)
         if not (reused and self.tower_reuse):
             return self.outputs(hidden, ["logits"])["logits"]
-        sizes = self.tower_reuse.sizes(self.description.layout, hidden.index)
         reused = {name: output[positions] for name, output in reused.items()}
-        return self._run_micro_batches(hidden, sizes, ["logits"], reused)["logits"]
+        return self._output_reusing(hidden, "logits", reused)
 
     def outputs(self, split: MemorySplit, names: Sequence[str]) -> Outputs:
         """Runs the whole model, and returns the named outputs with a flat row for each example."""
@@ -245,6 +253,29 @@ class Predictor:
     def _output(self, name: str) -> Callable[[MemorySplit], Float[np.ndarray, "N D"]]:
         """Returns a function that runs the model on a split, and returns one of its outputs."""
         return lambda split: self.outputs(split, [name])[name]
+
+    def _output_reusing(
+        self, split: MemorySplit, name: str, reused: TowerOutputs
+    ) -> Float[np.ndarray, "N D"]:
+        """Returns one of the model's outputs, given the towers' outputs for these examples."""
+        assert self.tower_reuse
+        sizes = self.tower_reuse.sizes(self.description.layout, split.index)
+        return self._run_micro_batches(split, sizes, [name], reused)[name]
+
+    def _blank_passes(self) -> list[Callable[[], ArrayLike]]:
+        """Returns, for each program that predicting can use, a function that runs it on padding."""
+        whole_model = [functools.partial(self._run_blank, shape, None) for shape in self.shapes]
+        return whole_model + self._blank_reusing_passes()
+
+    def _blank_reusing_passes(self) -> list[Callable[[], ArrayLike]]:
+        """Returns those of `_blank_passes` that reuse the towers' outputs."""
+        reuse = self.tower_reuse
+        return [functools.partial(self._run_blank, shape, reuse) for shape in self.reuse_shapes]
+
+    def _run_blank(self, shape: Shape, reuse: TowerReuse | None) -> ArrayLike:
+        """Starts the forward pass on a micro-batch of padding, and returns its logits."""
+        batch = self.description.blank(shape)
+        return self._forward(shape, reuse.with_outputs(batch) if reuse else batch)["logits"]
 
     def _logits_and_effects(self, split: MemorySplit) -> Float[np.ndarray, "N 1+M C"]:
         """Returns for each example its logits, followed by each input's Shapley values."""
@@ -304,8 +335,7 @@ class Predictor:
         self, split: MemorySplit, sizes: Sizes, names: Sequence[str], reused: TowerOutputs
     ) -> Outputs:
         """Runs the examples, with any towers' outputs to reuse, and returns outputs in order."""
-        shapes = self.reuse_shapes if reused else self.shapes
-        micro_batches = length_buckets.plan(sizes, shapes, self._cost_model)
+        micro_batches = self._micro_batches(sizes, reuses_towers=bool(reused))
         pending = []
         # JAX dispatches asynchronously, so each micro-batch runs while the next is collated.
         for shape, members in micro_batches:
@@ -315,57 +345,18 @@ class Predictor:
                 batch = self.tower_reuse.with_outputs(batch, members_outputs)
             outputs = self._forward(shape, batch)
             pending.append({name: outputs[name] for name in names})
-        return _in_order(pending, micro_batches)
+        return chunks.in_order(pending, micro_batches)
+
+    def _micro_batches(self, sizes: Sizes, reuses_towers: bool) -> MicroBatches:
+        """Returns the micro-batches in which examples of these sizes go through the model."""
+        if not reuses_towers:
+            return chunks.plan(sizes, self.shapes, self._cost_model, self._is_warm)
+        if not self._reuses_every_encoder:
+            return chunks.plan(sizes, self.reuse_shapes, self._cost_model, self._is_warm)
+        # The head computes none of its inputs' tokens, so launching it is nearly all that it costs.
+        cost_model = dataclasses.replace(self._cost_model, row_tokens=lambda group, length: 1)
+        return chunks.plan(sizes, self.reuse_shapes, cost_model, self._is_warm)
 
     def _forward(self, shape: Shape, batch: Batch) -> Outputs:
         """Starts the forward pass on one micro-batch, reusing its "tower_outputs" if it has any."""
         raise NotImplementedError
-
-
-def _in_order(
-    parts: Sequence[Any], micro_batches: Sequence[tuple[Shape, Int[np.ndarray, "n"]]]
-) -> Any:
-    """Joins the micro-batches' arrays, or dicts of them, into a flat row for each example."""
-    if isinstance(parts[0], Mapping):
-        return {name: _in_order([part[name] for part in parts], micro_batches) for name in parts[0]}
-    unpadded = [
-        np.asarray(part).reshape(shape.rows, -1)[: len(members)]
-        for part, (shape, members) in zip(parts, micro_batches, strict=True)
-    ]
-    order_run = np.concatenate([members for _, members in micro_batches])
-    return np.concatenate(unpadded)[np.argsort(order_run)]
-
-
-def _run_in_chunks(
-    compute: Callable[[MemorySplit], np.ndarray],
-    rows: Iterable[EncodedRow],
-    description: ModelDescription,
-    shape_if_none: tuple[int, ...],
-) -> RowOutputs:
-    """Computes an output for the rows that were not skipped, a chunk of them at a time.
-
-    Args:
-        compute: Returns the output of each of a split's examples.
-        rows: The encoded rows.
-        description: The model.
-        shape_if_none: The shape of one row's output, for when no row is there to show it.
-    """
-    parts = []
-    computed_cases = []
-    was_skipped = []
-    notes = []
-    for chunk in parallel.batched(rows, CHUNK):
-        was_skipped += [row.example is None for row in chunk]
-        notes += [row.notes for row in chunk]
-        if examples := [row.example for row in chunk if row.example is not None]:
-            split = MemorySplit.of(examples, description.preprocessor.names)
-            parts.append(compute(split))
-            computed_cases += split.index.cases.tolist()
-    computed = np.concatenate(parts or [np.zeros((0, *shape_if_none))])
-    is_skipped = np.array(was_skipped, bool)
-    dtype = np.promote_types(computed.dtype, np.float32)
-    values = np.full((len(is_skipped), *computed.shape[1:]), np.nan, dtype)
-    values[~is_skipped] = computed
-    cases = np.full(len(is_skipped), missing.COMPLETE)
-    cases[~is_skipped] = computed_cases
-    return RowOutputs(values, cases, is_skipped, notes)

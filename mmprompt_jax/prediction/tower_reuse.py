@@ -37,29 +37,28 @@ class TowerReuse:
     def of(
         cls,
         description: ModelDescription,
-        towers: Mapping[str, tuple[int, bool]],
+        towers: Mapping[str, tuple[int, bool, bool]],
         runs_encoder: bool,
     ) -> "TowerReuse":
         """Returns the description of that pass for a model.
 
         Args:
             description: The model.
-            towers: For each input whose tower is reused, the width of that tower's output, and
-                whether the model reads the input elsewhere too.
+            towers: The `named_outputs.ReusableTower` of each input whose tower is reused.
             runs_encoder: Whether any encoder still has to run. If only the head does, padding
                 costs so little that one length will do.
         """
         layout = description.layout
         names = description.preprocessor.names
         bit_of = {name: 1 << number for number, name in enumerate(names)}
-        unread = sum(bit_of[name] for name, (_, is_read) in towers.items() if not is_read)
+        unread = sum(bit_of[name] for name, (_, is_read, _) in towers.items() if not is_read)
         skipped = layout.skipped & ~sum(bit_of[name] for name in towers)
         lengths = []
         for group in sorted({unread | case & skipped for case in range(missing.case_count(names))}):
             has_arrays = group.bit_count() < len(layout.modalities)
             buckets = length_buckets(layout, group) if has_arrays else [0]
             lengths += [(group, length) for length in (buckets if runs_encoder else buckets[-1:])]
-        widths = tuple(width for width, _ in towers.values())
+        widths = tuple(width for width, _, _ in towers.values())
         return cls(tuple(towers), widths, unread, skipped, tuple(lengths))
 
     def sizes(self, layout: Collator, index: Index) -> Sizes:

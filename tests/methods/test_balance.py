@@ -16,8 +16,8 @@ from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.dataset import IMAGE_TEXT, Task
 from mmprompt_jax import UserError
 from mmprompt_jax.config.settings import CalibrationSettings
+from mmprompt_jax.prediction.chunks import CHUNK
 from mmprompt_jax.prediction.from_run import RunPredictor
-from mmprompt_jax.prediction.predictor import CHUNK
 from mmprompt_jax.runs import calibration
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RunFolder

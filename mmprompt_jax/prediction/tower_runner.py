@@ -1,0 +1,131 @@
+"""Runs each of a run's towers as a program of its own, on the rows that have its input."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Float, Int
+from numpy.typing import ArrayLike
+
+from data_pipelines.batching.collate import Batch
+from data_pipelines.batching.memory import MemorySplit
+from data_pipelines.batching.shaping import Shape, Sizes
+from mmprompt_jax.engine import inference
+from mmprompt_jax.engine.engine import Engine
+from mmprompt_jax.engine.named_outputs import OneTower
+from mmprompt_jax.prediction import chunks
+from mmprompt_jax.prediction.description import ModelDescription, length_buckets, shapes_of
+from mmprompt_jax.prediction.tower_reuse import TowerOutputs
+from mmprompt_jax.pretrained.parts import Params
+from mmprompt_jax.runtime import mesh
+
+# The most lengths for a tower whose shapes are compiled only as they are needed. A sound's lengths
+# span three powers of ten, so that with fewer, much of the work would be padding.
+MAX_LENGTHS_ON_DEMAND = 32
+
+
+class _StartedTower(NamedTuple):
+    """Holds a tower's outputs for a split's distinct inputs, which may still be being computed."""
+
+    parts: list[Array]  # For each micro-batch.
+    micro_batches: chunks.MicroBatches
+    rows: Int[np.ndarray, "n"]  # The rows of the split that have the input.
+    sources: Int[np.ndarray, "n"]  # For each of those, the number of its distinct input.
+
+
+@dataclasses.dataclass(frozen=True)
+class TowerRunner:
+    """Computes the outputs of towers that depend on nothing but their own input.
+
+    Attributes:
+        description: The model, and how its rows are collated.
+        engine: The model on its device.
+        params: All its parameters. A tower's program keeps only those that it reads, so it is the
+            same for every head, and runs share it through JAX's cache of programs.
+        widths: By input, how many numbers its tower's output has.
+    """
+
+    description: ModelDescription
+    engine: Engine
+    params: Params
+    widths: Mapping[str, int]
+
+    def outputs(self, split: MemorySplit, is_warm: bool) -> TowerOutputs:
+        """Returns each tower's output for each example, with zeros where the input is absent.
+
+        Args:
+            split: The examples.
+            is_warm: Whether the `blank_passes` have been run, so that only their shapes are used.
+        """
+        # JAX dispatches asynchronously, so a tower runs while the next is traced and compiled.
+        started = {name: self._start(name, split, is_warm) for name in self.widths}
+        outputs = {}
+        for name, tower in started.items():
+            outputs[name] = np.zeros((len(split.index), self.widths[name]), np.float32)
+            if tower:
+                distinct_outputs = chunks.in_order(tower.parts, tower.micro_batches)
+                outputs[name][tower.rows] = distinct_outputs[tower.sources]
+        return outputs
+
+    def blank_passes(self) -> list[Callable[[], ArrayLike]]:
+        """Returns, for each tower and each of its usual shapes, a function that runs on padding."""
+
+        def run_blank(name: str, shape: Shape) -> Array:
+            return self._forward(name, self.description.blank(shape))
+
+        return [
+            functools.partial(run_blank, name, shape)
+            for name in self.widths
+            for shape in self._usual_shapes[name]
+        ]
+
+    @functools.cached_property
+    def _usual_shapes(self) -> dict[str, list[Shape]]:
+        """By input, the shapes that warming up compiles."""
+        return {name: self._shapes(name, most_lengths=None) for name in self.widths}
+
+    @functools.cached_property
+    def _shapes_on_demand(self) -> dict[str, list[Shape]]:
+        """By input, the shapes of which a few are chosen and compiled as rows come."""
+        return {name: self._shapes(name, MAX_LENGTHS_ON_DEMAND) for name in self.widths}
+
+    def _shapes(self, name: str, most_lengths: int | None) -> list[Shape]:
+        """Returns the shapes of micro-batches that hold only one input."""
+        group = self._others(name)
+        lengths = length_buckets(self.description.layout, group, most_lengths)
+        pairs = [(group, length) for length in lengths]
+        return shapes_of(pairs, self.engine.cost_model, self.engine.accelerated)
+
+    def _others(self, name: str) -> int:
+        """Returns the bits of all the inputs but one."""
+        names = self.description.preprocessor.names
+        return sum(1 << bit for bit, other in enumerate(names) if other != name)
+
+    def _start(self, name: str, split: MemorySplit, is_warm: bool) -> _StartedTower | None:
+        """Starts a tower on each distinct value of its input, or returns None if no row has one."""
+        rows = np.flatnonzero([name in example for example in split.examples])
+        if not len(rows):
+            return None
+        # Rows often share an input, as several questions do about one image.
+        arrays = [split.examples[row][name] for row in rows]
+        number_of: dict[tuple[tuple[int, ...], bytes], int] = {}
+        sources = [number_of.setdefault((x.shape, x.tobytes()), len(number_of)) for x in arrays]
+        _, firsts = np.unique(sources, return_index=True)
+        distinct = MemorySplit.of([{name: arrays[first]} for first in firsts], split.modalities)
+
+        _, lengths = self.description.layout.sizes(distinct.index, distinct.index.cases)
+        sizes = Sizes(np.full(len(lengths), self._others(name)), lengths)
+        shapes = self._usual_shapes[name] if is_warm else self._shapes_on_demand[name]
+        micro_batches = chunks.plan(sizes, shapes, self.engine.cost_model, is_warm)
+        parts = [
+            self._forward(name, self.description.collate(shape, distinct, members))
+            for shape, members in micro_batches
+        ]
+        return _StartedTower(parts, micro_batches, rows, np.array(sources))
+
+    def _forward(self, name: str, batch: Batch) -> Float[Array, "B 1 width"]:
+        """Starts a tower on one micro-batch."""
+        placed = mesh.place_rows(batch, self.engine.mesh)
+        return inference.forward(self.params, placed, self.engine, OneTower(name))
