@@ -98,8 +98,8 @@ class _ArchivePredictor(RunPredictor):
     def _logits_through_cache(self, split: MemorySplit) -> Float[np.ndarray, "N C"]:
         """Returns the logits as `evaluate` computes them, from the encoders' cached outputs.
 
-        Other folds have encoded a fold's test rows already. And every fit has a head of other
-        sizes, so programs of the whole model would have the encoders compiled again each time.
+        Other folds have encoded a fold's test rows already, or will need them. So however many
+        fits a search makes, it encodes each row once.
         """
         manifest = self.run.manifest
         # Digests are found by the fingerprint and a row's position, so it must never recur.

@@ -102,18 +102,20 @@ def test_a_second_shape_has_to_repay_its_compiling():
 
 
 @settings(max_examples=40)
-@given(st.lists(st.integers(1, 30), min_size=1, max_size=6))
-def test_length_buckets_are_as_cheap_as_an_exhaustive_search(lengths):
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=6), st.sampled_from([0, 0, 15, 40, 500]))
+def test_length_buckets_are_as_cheap_as_an_exhaustive_search(lengths, shape_cost):
     shapes = [Shape(0, 1, 30), Shape(0, 2, 17), Shape(0, 4, 9)]
     budget = CostModel(99, 5, 1, lambda group, length: length)
     cheapest = min(
         sum(-(-choice.count(shape) // shape.rows) * budget.cost(shape) for shape in shapes)
+        + shape_cost * len(set(choice))
         for choice in itertools.product(*[[s for s in shapes if s.length >= n] for n in lengths])
     )
     planned = length_buckets.plan(
-        Sizes(np.zeros(len(lengths), int), np.array(lengths)), shapes, budget
+        Sizes(np.zeros(len(lengths), int), np.array(lengths)), shapes, budget, shape_cost
     )
-    assert sum(budget.cost(shape) for shape, _ in planned) == cheapest
+    used = [shape for shape, _ in planned]
+    assert sum(map(budget.cost, used)) + shape_cost * len(set(used)) == cheapest
 
 
 def test_unpacked_examples_fill_length_buckets_on_all_devices_evenly():

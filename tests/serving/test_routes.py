@@ -1,5 +1,6 @@
 """One row gets one case, one answer and the same notes, by whichever route it comes."""
 
+import copy
 import csv
 import dataclasses
 import datetime
@@ -24,6 +25,7 @@ from mmprompt_jax import UserError
 from mmprompt_jax.cli import main
 from mmprompt_jax.exporting.export import export
 from mmprompt_jax.prediction import description, opening, prediction_table
+from mmprompt_jax.prediction.tower_runner import TowerRunner
 from tests import tiny
 from tests.data_pipelines.samples import write_csv, write_json_lines, write_workbook
 from tests.serving import using
@@ -258,14 +260,15 @@ def by_every_route(model, port, table, rng, folder):
 def test_explaining_runs_the_text_tower_once_and_equals_the_sum_over_orders(model, monkeypatch):
     columns = {"words": ["note"], "facts": FACTS, "wave": ["wave"]}
     rows = [FULL_ROW, FULL_ROW | {"note": "a farm, rain", "wave": None}]
-    forward, texts_read = model._forward, []
+    collate, texts_read = description.ModelDescription.collate, []
 
-    def counting(shape, batch):
+    def counting(self, shape, split, positions):
+        batch = collate(self, shape, split, positions)
         texts_read.append(shape.rows if "words" in batch["inputs"] else 0)
-        return forward(shape, batch)
+        return batch
 
     with monkeypatch.context() as patch:
-        patch.setattr(model, "_forward", counting)
+        patch.setattr(description.ModelDescription, "collate", counting)
         found = model.explain(rows)
     assert sum(texts_read) == len(rows) < len(texts_read)
 
@@ -279,6 +282,27 @@ def test_explaining_runs_the_text_tower_once_and_equals_the_sum_over_orders(mode
         expected = by_every_order(functools.partial(probabilities, row), present)
         expected = [expected.get(name, np.zeros(3)) for name in columns]
         np.testing.assert_allclose(effects, expected, atol=1e-6)
+
+
+def test_a_run_encodes_each_distinct_text_once_and_equals_its_whole_model(models, monkeypatch):
+    run = models["run"]
+    notes = ["rain", None, "a farm, rain", "rain", "a farm", None, "a farm, rain"]
+    rows = [FULL_ROW | {"note": note, "load": number} for number, note in enumerate(notes)]
+    whole = copy.copy(run)
+    whole.tower_reuse = None
+    assert run.runs_towers_apart and not whole.runs_towers_apart
+    forward, texts_read = TowerRunner._forward, []
+
+    def counting(self, name, batch):
+        texts_read.extend(batch["inputs"][name]["length"].tolist())
+        return forward(self, name, batch)
+
+    monkeypatch.setattr(TowerRunner, "_forward", counting)
+    found = run.predict(rows).probabilities
+    assert sorted(texts_read) == [3, 4, 5]
+    np.testing.assert_allclose(found, whole.predict(rows).probabilities, atol=1e-6)
+    np.testing.assert_allclose(run.embed(rows), whole.embed(rows), atol=1e-5)
+    assert len(np.unique(found[:, 0])) == len(rows)
 
 
 def test_a_drawn_table_gets_the_same_answers_and_notes_on_every_route(models, model, tmp_path):
