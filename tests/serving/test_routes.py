@@ -264,7 +264,7 @@ def test_explaining_runs_the_text_tower_once_and_equals_the_sum_over_orders(mode
 
     def counting(self, shape, split, positions):
         batch = collate(self, shape, split, positions)
-        texts_read.append(shape.rows if "words" in batch["inputs"] else 0)
+        texts_read.append(len(positions) if "words" in batch["inputs"] else 0)
         return batch
 
     with monkeypatch.context() as patch:
@@ -299,7 +299,7 @@ def test_a_run_encodes_each_distinct_text_once_and_equals_its_whole_model(models
 
     monkeypatch.setattr(TowerRunner, "_forward", counting)
     found = run.predict(rows).probabilities
-    assert sorted(texts_read) == [3, 4, 5]
+    assert sorted(length for length in texts_read if length > 1) == [3, 4, 6]  # Padding has 1.
     np.testing.assert_allclose(found, whole.predict(rows).probabilities, atol=1e-6)
     np.testing.assert_allclose(run.embed(rows), whole.embed(rows), atol=1e-5)
     assert len(np.unique(found[:, 0])) == len(rows)
@@ -356,7 +356,7 @@ def test_a_row_whose_only_cell_is_an_unseen_category_lacks_that_input(model):
 
 def test_a_row_that_overflows_the_model_is_skipped(models, monkeypatch):
     logits = np.array([[0, np.nan, 0], [0, 0, 1]])
-    monkeypatch.setattr(models["run"], "outputs", lambda *_: {"logits": logits})
+    monkeypatch.setattr(models["run"], "_output", lambda name: lambda split: logits)
     predictions = models["run"].predict([FULL_ROW, FULL_ROW])
     assert (predictions.cases, predictions.labels) == (["skipped", "complete"], [None, 2])
     assert predictions.notes == ["its values are so large that the model overflows", ""]
