@@ -26,7 +26,7 @@ import safetensors.numpy
 from etils import epath
 
 from data_pipelines import atomic
-from data_pipelines.formats import files
+from data_pipelines.formats import files, safetensors_file
 
 logger = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ class CacheStore:
                     (self.folder / DESCRIPTION_FILE).write_text(self._description)
                 atomic.write_bytes(path, content, durable=False)
                 if self._is_local and len(content) >= MIN_MAPPED_BYTES:
-                    tensors = _map_file(path)
+                    tensors = safetensors_file.map_file(path)
             except (OSError, safetensors.SafetensorError) as error:
                 logger.debug("Cannot write to %s: %s", self.folder, error)
                 is_written = False
@@ -141,7 +141,7 @@ class CacheStore:
         content: Any = np.memmap(path, mode="r") if is_large else path.read_bytes()
         if path.name != self._file_name(content):
             return []
-        tensors = _map_file(path) if is_large else safetensors.numpy.load(content)
+        tensors = safetensors_file.map_file(path) if is_large else safetensors.numpy.load(content)
         if lacking.isdisjoint(_split_keys(tensors["keys"])):
             return []
         return self._register(tensors)
@@ -188,27 +188,6 @@ def _to_tensors(entries: Mapping[bytes, Entry]) -> Tensors:
         tensors[f"{name}/values"] = np.concatenate(arrays, axis=None, casting="no")
         tensors[f"{name}/shapes"] = shapes
         tensors[f"{name}/present"] = present
-    return tensors
-
-
-def _map_file(path: epath.Path) -> Tensors:
-    """Returns a local file's tensors as views of its mapped bytes.
-
-    The library's own slices would copy each entry on the one thread that reads for a loader.
-    """
-    file = safetensors.safe_open(path, "numpy")
-    content = np.asarray(np.memmap(path, mode="r"))
-    tensors = {}
-    end = len(content)  # The format lays the tensors without gaps, up to the end of the file.
-    for name in reversed(file.offset_keys()):
-        shape = file.get_slice(name).get_shape()
-        if 0 in shape:
-            tensors[name] = file.get_tensor(name)
-            continue
-        dtype = file.get_slice(name)[:1].dtype
-        start = end - math.prod(shape) * dtype.itemsize
-        tensors[name] = content[start:end].view(dtype).reshape(shape)
-        end = start
     return tensors
 
 

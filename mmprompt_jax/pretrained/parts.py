@@ -17,7 +17,7 @@ from mmprompt_jax.models.encoder import EncoderSpec
 from mmprompt_jax.models.network import Fusion
 from mmprompt_jax.models.towers import Pooling, Tower
 from mmprompt_jax.pretrained.revisions import Revisions
-from mmprompt_jax.pretrained.source import ModelConfig, ModelFiles, Tensors
+from mmprompt_jax.pretrained.source import ModelConfig, ModelFiles, Tensors, aligned_copy
 
 Params = dict[str, Any]
 # A tower, its weight map, and what preparing its input needs, as in `towers.Loaded`.
@@ -195,8 +195,7 @@ def query_key_value(weight: Float[np.ndarray, "3D D"], bias: Float[np.ndarray, "
     """Returns the three projections' parameters, from a checkpoint that has them in one matrix."""
     thirds = zip(("query", "key", "value"), np.split(weight, 3), np.split(bias, 3), strict=True)
     return {
-        name: {"kernel": np.ascontiguousarray(matrix.T), "bias": vector}
-        for name, matrix, vector in thirds
+        name: {"kernel": aligned_copy(matrix.T), "bias": vector} for name, matrix, vector in thirds
     }
 
 
@@ -214,7 +213,7 @@ def bert_embeddings(tensors: Tensors, prefix: str, vocabulary: int, width: int) 
 def patch_kernel(tensors: Tensors, name: str, patch: int, width: int) -> np.ndarray:
     """Rewrites a convolution whose stride is its size as a product with flattened patches."""
     kernel = tensors.take(name, width, 3, patch, patch)
-    return np.ascontiguousarray(kernel.transpose(2, 3, 1, 0).reshape(-1, width))
+    return aligned_copy(kernel.transpose(2, 3, 1, 0).reshape(-1, width))
 
 
 def vit_embeddings(tensors: Tensors, spec: ImageSpec, stored_grid: int, width: int) -> Params:

@@ -18,6 +18,16 @@ from mmprompt_jax.pretrained.revisions import Revisions
 
 _VOCABULARIES = ("vocab.txt", "vocab.json", "spm.model")
 _TOKENIZER_SETTINGS = ("config.json", "tokenizer_config.json", "merges.txt")
+_ALIGNMENT = 64  # In bytes. JAX's CPU backend copies an array unless it starts at a multiple of it.
+
+
+def aligned_copy(array: np.ndarray) -> np.ndarray:
+    """Returns a copy in row order, which JAX can use on a CPU without making another."""
+    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +38,14 @@ class Tensors:
     arrays: Mapping[str, Any]
 
     def take(self, name: str, *shape: int) -> np.ndarray:
-        """Returns a tensor as float32, or raises a `UserError` if it is absent or not finite.
+        """Returns a float32 copy of a tensor, or raises a `UserError` if it is absent or unfit.
 
-        It must have the given `shape`, in which -1 stands for any size.
+        It must be finite and have the given `shape`, in which -1 stands for any size.
         """
+        return aligned_copy(self._checked(name, *shape))
+
+    def _checked(self, name: str, *shape: int) -> np.ndarray:
+        """Returns what `take` does, but perhaps as a view of the checkpoint's file."""
         if not isinstance(self.arrays.get(name), np.ndarray):
             raise UserError(f"{self.origin} lacks the tensor {name}.")
         array = self.arrays[name]
@@ -49,8 +63,8 @@ class Tensors:
 
     def dense(self, name: str, inputs: int, outputs: int) -> dict[str, np.ndarray]:
         """Returns a PyTorch linear layer's parameters as a Flax `Dense` has them."""
-        kernel = self.take(f"{name}.weight", outputs, inputs).T
-        return {"kernel": np.ascontiguousarray(kernel), "bias": self.take(f"{name}.bias", outputs)}
+        kernel = self._checked(f"{name}.weight", outputs, inputs).T
+        return {"kernel": aligned_copy(kernel), "bias": self.take(f"{name}.bias", outputs)}
 
     def norm(self, name: str, width: int) -> dict[str, np.ndarray]:
         """Returns a PyTorch LayerNorm's parameters under Flax's names."""
@@ -153,8 +167,8 @@ class ModelFiles:
         arrays: dict[str, Any] = {}
         paths = self._weight_files()
         for path in paths:
-            load = safetensors_file.load if path.suffix == ".safetensors" else torch_file.load
-            part = load(path)
+            is_safetensors = path.suffix == ".safetensors"
+            part = safetensors_file.load_lazily(path) if is_safetensors else torch_file.load(path)
             if not isinstance(part, Mapping):
                 raise UserError(f"{path} does not hold named tensors.")
             arrays |= part

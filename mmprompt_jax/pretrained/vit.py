@@ -54,4 +54,5 @@ def _fold_layer_scales(layers: parts.Params, tensors: Tensors, spec: EncoderSpec
         layer = layers[f"layer_{number}"]
         for branch, part in (1, "output"), (2, "mlp_out"):
             scale = tensors.take(f"encoder.layer.{number}.layer_scale{branch}.lambda1", spec.width)
-            layer[part] = {name: value * scale for name, value in layer[part].items()}
+            for kernel_or_bias in layer[part].values():
+                kernel_or_bias *= scale

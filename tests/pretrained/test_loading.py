@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 from mmprompt_jax import UserError
 from mmprompt_jax.config import to_settings
 from mmprompt_jax.engine.resources import Resources
+from mmprompt_jax.runtime import mesh
 from tests import harness
 from tests.tiny import BACKBONE, REFERENCE, ROOT
 
@@ -44,6 +46,16 @@ def test_pytorch_model_bin_gives_the_same_weights_as_safetensors(tmp_path):
         open_backbone("", **image, **{"backbone.text": str(t)}) for t in (tmp_path, towers / "bert")
     ]
     assert pairs[0].fingerprint == pairs[1].fingerprint
+
+
+def test_a_cpu_shares_the_weights_memory_but_never_writes_to_it(folder):
+    weights = open_backbone(folder).weights
+    (folder / "model.safetensors").write_bytes(b"")  # No weight may still be a view of the file.
+    kernel = weights["backbone"]["encoder"]["layer_1"]["query"]["kernel"]
+    placed = mesh.place_state(kernel, mesh.make_mesh(devices=jax.devices()[:1]))
+    assert placed.unsafe_buffer_pointer() == kernel.ctypes.data
+    jax.block_until_ready(jax.jit(lambda x: x + 1, donate_argnums=0)(placed))
+    harness.assert_close(weights, open_backbone(BACKBONE).weights, 0)
 
 
 def test_the_fingerprint_follows_values_and_not_names(folder):
