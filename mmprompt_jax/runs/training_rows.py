@@ -8,8 +8,8 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+import scipy
 from jaxtyping import Bool, Float, Int, UInt64
-from scipy import special
 
 from data_pipelines import missing
 from data_pipelines.dataset import ContentKeys, Dataset, Index, Task
@@ -233,7 +233,7 @@ def guesses_by_case(task: Task, index: Index, case_count: int) -> Float[np.ndarr
     if task.kind == "regression":
         return means
     means = means.clip(1e-6, 1 - 1e-6)
-    return special.logit(means) if task.kind == "multi_label" else np.log(means)
+    return scipy.special.logit(means) if task.kind == "multi_label" else np.log(means)
 
 
 def _p_value_of_equal_means(
@@ -252,4 +252,4 @@ def _p_value_of_equal_means(
         return 1.0
     unexplained_share = max(1 - between_squares / total_squares, 0)
     # This is the upper tail of the F distribution.
-    return float(special.betainc(within_freedom / 2, between_freedom / 2, unexplained_share))
+    return float(scipy.special.betainc(within_freedom / 2, between_freedom / 2, unexplained_share))

@@ -5,8 +5,11 @@ near rows, and not a row itself. No row is in two landmarks, since means of over
 be solved for the rows.
 """
 
+import functools
+
 import numpy as np
 import scipy
+import threadpoolctl
 from jaxtyping import Float
 
 from data_pipelines.dataset import MIN_ROWS
@@ -35,7 +38,7 @@ def fit(reading: Reading, labels: Labels, rng: np.random.Generator) -> Fit:
 
     # In these coordinates, a plain ridge penalty is that of kernel ridge regression.
     among_landmarks = _kernel(landmarks, landmarks).astype(float)
-    eigenvalues, eigenvectors = scipy.linalg.eigh(among_landmarks, driver="evd")
+    eigenvalues, eigenvectors = _eigendecomposition(among_landmarks)
     is_kept = eigenvalues > SMALLEST_EIGENVALUE
     whitening = (eigenvectors[:, is_kept] / np.sqrt(eigenvalues[is_kept])).astype(np.float32)
     directions = LINEAR_SHARE * _linear_directions(vectors)
@@ -139,7 +142,26 @@ def _solutions(
     gram: Float[np.ndarray, "F F"], moments: Float[np.ndarray, "F C"]
 ) -> list[Float[np.ndarray, "F C"]]:
     """Solves (gram + penalty I) w = moments for each of `PENALTIES`, with one decomposition."""
-    eigenvalues, eigenvectors = scipy.linalg.eigh(gram, driver="evd")
+    eigenvalues, eigenvectors = _eigendecomposition(gram)
     rotated = eigenvectors.T @ moments
     eigenvalues = eigenvalues.clip(min=0)[:, None]
     return [eigenvectors @ (rotated / (eigenvalues + penalty)) for penalty in PENALTIES]
+
+
+def _eigendecomposition(
+    matrix: Float[np.ndarray, "F F"],
+) -> tuple[Float[np.ndarray, "F"], Float[np.ndarray, "F F"]]:
+    """Returns the eigenvalues and eigenvectors of a symmetric matrix, computed on one thread.
+
+    NumPy and SciPy each bring a BLAS whose idle threads spin for a while. Where their calls
+    alternate, more threads only take the cores from one another, and this takes twice as long.
+    """
+    eigh = scipy.linalg.eigh  # Loaded first, since only then can its threads be limited.
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        return eigh(matrix, driver="evd")
+
+
+@functools.cache
+def _thread_pools() -> threadpoolctl.ThreadpoolController:
+    """Returns the controller of the libraries that are loaded, which takes a while to find."""
+    return threadpoolctl.ThreadpoolController()
