@@ -13,7 +13,7 @@ from data_pipelines.errors import UserError
 from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.store import prepare
 from mmprompt_jax.config import Settings, defaults, schema, sections
-from mmprompt_jax.engine import assemble, auxiliary
+from mmprompt_jax.engine import assemble, auxiliary, frozen_towers
 from mmprompt_jax.engine.engine import Engine, make_engine
 from mmprompt_jax.engine.optimizer import merge_params, split_params
 from mmprompt_jax.engine.resources import Pretrained, Resources
@@ -158,7 +158,8 @@ def open_run(
     )
     engine = make_engine(model, settings.runtime, mesh.make_mesh(settings.runtime.fsdp, devices))
 
-    shapes, _ = split_params(model, jax.eval_shape(model.initialise, jax.random.key(0)))
+    initialise = frozen_towers.left_out(model).initialise
+    shapes, _ = split_params(model, jax.eval_shape(lambda: initialise(jax.random.key(0))))
     with contextlib.closing(Checkpoints(folder, writable=False)) as checkpoints:
         step, trained = checkpoints.best(mesh.placed_shapes(shapes, engine.mesh))
     remembered = mesh.place_state(memories.load(folder, model), engine.mesh)

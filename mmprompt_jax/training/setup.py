@@ -21,7 +21,7 @@ from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.store import prepare
 from mmprompt_jax.config import Settings, sections, to_settings
 from mmprompt_jax.config.schema import AnyConfig
-from mmprompt_jax.engine import assemble, auxiliary, inference
+from mmprompt_jax.engine import assemble, auxiliary, frozen_towers, inference
 from mmprompt_jax.engine.activation_cache import ActivationCache
 from mmprompt_jax.engine.engine import Engine, make_engine
 from mmprompt_jax.engine.model import Model
@@ -123,9 +123,8 @@ class Setup:
     @functools.cached_property
     def unprepared(self) -> Params:
         """Returns the trainable parameters as initialised, before any method's `prepare`."""
-        return assemble.initial_params(
-            self.engine.model, self.pretrained.weights, self.settings.seed
-        )
+        model = frozen_towers.left_out(self.engine.model)
+        return assemble.initial_params(model, self.pretrained.weights, self.settings.seed)
 
     @property
     def frozen(self) -> Params:
