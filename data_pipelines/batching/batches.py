@@ -15,6 +15,7 @@ from data_pipelines.batching import image_patches
 from data_pipelines.batching.bin_packing import MicroBatchPlan
 from data_pipelines.batching.collate import Batch, Collator, collate_batch
 from data_pipelines.batching.memory import MemorySplit
+from data_pipelines.batching.pipelined import through_pipeline
 from data_pipelines.batching.shaping import CostModel, ExampleSizes, Shape
 from data_pipelines.dataset import Example, Index, Split
 from data_pipelines.modalities.images import ImageModality
@@ -150,6 +151,7 @@ class Loader:
     devices: int  # On all hosts together.
     local_rows: Callable[[int], Int[np.ndarray, "B"]]  # From a shape's rows to this host's.
     place: Callable[[Batch], Batch]  # Puts this host's rows on its devices.
+    uses_pipeline: bool = True  # Whether tf.data reads a prepared split, and joins its patches.
 
     def each(
         self, micro_batches: Iterable[MicroBatch]
@@ -188,12 +190,14 @@ class Loader:
             patch_sides = {image.name: image.rule.patch for image in images}
             groups = self.split.read_groups(requests, patch_sides)
         else:
-            groups = _read_examples(self.split, requests)
+            split = through_pipeline(self.split) if self.uses_pipeline else self.split
+            groups = _read_examples(split, requests)
         return itertools.starmap(_ReadMicroBatch, zip(window, requests, groups, strict=True))
 
     def _joined_images(self, shape: Shape) -> list[ImageModality]:
         """Returns the image inputs that reach the devices as joined patches, not as padded ones."""
-        if shape.patches and isinstance(self.split, StoredSplit | image_patches.PreloadedSplit):
+        is_piped = self.uses_pipeline and isinstance(self.split, StoredSplit)
+        if shape.patches and (is_piped or isinstance(self.split, image_patches.PreloadedSplit)):
             return list(image_patches.joinable_images(self.layout).values())
         return []
 

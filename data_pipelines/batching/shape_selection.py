@@ -58,7 +58,7 @@ def choose_shapes(
     """
     possible = ExampleSizes.join([possible, usual])
     batch_size = min(batch_size, len(usual.lengths))
-    samples = _sample_batches(usual, batch_size, cost_model)
+    samples = _sample_batches(usual, batch_size, steps, cost_model)
     groups = np.unique(possible.groups).tolist()
     shapes: list[Shape] = []
     for group in groups:
@@ -71,11 +71,12 @@ def choose_shapes(
 
 
 def _sample_batches(
-    usual: ExampleSizes, batch_size: int, cost_model: CostModel
+    usual: ExampleSizes, batch_size: int, steps: int, cost_model: CostModel
 ) -> Int[np.ndarray, "batches batch_size"]:
     """Draws the positions of some batches to try shapes on. The draw is the same in every run."""
     micro_batches = _fewest_micro_batches(usual, batch_size, cost_model)
-    count = max(min(SAMPLE_MICRO_BATCHES // micro_batches, SAMPLE_EXAMPLES // batch_size), 4)
+    # Trying shapes on more batches than will ever be run would cost more than it could save.
+    count = max(min(SAMPLE_MICRO_BATCHES // micro_batches, SAMPLE_EXAMPLES // batch_size, steps), 4)
     random_numbers = seeding.draw(np.arange(count * batch_size, dtype=np.uint64), "shapes")
     positions = random_numbers % np.uint64(len(usual.lengths))
     return positions.astype(int).reshape(count, batch_size)

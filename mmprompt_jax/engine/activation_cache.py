@@ -12,7 +12,7 @@ import functools
 import logging
 import pathlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -22,7 +22,9 @@ from jax.experimental import multihost_utils
 from jaxtyping import Int, PyTree
 
 import data_pipelines
+from data_pipelines.batching.collate import Collator
 from data_pipelines.batching.example_sizes import sizes_of_examples
+from data_pipelines.batching.pipelined import through_pipeline
 from data_pipelines.batching.shaping import ExampleSizes
 from data_pipelines.dataset import Dataset, Split
 from data_pipelines.formats import files
@@ -113,7 +115,7 @@ class ActivationCache:
             What to run in place of `engine` and `split`, or these two if nothing can be cached.
         """
         if isinstance(engine.model.layout, auxiliary.AuxiliaryLayout):
-            return engine, self.with_auxiliary_embeddings(engine, split, positions, cases)
+            return engine, self.with_auxiliary_embeddings(engine, split, positions, cases, training)
         if self._root is None:  # The cache is turned off.
             return engine, split
         is_local = all(processes.gather(files.is_local(self._root)))
@@ -130,9 +132,10 @@ class ActivationCache:
             return engine, split
         layout = cached_layout(engine, params, tuple(lookups), output_fn, training)
         small_arrays_suffice = request.digests.can_replace_split(layout.unread)
+        source = through_pipeline(split) if engine.uses_pipeline(training) else split
         cached_split = CachedSplit(
             uncached=split,
-            read_inputs=request.digests.read if small_arrays_suffice else split.read,
+            read_inputs=request.digests.read if small_arrays_suffice else source.read,
             lookups={cached_batches.row_key(cached): lookups[cached] for cached in lookups},
             unread=layout.unread,
         )
@@ -144,6 +147,7 @@ class ActivationCache:
         split: Split,
         positions: Int[np.ndarray, "n"],
         cases: Int[np.ndarray, "n"],
+        training: bool = True,
     ) -> Split:
         """Returns the split with the auxiliary encoder's embeddings, if the model has one.
 
@@ -159,7 +163,8 @@ class ActivationCache:
             for modality in layout.embedded_modalities
             if modality.name in self.dataset.modalities
         }
-        return CachedSplit(split, split.read, lookups)
+        source = through_pipeline(split) if engine.uses_pipeline(training) else split
+        return CachedSplit(split, source.read, lookups)
 
     @functools.cached_property
     def _root(self) -> epath.Path | None:
@@ -436,9 +441,14 @@ def cached_layout(
     modalities = engine.model.modalities
     unread = sum(1 << bit for bit, name in enumerate(modalities) if name not in read)
     unread &= cached_batches.modality_bits(activations, len(modalities))
-    return dataclasses.replace(with_all_inputs, unread=unread)
+    skips_encoders = not any(method.sees_encoders for method in engine.model.methods.values())
+    return dataclasses.replace(with_all_inputs, unread=unread, skips_encoders=skips_encoders)
 
 
-def with_layout(engine: Engine, layout: Any) -> Engine:
-    """Returns the engine with another layout for its model."""
-    return dataclasses.replace(engine, model=dataclasses.replace(engine.model, layout=layout))
+def with_layout(engine: Engine, layout: CachedLayout) -> Engine:
+    """Returns the engine whose model reads the cache through this layout."""
+    model = engine.model
+    # Packing would limit a micro-batch to the tokens that the encoder could take, were it to run.
+    costs = tuple(cost for cost in model.encoder_costs if not cost.bit & layout.unencoded_texts)
+    new_model = dataclasses.replace(model, layout=cast(Collator, layout), encoder_costs=costs)
+    return dataclasses.replace(engine, model=new_model)

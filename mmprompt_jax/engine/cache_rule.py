@@ -22,12 +22,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.interpreters import partial_eval
 from jaxtyping import PyTree
 
 from data_pipelines.batching.collate import Batch, Collator, collate_batch
 from data_pipelines.batching.shaping import Shape
 from mmprompt_jax.engine import inputs
+from mmprompt_jax.engine.dependencies import arguments_read
 from mmprompt_jax.engine.engine import Engine
 from mmprompt_jax.engine.inference import OutputFunction
 from mmprompt_jax.engine.model import Model
@@ -168,7 +168,7 @@ def modalities_read(
     """
     batch = _blank_batch(engine.model, Shape(0, 1, TRACED_LENGTH), training)
     traced = _trace(on_one_device(engine), params, batch, output_fn)
-    _, entries = _arguments_read(traced, params, batch)
+    _, entries = arguments_read(traced.jaxpr.jaxpr, params, batch)
     return {name for name in engine.model.modalities if ("inputs", name) in entries}
 
 
@@ -243,7 +243,7 @@ def _checked_activation(
         return None
     if len(traced.out_info) != 1:  # A user's tower never reaches this layer, or does so twice.
         return None
-    weights, entries = _arguments_read(traced, _backbone_params(params), batch)
+    weights, entries = arguments_read(traced.jaxpr.jaxpr, _backbone_params(params), batch)
     # Without weights there is no work to save.
     if not weights or (bit is not None and entries != {("inputs", encoder)}):
         return None
@@ -289,28 +289,6 @@ def _trace(
 def _apply(params: Params, batch: Batch, engine: Engine, output_fn: OutputFunction) -> PyTree:
     """Returns all the results of an output function. It is only traced, and never run."""
     return engine.apply(params, batch, method=output_fn)
-
-
-def _arguments_read(
-    traced: jax.stages.Traced, params: Params, batch: Batch
-) -> tuple[tuple[Path, ...], set[Path]]:
-    """Returns the paths of the parameters, and of the batch's entries, that a program reads.
-
-    An entry's path is such as ("case",) or ("inputs", "image").
-    """
-    program = traced.jaxpr.jaxpr
-    _, flags = partial_eval.dce_jaxpr(program, [True] * len(program.outvars))
-    params_read, batch_read = jax.tree.unflatten(jax.tree.structure((params, batch)), flags)
-    weights = tuple(
-        tuple(step.key for step in path)
-        for path, is_read in jax.tree.leaves_with_path(params_read)
-        if is_read
-    )
-    entries: dict[Path, Any] = {
-        ("inputs", name): is_read for name, is_read in batch_read.pop("inputs").items()
-    }
-    entries |= {(key,): is_read for key, is_read in batch_read.items()}
-    return weights, {path for path, is_read in entries.items() if any(jax.tree.leaves(is_read))}
 
 
 def _program_digest(traced: jax.stages.Traced) -> str:

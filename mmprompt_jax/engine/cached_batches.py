@@ -13,6 +13,7 @@ from data_pipelines.batching.collate import Batch, Collator, Inputs, LayoutWrapp
 from data_pipelines.batching.shaping import Shape, Sizes
 from data_pipelines.dataset import Example, Index, Split
 from data_pipelines.modalities.modality import Sequences
+from data_pipelines.modalities.text import Text
 from mmprompt_jax.engine.cache_rule import Activation
 from mmprompt_jax.engine.cache_store import CacheStore, Entry
 from mmprompt_jax.models.tokens import Tokens
@@ -90,7 +91,8 @@ class CachedLayout(LayoutWrapper):
     """A `Collator` for the examples of a `CachedSplit`, which collates their cached activations.
 
     An unread modality whose encoder's output is cached has no effect on a micro-batch's shape. If
-    that holds for all of them, every example counts as one token.
+    that holds for all of them, every example counts as one token. A text whose tokens are still
+    read, as the stacked head reads them, has a length, but costs nothing if its encoder is skipped.
     """
 
     uncached: Collator
@@ -98,6 +100,7 @@ class CachedLayout(LayoutWrapper):
     unread: int  # The bits of the modalities whose arrays nothing needs.
     # Gives the parts and tokens of a cached layer's input, in a micro-batch of some length.
     layer_size: Callable[[Activation, int], tuple[int, int]] = dataclasses.field(compare=False)
+    skips_encoders: bool = False  # Whether an encoder whose output is cached is not even traced.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "uncached"), name)
@@ -106,7 +109,8 @@ class CachedLayout(LayoutWrapper):
         """Returns each example's group and length, without the modalities that are cached."""
         if self._has_one_size:
             return Sizes(np.zeros_like(cases), np.zeros_like(cases))
-        return self._skipping_layout.sizes(index, cases | self._skipped)
+        groups, lengths = self._skipping_layout.sizes(index, cases | self._skipped)
+        return Sizes(groups & ~self.unencoded_texts, lengths)
 
     def sequences(self, index: Index, cases: Int[np.ndarray, "N"]) -> dict[str, Sequences]:
         """Returns the sequences that each example gives to the encoders that still run."""
@@ -118,7 +122,19 @@ class CachedLayout(LayoutWrapper):
         """Returns the tokens that one row computes in the encoders that still run."""
         if self._has_one_size:
             return 1
-        return self._skipping_layout.row_tokens(group | self._skipped, length)
+        return self._skipping_layout.row_tokens(
+            group | self._skipped | self.unencoded_texts, length
+        )
+
+    @functools.cached_property
+    def unencoded_texts(self) -> int:
+        """The bits of the texts whose tokens are still read, though no encoder runs on them."""
+        bits = 0
+        for activation in self.activations if self.skips_encoders else ():
+            if activation.layer is None and activation.bit is not None:
+                is_text = isinstance(self.uncached.modalities[activation.bit], Text)
+                bits |= is_text << activation.bit
+        return bits & ~self.unread
 
     def collate_batch(
         self, rows: Sequence[Example], sizes: Mapping[str, np.ndarray], shape: Shape

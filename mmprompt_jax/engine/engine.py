@@ -16,6 +16,7 @@ from data_pipelines import missing
 from data_pipelines.batching.batches import Loader, MicroBatch
 from data_pipelines.batching.collate import Batch
 from data_pipelines.batching.image_patches import PreloadedSplit
+from data_pipelines.batching.pipelined import through_pipeline
 from data_pipelines.batching.shaping import CostModel, Shape
 from data_pipelines.batching.unmasked import UnmaskedLayout, UnmaskedSplit
 from data_pipelines.dataset import Index, Split
@@ -165,21 +166,29 @@ class Engine:
         no_examples = np.zeros(0, int)
         weight = 1.0 if training else 0.0  # Only a micro-batch with a loss weight gets labels.
         micro_batch = MicroBatch(shape, positions=no_examples, cases=no_examples, weight=weight)
-        return self._loader(split).one(micro_batch)
+        return self._loader(split, training).one(micro_batch)
 
     def load(
-        self, split: Split, micro_batches: Iterable[MicroBatch]
+        self, split: Split, micro_batches: Iterable[MicroBatch], training: bool = True
     ) -> Generator[tuple[MicroBatch, Batch], None, None]:
         """Yields micro-batches that are already on their way to the devices."""
         with processes.unshared_errors():
-            yield from self._loader(split).each(micro_batches)
+            yield from self._loader(split, training).each(micro_batches)
 
-    def _loader(self, split: Split) -> Loader:
+    def uses_pipeline(self, training: bool) -> bool:
+        """Returns whether tf.data reads the examples, as it does for all but scoring on a CPU.
+
+        There NumPy easily keeps ahead of the model, and saves TensorFlow's seconds and memory.
+        """
+        return training or self.accelerated
+
+    def _loader(self, split: Split, training: bool) -> Loader:
         if isinstance(self.model.layout, UnmaskedLayout):
-            split = UnmaskedSplit(split)
+            split = UnmaskedSplit(through_pipeline(split))
         local_rows = functools.partial(meshes.local_rows, self.mesh)
         place = functools.partial(meshes.place_rows, mesh=self.mesh)
-        return Loader(split, self.model.layout, self.mesh.size, local_rows, place)
+        uses_pipeline = self.uses_pipeline(training)
+        return Loader(split, self.model.layout, self.mesh.size, local_rows, place, uses_pipeline)
 
     def bytes_to_preload(self, index: Index, reads: int) -> int:
         """Returns the size of a split's images if they are to stay on each device, and else 0.
@@ -207,7 +216,9 @@ class Engine:
         logger.info("Keeping the training images, %.1f GB, on each device.", size / 1e9)
         with processes.unshared_errors():
             return PreloadedSplit.of(
-                split, self.model.layout, lambda x: meshes.place_copies(x, self.mesh)
+                through_pipeline(split),
+                self.model.layout,
+                lambda x: meshes.place_copies(x, self.mesh),
             )
 
 

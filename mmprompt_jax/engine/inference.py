@@ -209,7 +209,8 @@ class InferenceLoop:
         """
         compiling.warm_up(self.engine, self.warm_up_calls(params))
         in_flight: collections.deque[tuple[PlannedMicroBatch, PyTree]] = collections.deque()
-        loader = self.engine.load(self.split, [plan.micro_batch for plan in self.micro_batches])
+        micro_batches = [planned.micro_batch for planned in self.micro_batches]
+        loader = self.engine.load(self.split, micro_batches, training=False)
         keeping_memory = allocator.keeping_freed_memory(jax.default_backend())
         with contextlib.closing(loader), keeping_memory:
             for planned, (_, batch) in zip(self.micro_batches, loader, strict=True):

@@ -20,7 +20,15 @@ from data_pipelines.dataset import IMAGE_TEXT, Dataset
 from data_pipelines.errors import UserError
 from mmprompt_jax.config import defaults, to_settings
 from mmprompt_jax.config.settings import RuntimeSettings
-from mmprompt_jax.engine import activation_cache, auxiliary, cache_rule, cache_store, inference
+from mmprompt_jax.engine import (
+    activation_cache,
+    assemble,
+    auxiliary,
+    cache_rule,
+    cache_store,
+    frozen_towers,
+    inference,
+)
 from mmprompt_jax.engine.activation_cache import ActivationCache
 from mmprompt_jax.engine.engine import Engine
 from mmprompt_jax.engine.optimizer import merge_params, split_params
@@ -54,6 +62,14 @@ class ReadsPixels(Method):
             return tokens
         level = 1 + context.batch["image"]["patches"].mean((1, 2))[:, None, None] / 100
         return tokens | {"text": tokens["text"].replace(states=tokens["text"].states * level)}
+
+
+class ReadsTokens(Method):
+    sees_encoders = False
+
+    def fuse(self, tokens, context):
+        level = 1 + context.batch["text"]["tokens"].sum(1)[:, None, None] / 100
+        return tokens | {"image": tokens["image"].replace(states=tokens["image"].states * level)}
 
 
 class UnfreezesText(Method):
@@ -193,6 +209,14 @@ def padded_step(run, engine, split):
     return jax.device_get(gradient(*split_params(engine.model, run.params), batch, engine))
 
 
+def padded_outputs(run, engine, split):
+    positions, cases = every_case(split)
+    length = int(engine.model.layout.sizes(split.index.take(positions), cases).lengths.max())
+    micro = MicroBatch(Shape(0, len(cases), length), positions, cases, 0.1, (0, 0))
+    ((_, batch),) = engine.load(split, [micro])
+    return jax.device_get(jax.jit(engine.apply)(run.params, batch))
+
+
 def packed_step(run, engine, split):
     positions, cases = every_case(split)
     needs = sizes_of_examples(
@@ -255,6 +279,25 @@ def test_cached_values_give_the_uncached_loss_and_gradients(
     assert_agrees(run, attached)
 
 
+def test_a_text_whose_encoder_is_skipped_does_not_limit_a_micro_batch(towers):
+    run = towers.with_method(ReadsTokens()).with_engine(tokens=16)
+    positions, cases = every_case(run.split)
+    arguments = run.engine, run.params, run.split, cases
+    cached = inference.plan_inference(*arguments, positions=positions, cache=run.cache)
+    assert len(cached.micro_batches) == 1
+    harness.assert_close(cached.run(run.params), padded_outputs(run, run.engine, run.split).logits)
+
+
+def test_leaving_out_the_frozen_towers_changes_no_starting_value(towers):
+    model = towers.engine.model
+    every_param = jax.eval_shape(model.initialise, jax.random.key(3))
+    fewer = jax.eval_shape(frozen_towers.left_out(model).initialise, jax.random.key(3))
+    assert "backbone" in every_param and "backbone" not in fewer
+    weights = {"backbone": towers.params["backbone"]}
+    found = assemble.initial_params(frozen_towers.left_out(model), weights, seed=3)
+    harness.assert_close(found, assemble.initial_params(model, weights, seed=3), 0)
+
+
 # For each of our methods, the settings that turn it on as late as it can act, and what is cached.
 # test_runs.py has the kernel experts, and the `query` methods on a language model.
 OUR_METHODS = {
@@ -288,15 +331,8 @@ def test_each_of_our_methods_gets_its_uncached_outputs(tmp_path, method):
     assert names(run.cacheable()) == expected
     if not expected:
         return
-
-    def outputs(engine, split):
-        positions, cases = every_case(split)
-        length = int(engine.model.layout.sizes(split.index.take(positions), cases).lengths.max())
-        micro = MicroBatch(Shape(0, len(cases), length), positions, cases, 0.1, (0, 0))
-        ((_, batch),) = engine.load(split, [micro])
-        return jax.device_get(jax.jit(engine.apply)(run.params, batch))
-
-    harness.assert_close(outputs(*run.attach()), outputs(run.engine, run.split))
+    found = padded_outputs(run, *run.attach())
+    harness.assert_close(found, padded_outputs(run, run.engine, run.split))
 
 
 @pytest.mark.parametrize(
