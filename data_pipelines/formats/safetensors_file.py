@@ -1,18 +1,17 @@
 """Reads a safetensors file into NumPy arrays, bfloat16 included, from a disk or a bucket."""
 
 import math
-from typing import Any
 
-import ml_dtypes
 import numpy as np
 import safetensors
 from etils import epath
 
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files
+from data_pipelines.formats.dtypes import dtype_named
 
-_DTYPES: dict[str, Any] = {
-    "BF16": ml_dtypes.bfloat16,
+_DTYPES = {
+    "BF16": "bfloat16",
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -26,7 +25,7 @@ def load(path: epath.Path) -> dict[str, np.ndarray]:
     except safetensors.SafetensorError as error:
         raise _damaged(path, error) from error
     return {
-        name: np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"])
+        name: np.ndarray(entry["shape"], dtype_named(_DTYPES[entry["dtype"]]), entry["data"])
         for name, entry in entries
         if entry["dtype"] in _DTYPES
     }
@@ -55,7 +54,7 @@ def map_file(path: epath.Path) -> dict[str, np.ndarray]:
     end = len(content)  # The format lays the tensors without gaps, up to the end of the file.
     for name in reversed(file.offset_keys()):
         stored = file.get_slice(name)
-        dtype = np.dtype(bool if stored.get_dtype() == "BOOL" else _DTYPES[stored.get_dtype()])
+        dtype = dtype_named("bool" if stored.get_dtype() == "BOOL" else _DTYPES[stored.get_dtype()])
         start = end - math.prod(stored.get_shape()) * dtype.itemsize
         tensors[name] = content[start:end].view(dtype).reshape(stored.get_shape())
         end = start

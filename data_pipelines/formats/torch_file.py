@@ -5,10 +5,10 @@ import math
 import zipfile
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from etils import epath
 
+from data_pipelines.formats.dtypes import dtype_named
 from data_pipelines.formats.plain_pickle import (
     DATA_BUILDERS,
     Builders,
@@ -26,20 +26,20 @@ _MAX_COMPRESSION = 100
 # `Tensor.expand` repeats stored values. Past this size, a copy would be a huge allocation.
 _MAX_EXPANDED_SIZE = 2**24
 
-_STORAGE_DTYPES: dict[str, Any] = {
-    "torch.BoolStorage": np.bool_,
-    "torch.ByteStorage": np.uint8,
-    "torch.CharStorage": np.int8,
-    "torch.ShortStorage": np.int16,
-    "torch.IntStorage": np.int32,
-    "torch.LongStorage": np.int64,
-    "torch.BFloat16Storage": ml_dtypes.bfloat16,
-    "torch.HalfStorage": np.float16,
-    "torch.FloatStorage": np.float32,
-    "torch.DoubleStorage": np.float64,
-    "torch.ComplexFloatStorage": np.complex64,
-    "torch.ComplexDoubleStorage": np.complex128,
-    "torch.storage.UntypedStorage": np.uint8,
+_STORAGE_DTYPES = {
+    "torch.BoolStorage": "bool",
+    "torch.ByteStorage": "uint8",
+    "torch.CharStorage": "int8",
+    "torch.ShortStorage": "int16",
+    "torch.IntStorage": "int32",
+    "torch.LongStorage": "int64",
+    "torch.BFloat16Storage": "bfloat16",
+    "torch.HalfStorage": "float16",
+    "torch.FloatStorage": "float32",
+    "torch.DoubleStorage": "float64",
+    "torch.ComplexFloatStorage": "complex64",
+    "torch.ComplexDoubleStorage": "complex128",
+    "torch.storage.UntypedStorage": "uint8",
 }
 
 
@@ -109,7 +109,7 @@ class _Storages:
         if storage_class.name not in _STORAGE_DTYPES:
             raise ValueError(f"tensors of {storage_class.name} are not supported")
         if key not in self.arrays:
-            dtype = np.dtype(_STORAGE_DTYPES[storage_class.name])
+            dtype = dtype_named(_STORAGE_DTYPES[storage_class.name])
             self.bytes_available -= size * dtype.itemsize
             if self.bytes_available < 0:
                 raise ValueError("its tensors need more bytes than it holds")

@@ -13,7 +13,6 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from etils import epath
 from jaxtyping import Float
@@ -187,7 +186,7 @@ def checked(values: Any, width: int | None) -> Frames:
         array = np.asarray(values)
     except (ValueError, TypeError):
         raise UserError("are not an array of numbers") from None
-    if array.dtype.kind not in "fiub" and array.dtype != ml_dtypes.bfloat16:
+    if array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16":
         raise UserError("are not an array of numbers")
     if array.ndim not in (1, 2):
         raise UserError(f"have the shape {list(array.shape)}, not [frames, width] or [width]")

@@ -5,7 +5,6 @@ import sys
 
 import numpy as np
 from jaxtyping import Float
-from scipy import special
 
 from data_pipelines.dataset import MIN_ROWS
 
@@ -20,6 +19,8 @@ def normal_scores(values: Float[np.ndarray, "N"]) -> tuple[tuple[float, ...], tu
     rounded, since the knots are stored with the model. Equal values share their middle rank, and
     the quantiles are clipped to [-3, 3].
     """
+    from scipy import special  # Only training needs SciPy, so an export may do without it.
+
     ordered = np.sort(values)
     count = len(ordered)
     ranks = np.unique(np.linspace(0, count - 1, _QUANTILES).round().astype(int))

@@ -164,10 +164,11 @@ class Text(Modality):
     @functools.cached_property
     def _unknown_token(self) -> int:
         """Returns the id of the unknown token, or -1 for a tokenizer that can spell anything."""
-        # A Unigram model shows its unknown token only in its JSON.
-        model = json.loads(self.tokenizer.to_str())["model"]
-        name = model.get("unk_token")
-        token = self.tokenizer.token_to_id(name) if name else model.get("unk_id")
+        if isinstance(self.tokenizer.model, tokenizers.models.Unigram):
+            token = json.loads(self.tokenizer.to_str())["model"]["unk_id"]  # It shows nowhere else.
+        else:
+            name = self.tokenizer.model.unk_token
+            token = self.tokenizer.token_to_id(name) if name else None
         return -1 if token is None else token
 
     @functools.cached_property

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Bool, Int, Shaped, UInt64
-from scipy.sparse import coo_array, csgraph
 
 from data_pipelines.dataset import ContentKeys
 from data_pipelines.store.equal_rows import WHOLE_ROW
@@ -118,6 +117,8 @@ def _merge_groups(
     row_groups: Groups, rows: Int[np.ndarray, "n"], keys: Shaped[np.ndarray, "n"]
 ) -> Groups:
     """Merges the groups of those `rows` that have equal `keys`."""
+    from scipy.sparse import coo_array, csgraph  # Finding prepared data should not wait for it.
+
     # The result is the connected components of a graph with a node for each group and each key.
     nodes = len(row_groups) + len(keys)
     key_nodes = len(row_groups) + np.unique(keys, return_inverse=True)[1]

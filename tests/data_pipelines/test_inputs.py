@@ -100,12 +100,12 @@ def test_a_skipped_row_keeps_its_id(tmp_path):
     assert read(path, bad_rows="skip") == [("x7", None)]
 
 
-def test_only_the_builder_and_the_pipeline_need_tensorflow():
+def test_reading_rows_and_finding_prepared_data_import_nothing_slow():
     code = "import sys, data_pipelines.reading, data_pipelines.store.prepare\n"
     code += "print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "data_pipelines.store.stored" in modules
-    assert not {"tensorflow", "jax"}.intersection(modules)
+    assert not {"tensorflow", "jax", "scipy", "ml_dtypes"}.intersection(modules)
 
 
 def test_text_stays_text_in_a_spreadsheet(tmp_path):
