@@ -40,7 +40,7 @@ from data_pipelines.modalities import images
 from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.modalities.text import Text
 from data_pipelines.settings import DataSettings
-from data_pipelines.store import records
+from data_pipelines.store import records, serialization
 from data_pipelines.store.prepare import prepare
 from mmprompt_jax.engine.hardware import ACCELERATOR
 
@@ -172,7 +172,7 @@ def main() -> None:
         lambda packed: records.unpack_image(packed, [HEIGHT, WIDTH]), autograph=False
     )
     results["stored_codec"] = time_codec(
-        pixels, records.pack_image, lambda packed: unpack(tf.constant(packed))
+        pixels, serialization.pack_pixels, lambda packed: unpack(tf.constant(packed))
     )
     results["png"] = time_codec(pixels, to_png, tf.io.decode_png)
     print(json.dumps(results, indent=1))

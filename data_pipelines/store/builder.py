@@ -1,28 +1,28 @@
-"""Writes examples as a TFDS dataset. One builder serves every source. Imports TensorFlow."""
+"""Writes examples as a TFDS dataset. One builder serves every source, without TensorFlow."""
 
 import contextlib
 import io
 import itertools
-import os
+import struct
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import google_crc32c
 import numpy as np
-import tensorflow as tf
 import tensorflow_datasets as tfds
 from etils import epath
 
-from data_pipelines import input_pipeline, parallel
+from data_pipelines import parallel
 from data_pipelines.dataset import BARE, Task
-from data_pipelines.store import records, stored
+from data_pipelines.store import serialization, stored
 from data_pipelines.store.stored import Forms, RecordLocation
 from data_pipelines.store.tally import LabelledExample
 
 SHARD_BYTES = 2**28
+_CRC_MASK_DELTA = 0xA282EAD8  # From the definition of the TFRecord format.
 
 Splits = Mapping[str, Iterator[LabelledExample]]
-NumberedFields = Iterator[tuple[int, dict[str, Any]]]  # As TFDS takes a split's examples.
 
 
 class _LocalInfo(tfds.core.DatasetInfo):
@@ -57,15 +57,15 @@ class Mmprompt(tfds.core.GeneratorBasedBuilder):
             "features": blob("Arrays by modality, as safetensors."),
         }
         for name, form in self._forms.items():
-            field = records.input_field(name)
+            field = serialization.input_field(name)
             integers = tfds.features.Tensor(shape=(None,), dtype=np.int32)
             if form == "pixels":
                 features[field] = blob("For data_pipelines.store.records.unpack_image.")
-                features[records.size_field(name)] = integers
+                features[serialization.size_field(name)] = integers
             else:
                 features[field] = integers
                 if name != BARE:
-                    features[records.text_field(name)] = tfds.features.Text()
+                    features[serialization.text_field(name)] = tfds.features.Text()
         return _LocalInfo(
             builder=self,
             description=self.__doc__,
@@ -73,30 +73,33 @@ class Mmprompt(tfds.core.GeneratorBasedBuilder):
             disable_shuffling=True,
         )
 
-    def _split_generators(self, dl_manager: Any) -> dict[str, NumberedFields]:
+    def _split_generators(self, dl_manager: Any) -> dict[str, Iterator[bytes]]:
         return {name: self._generate_examples(name) for name in self._splits}
 
-    def _generate_examples(self, split: str) -> NumberedFields:
-        """Yields the number and the fields of each record. Images are packed on several threads."""
+    def _generate_examples(self, split: str) -> Iterator[bytes]:
+        """Returns a split's serialized records. Images are packed on several threads."""
 
-        def fields_of(example: LabelledExample) -> dict[str, Any]:
-            fields = {"id": example.id, "labels": example.classes, "value": example.value}
-            texts = {records.text_field(name): text for name, text in example.texts.items()}
-            return fields | texts | records.fields_of(example.arrays, self._forms)
+        def serialize(example: LabelledExample) -> bytes:
+            fields = serialization.fields_of(example.arrays, self._forms)
+            fields |= {"id": example.id, "labels": example.classes, "value": example.value}
+            for name, text in example.texts.items():
+                fields[serialization.text_field(name)] = text
+            return serialization.serialize(fields)
 
-        return enumerate(parallel.ordered_map(fields_of, self._splits[split], parallel.cores()))
+        if "pixels" not in self._forms.values():
+            return map(serialize, self._splits[split])
+        return parallel.ordered_map(serialize, self._splits[split], parallel.cores())
 
     def _download_and_prepare(self, dl_manager: Any, download_config: Any = None) -> None:
         """Writes every split."""
-        # TFDS's own writer holds a whole unshuffled split in memory, and forgets where each
-        # record went, which random access has to know.
+        # TFDS's own writer imports TensorFlow, holds a whole unshuffled split in memory, and
+        # forgets where each record went, which random access has to know.
         splits = self._split_generators(dl_manager).items()
-        infos = [self._write_split(name, examples) for name, examples in splits]
+        infos = [self._write_split(name, serialized) for name, serialized in splits]
         self.info.set_splits(tfds.core.SplitDict(infos))
 
-    def _write_split(self, split: str, examples: NumberedFields) -> tfds.core.SplitInfo:
+    def _write_split(self, split: str, serialized: Iterator[bytes]) -> tfds.core.SplitInfo:
         """Writes a split in shards of about `SHARD_BYTES`, and notes where each record is."""
-        serialized = (self.info.features.serialize_example(fields) for _, fields in examples)
         shards = []
         # Each turn takes the first record of a new shard, so no shard is empty.
         for shard, first in enumerate(serialized):
@@ -117,15 +120,23 @@ def _write_shard(path: epath.Path, shard: int, serialized: Iterator[bytes]) -> l
     """Writes records to one file until it is full, and returns where each of them is."""
     locations = []
     offset = 0
-    with tf.io.TFRecordWriter(os.fspath(path)) as writer:
+    with path.open("wb") as file:
         for record in serialized:
-            writer.write(record)
+            length = struct.pack("<Q", len(record))
+            file.writelines([length, _masked_crc(length), record, _masked_crc(record)])
             offset += stored.TFRECORD_HEADER
             locations.append(RecordLocation(shard, offset, len(record), zlib.crc32(record)))
             offset += len(record) + stored.TFRECORD_FOOTER
             if offset >= SHARD_BYTES:
                 break
     return locations
+
+
+def _masked_crc(content: bytes) -> bytes:
+    """Returns the checksum that follows a record's length, and its content, in a TFRecord file."""
+    crc = google_crc32c.value(content)
+    rotated = crc >> 15 | crc << 17
+    return struct.pack("<I", (rotated + _CRC_MASK_DELTA) % 2**32)
 
 
 def write(
@@ -136,13 +147,9 @@ def write(
     Returns:
         The dataset's own folder, and for each split the location of each record.
     """
-    input_pipeline.hide_accelerators()
     builder = Mmprompt(task, forms, splits, folder)
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):  # TFDS announces a download.
-            builder.download_and_prepare(
-                download_config=tfds.download.DownloadConfig(try_download_gcs=False)
-            )
-    except tf.errors.OpError as error:
-        raise OSError(error.message) from error
+    with contextlib.redirect_stdout(io.StringIO()):  # TFDS announces a download.
+        builder.download_and_prepare(
+            download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+        )
     return builder.data_path, builder.locations

@@ -231,7 +231,7 @@ def _build(
             arrays = (example.arrays for example in labelled)
             stored.save_tables(folder, split, plan.modalities, arrays)
     else:
-        from data_pipelines.store import builder  # It imports TensorFlow.
+        from data_pipelines.store import builder  # It imports TFDS.
 
         format_version = stored.FORMAT_VERSION
         folder, locations = builder.write(plan.task, forms, examples, scratch)

@@ -1,14 +1,4 @@
-"""Encodes examples as the fields of a TFRecord, and decodes them again. Imports TensorFlow.
-
-An input is stored in one of three forms:
-
-- "tokens": a list of integers, with the text as it was written beside it.
-- "pixels": a packed image or video, with its size beside it.
-- any other array: an entry in the record's one field "features", which is a safetensors file.
-
-Images are stored resized and without loss, as differences between rows, in Zstandard. That is
-a little larger than PNG, and much quicker to write and to read.
-"""
+"""Decodes in tf.data the records that `serialization` writes. Imports TensorFlow."""
 
 import dataclasses
 import functools
@@ -16,20 +6,14 @@ import itertools
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import safetensors.numpy
 import tensorflow as tf
-from jaxtyping import UInt8
 
-from data_pipelines.dataset import BARE, Example
 from data_pipelines.input_pipeline import Decoded
 from data_pipelines.modalities.images import NO_PIXELS
+from data_pipelines.store.serialization import BAND_ROWS, input_field, size_field
 
-# Differences restart every so many rows, so that undoing them takes a few large additions.
-_BAND_ROWS = 8
 _HEADER_SIZE_BYTES = 8  # A safetensors file starts with the length of its JSON header.
 _SAFETENSORS_DTYPES = {"BOOL": "bool", "C64": "complex64"} | {
     f"{letter}{bits}": f"{kind}{bits}"
@@ -38,49 +22,9 @@ _SAFETENSORS_DTYPES = {"BOOL": "bool", "C64": "complex64"} | {
 }
 
 
-def input_field(name: str) -> str:
-    """Returns the field that holds an input's tokens or packed pixels."""
-    return {"text": "tokens", BARE: "bare_tokens", "image": "image"}.get(name, f"{name}:input")
-
-
-def size_field(name: str) -> str:
-    """Returns the field that holds the shape of an input's pixels, without the three colours."""
-    return f"{input_field(name)}_size"
-
-
-def text_field(name: str) -> str:
-    """Returns the field that holds a text as it was written."""
-    return name if name == "text" else f"{name}:text"
-
-
-def fields_of(example: Example, forms: Mapping[str, str]) -> dict[str, Any]:
-    """Returns the fields that store an example's arrays. An absent input's fields are empty.
-
-    Args:
-        example: The arrays, by the name of the input.
-        forms: "tokens" or "pixels", for each input that has a field of its own.
-    """
-    others = {name: np.ascontiguousarray(example[name]) for name in example.keys() - forms.keys()}
-    fields: dict[str, Any] = {"features": safetensors.numpy.save(others) if others else b""}
-    for name, form in forms.items():
-        array = example.get(name, np.zeros(0, np.int32))
-        if form == "pixels":
-            fields[input_field(name)] = pack_image(array) if array.size else b""
-            fields[size_field(name)] = np.array(array.shape[:-1], np.int32)
-        else:
-            fields[input_field(name)] = array
-    return fields
-
-
-def text_of(record: bytes, name: str) -> str:
-    """Returns a text input of a serialized record as it was written, or "" if there is none."""
-    field = tf.train.Example.FromString(record).features.feature[text_field(name)]
-    return b"".join(field.bytes_list.value).decode()
-
-
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-    """Undoes `fields_of` for the tf.data pipeline. It is an `input_pipeline.RecordFormat`."""
+    """Undoes `serialization.fields_of` in tf.data. It is an `input_pipeline.RecordFormat`."""
 
     modalities: tuple[str, ...]
     forms: tuple[tuple[str, str], ...]  # The name of every input, with its form or "array".
@@ -176,18 +120,8 @@ def _extract_array(file: tf.Tensor, name: str) -> Decoded:
     return Decoded(tf.cond(entry != "", content, lambda: tf.zeros([0], tf.string)), entry)
 
 
-def pack_image(pixels: UInt8[np.ndarray, "... width 3"]) -> bytes:
-    """Compresses an image, or a video's frames one below the other, without loss."""
-    image = pixels.reshape(-1, *pixels.shape[-2:])
-    padded = np.pad(image, [(0, -len(image) % _BAND_ROWS), (0, 0), (0, 0)], "edge")
-    # All the bands' first rows come first, then their second rows, so each addition is contiguous.
-    rows = padded.reshape(-1, _BAND_ROWS, image.shape[1] * 3).swapaxes(0, 1)
-    differences = np.diff(rows, axis=0, prepend=np.uint8(0))  # Modulo 256.
-    return pa.Codec("zstd", 1).compress(differences.tobytes(), asbytes=True)
-
-
 def unpack_image(packed: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-    """Undoes `pack_image`.
+    """Undoes `serialization.pack_pixels` with operations that tf.data can run.
 
     Args:
         packed: A record's `image`, as a scalar string.
@@ -210,10 +144,10 @@ def _unpack_patches(packed: tf.Tensor, size: tf.Tensor, side: int) -> tf.Tensor:
     """
     height, width = tf.unstack(tf.cast(size, tf.int32), 2)
     patches_across = width // side
-    bands = (height + _BAND_ROWS - 1) // _BAND_ROWS
+    bands = (height + BAND_ROWS - 1) // BAND_ROWS
     lines = tf.reshape(tf.concat(_rows_of_bands(packed), 0), [-1, side * 3])
     image_row = tf.reshape(tf.range(height), [-1, 1, side])  # [patches down, 1, side]
-    stored_row = image_row % _BAND_ROWS * bands + image_row // _BAND_ROWS
+    stored_row = image_row % BAND_ROWS * bands + image_row // BAND_ROWS
     line_numbers = stored_row * patches_across + tf.range(patches_across)[:, None]
     return tf.reshape(tf.gather(lines, line_numbers), [-1, 3 * side**2])
 
@@ -221,5 +155,5 @@ def _unpack_patches(packed: tf.Tensor, size: tf.Tensor, side: int) -> tf.Tensor:
 def _rows_of_bands(packed: tf.Tensor) -> list[tf.Tensor]:
     """Returns the bytes of all bands' first rows, of their second rows, and so on."""
     differences = tf.io.decode_raw(tf.io.decode_compressed(packed, "ZSTD"), tf.uint8)
-    by_row = tf.unstack(tf.reshape(differences, [_BAND_ROWS, -1]), _BAND_ROWS)
+    by_row = tf.unstack(tf.reshape(differences, [BAND_ROWS, -1]), BAND_ROWS)
     return list(itertools.accumulate(by_row))

@@ -1,13 +1,14 @@
 """Saves and opens a prepared dataset's folder: TFDS's files, each split's index, and a manifest.
 
-TensorFlow is imported only once a record is read. Data whose inputs are all tables has no records:
-each input is one small array, which is read whole in less time than TensorFlow takes to load.
+TensorFlow is imported only once micro-batches are read, with `StoredSplit.read_groups`. Data whose
+inputs are all tables has no records: each input is one small array, which is read whole.
 """
 
 import contextlib
 import dataclasses
 import importlib
 import io
+import itertools
 import json
 import threading
 import zipfile
@@ -44,10 +45,9 @@ TFRECORD_HEADER, TFRECORD_FOOTER = 12, 4  # The bytes before and after each reco
 Forms = Mapping[str, str]
 _FORMS_OF_FORMAT_1 = {"text": "tokens", BARE: "tokens", "image": "pixels"}
 
-# Examples that are read one by one go through the pipeline in groups of the first size. If their
-# requests come as a stream, one pipeline serves a window of the second size.
-_GROUP_EXAMPLES, _STREAM_WINDOW = 16, 512
-_BUCKET_GROUP_EXAMPLES = 256  # From a bucket, each group has to repay starting a pipeline.
+# Examples that are read one by one from a disk are decoded on so many threads, so many at a time.
+_MAX_DECODING_THREADS, _EXAMPLES_FOR_A_THREAD = 4, 16
+_BUCKET_PIPELINE_EXAMPLES = 256  # From a bucket, small groups share a pipeline to repay its start.
 
 
 class GroupRequest(NamedTuple):
@@ -99,7 +99,7 @@ class StoredDataset(Dataset):
 
 
 class StoredSplit:
-    """Reads the examples of one prepared split, in any order, through the tf.data pipeline."""
+    """Reads the examples of one prepared split, in any order: singly, or through tf.data."""
 
     def __init__(self, folder: epath.Path, name: str, modalities: Sequence[str], forms: Forms):
         """Reads the index of the split `name` in a prepared folder, but none of its records."""
@@ -115,24 +115,32 @@ class StoredSplit:
     def read(self, requests: Iterable[tuple[int, int]]) -> Iterator[Example]:
         """Yields, in order, each (position, case) without the modalities that the case hides.
 
-        A list of requests is served by one pipeline, which is fastest. Any other iterable is
-        consumed a window at a time, so it may be endless.
+        This is for a single pass, such as through a frozen encoder, and needs no TensorFlow. The
+        requests are consumed a bounded way ahead, so they may be endless.
         """
-        is_local = files.is_local(self._folder)
-        group_size = _GROUP_EXAMPLES if is_local else _BUCKET_GROUP_EXAMPLES
-        window_size = len(requests) if isinstance(requests, list) else _STREAM_WINDOW
-        for window in parallel.batched(requests, window_size):
-            group_requests = []
-            for pairs in parallel.batched(window, group_size):
-                positions, cases = np.array(pairs, np.int64).T
-                group_requests.append(GroupRequest(positions, cases, np.zeros_like(cases)))
-            for group in self.read_groups(group_requests, {}):
-                yield from group.examples
+        from data_pipelines.store import serialization
+
+        def decode(some_requests: list[tuple[int, int]]) -> list[Example]:
+            examples = []
+            for position, case in some_requests:
+                hidden = missing.absent_in(case, self._modalities)
+                shown = {name: form for name, form in self._forms.items() if name not in hidden}
+                examples.append(serialization.example_of(self.record(position), shown))
+            return examples
+
+        if files.is_local(self._folder):
+            threads = min(parallel.cores(), _MAX_DECODING_THREADS)
+            batches = parallel.batched(requests, _EXAMPLES_FOR_A_THREAD)
+        else:
+            threads = parallel.NETWORK_THREADS
+            batches = parallel.batched(requests, 1)
+        for examples in parallel.ordered_map(decode, batches, threads):
+            yield from examples
 
     def read_groups(
         self, requests: Sequence[GroupRequest], patch_sides: Mapping[str, int]
     ) -> Iterator[Group]:
-        """Yields each group of examples, masked by their cases.
+        """Yields each group of examples, masked by their cases in the tf.data pipeline.
 
         Args:
             requests: The groups to read.
@@ -147,12 +155,14 @@ class StoredSplit:
             yield from self._run_pipeline(requests, patch_sides)
         else:
 
-            def read_group(request: GroupRequest) -> Group:
-                (group,) = self._run_pipeline([request], patch_sides)
-                return group
+            def read_some(some_requests: list[GroupRequest]) -> list[Group]:
+                return list(self._run_pipeline(some_requests, patch_sides))
 
-            # With two threads, one group is fetched from the bucket while another is decoded.
-            yield from parallel.ordered_map(read_group, requests, threads=2)
+            largest = max(len(request.positions) for request in requests)
+            groups_at_once = 1 if patch_sides else max(_BUCKET_PIPELINE_EXAMPLES // largest, 1)
+            batches = parallel.batched(requests, groups_at_once)
+            # With two threads, some groups are fetched from the bucket while others are decoded.
+            yield from itertools.chain.from_iterable(parallel.ordered_map(read_some, batches, 2))
 
     def _run_pipeline(
         self, requests: Sequence[GroupRequest], patch_sides: Mapping[str, int]
@@ -189,9 +199,9 @@ class StoredSplit:
 
     def text(self, position: int, modality: str = "text") -> str:
         """Returns a text as it was written, and "" for any other input."""
-        from data_pipelines.store import records
+        from data_pipelines.store import serialization
 
-        return records.text_of(self.record(position), modality)
+        return serialization.text_of(self.record(position), modality)
 
     def record(self, position: int) -> bytes:
         """Returns an example's serialized record, once its checksum is verified."""

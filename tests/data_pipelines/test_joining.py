@@ -21,7 +21,7 @@ from data_pipelines.formats import files
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import table
 from data_pipelines.sources.rows import OpenedSource
-from data_pipelines.store import builder, prepare, records, stored
+from data_pipelines.store import builder, prepare, serialization, stored
 from tests.data_pipelines import samples
 from tests.data_pipelines.samples import noise
 
@@ -120,7 +120,7 @@ def test_joined_batches_equal_padded_ones(dataset, way, hosts, monkeypatch):
 
 
 def test_a_hidden_image_is_never_decoded(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "pack_image", lambda pixels: b"junk")
+    monkeypatch.setattr(serialization, "pack_pixels", lambda pixels: b"junk")
     with_text = [row for row in ROWS if row.inputs["text"]]
     split = prepared(str(tmp_path), with_text).splits["train"]
 

@@ -15,7 +15,7 @@ from data_pipelines.dataset import IMAGE_TEXT, Row
 from data_pipelines.settings import DataSettings
 from data_pipelines.sources import table
 from data_pipelines.sources.rows import SPLITS, OpenedSource
-from data_pipelines.store import builder, prepare, records
+from data_pipelines.store import builder, prepare, records, serialization, stored
 from tests.data_pipelines import samples
 from tests.data_pipelines.samples import noise, plain
 
@@ -62,6 +62,46 @@ def test_two_interleaved_readers_match_those_in_memory(dataset):
     assert list(split.read([])) == []
 
 
+def test_single_examples_equal_those_of_tf_data(dataset):
+    split = dataset.splits["train"]
+    positions, cases = np.array(requests(2, 150)).T
+    (group,) = split.read_groups([stored.GroupRequest(positions, cases, 0 * cases)], {})
+    for single, expected in zip(split.read(requests(2, 150)), group.examples, strict=True):
+        assert list(single) == list(expected)
+        for name, array in single.items():
+            np.testing.assert_array_equal(array, expected[name], strict=True)
+
+
+def test_shards_are_what_tfds_and_tensorflow_would_write(dataset, tmp_path):
+    features = tfds.builder_from_directory(dataset.folder).info.features
+    split = dataset.splits["train"]
+    with tf.io.TFRecordWriter(str(tmp_path / "expected")) as writer:
+        for position, example in enumerate(samples.examples_of(split)):
+            row = ROWS[position]
+            fields = serialization.fields_of(example, dataset.forms)
+            text = row.inputs["text"] if "text" in example else ""
+            fields |= {"id": row.id, "labels": list(row.labels), "value": np.nan, "text": text}
+            record = tf.train.Example.FromString(features.serialize_example(fields))
+            writer.write(record.SerializeToString(deterministic=True))
+    shards = sorted(dataset.folder.glob("*-train.tfrecord*"))
+    assert b"".join(shard.read_bytes() for shard in shards) == (tmp_path / "expected").read_bytes()
+
+
+def test_preparing_and_reading_single_examples_need_no_tensorflow(tmp_path):
+    code = """
+import sys
+from data_pipelines.settings import DataSettings
+from data_pipelines.store import prepare
+from tests.data_pipelines import samples
+settings = DataSettings(path=sys.argv[1], cache_dir=sys.argv[1] + "/cache", max_unknown_share=1)
+split = prepare.prepare(settings, samples.PREPROCESSOR).splits["train"]
+print(split.text(1), samples.examples_of(split)[1]["image"].sum(), "tensorflow" in sys.modules)
+"""
+    samples.pet_tables(tmp_path)
+    output = subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True, timeout=300)
+    assert output == f"a farm 1 {noise(1).sum()} False\n"
+
+
 def test_endless_requests_are_drawn_a_bounded_way_ahead(dataset):
     drawn = itertools.count()
     reader = dataset.splits["val"].read((number % len(ROWS), 0) for number in drawn)
@@ -82,15 +122,8 @@ def test_the_pipeline_masks_arrays_of_any_name_and_type():
     pairs = list(itertools.product(range(15), repeat=2))  # What is absent, and what is hidden.
 
     def serialized(absent):
-        fields = records.fields_of(missing.hide(arrays, absent, names), {"clip": "pixels"})
-        record = tf.train.Example()
-        for name, value in fields.items():
-            feature = record.features.feature[name]
-            if isinstance(value, bytes):
-                feature.bytes_list.value.append(value)
-            else:
-                feature.int64_list.value.extend(value)
-        return record.SerializeToString()
+        example = missing.hide(arrays, absent, names)
+        return serialization.serialize(serialization.fields_of(example, {"clip": "pixels"}))
 
     source = input_pipeline.MemorySource([serialized(absent) for absent, _ in pairs])
     groups = input_pipeline.Groups(
@@ -105,8 +138,12 @@ def test_the_pipeline_masks_arrays_of_any_name_and_type():
         assert list(example) == [
             x for bit, x in enumerate(names) if not (absent | hidden) >> bit & 1
         ]
+        shown = missing.hide(dict(decoder.forms), hidden, names)
+        without_tensorflow = serialization.example_of(serialized(absent), shown)
+        assert list(without_tensorflow) == list(example)
         for name, array in example.items():
             np.testing.assert_array_equal(array, arrays[name], strict=True)
+            np.testing.assert_array_equal(without_tensorflow[name], arrays[name], strict=True)
 
 
 def test_tfds_reads_the_folder(dataset):
@@ -122,9 +159,9 @@ def test_tfds_reads_the_folder(dataset):
 @given(st.integers(1, 40), st.integers(1, 9))
 def test_packing_loses_nothing(height, width):
     image = noise(height, height, width)
-    np.testing.assert_array_equal(
-        records.unpack_image(records.pack_image(image), [height, width]), image
-    )
+    packed = serialization.pack_pixels(image)
+    np.testing.assert_array_equal(records.unpack_image(packed, [height, width]), image)
+    np.testing.assert_array_equal(serialization.unpack_pixels(packed, [height, width]), image)
 
 
 @pytest.mark.processes
