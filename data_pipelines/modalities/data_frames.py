@@ -6,6 +6,7 @@ pandas, Polars and Hugging Face's datasets are known by their attributes, and ne
 import contextlib
 import dataclasses
 import io
+import math
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -208,6 +209,8 @@ def _storable(cell: Any, kind: str | None, rules_version: int) -> Any:
 
     An image or a sound in memory becomes the bytes of a file.
     """
+    if type(cell) is float:  # Most of a large table's cells are, and need none of the checks below.
+        return None if math.isnan(cell) else cell
     if isinstance(cell, str):
         return cell.encode(errors="replace").decode()  # Arrow refuses half of a surrogate pair.
     if tables.is_blank(cell):
@@ -289,6 +292,8 @@ def _arrow_array(cells: Sequence[Any]) -> "pa.Array":
     """
     import pyarrow as pa
 
+    if set(map(type, cells)) in ({float}, {int}, {str}):
+        return _arrow_array_of_one_type(cells)
     # Cells are grouped by their type and, for arrays, their number of dimensions.
     group_numbers: dict[tuple[type, int], int] = {}
     groups: list[list[Any]] = []
