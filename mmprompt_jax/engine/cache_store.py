@@ -68,6 +68,8 @@ class CacheStore:
         self._description = description
         self._is_local = root is not None and files.is_local(root)
         self._locations: dict[bytes, tuple[dict[str, _Column], int]] = {}
+        # By a file's name, so that loading a few keys at a time does not read every file each time.
+        self._keys_read: dict[str, set[bytes]] = {}
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._locations
@@ -133,6 +135,8 @@ class CacheStore:
 
     def _load_file(self, path: epath.Path, lacking: set[bytes]) -> list[bytes]:
         """Loads a file unless it is damaged or has no lacking key, and returns the loaded keys."""
+        if path.name in self._keys_read and lacking.isdisjoint(self._keys_read[path.name]):
+            return []
         is_large = self._is_local and os.path.getsize(path) >= MIN_MAPPED_BYTES
         if is_large:
             keys = safetensors.safe_open(path, "numpy").get_tensor("keys")
@@ -142,7 +146,8 @@ class CacheStore:
         if path.name != self._file_name(content):
             return []
         tensors = safetensors_file.map_file(path) if is_large else safetensors.numpy.load(content)
-        if lacking.isdisjoint(_split_keys(tensors["keys"])):
+        self._keys_read[path.name] = set(_split_keys(tensors["keys"]))
+        if lacking.isdisjoint(self._keys_read[path.name]):
             return []
         return self._register(tensors)
 

@@ -62,6 +62,18 @@ def test_a_damaged_file_never_gives_a_wrong_entry(tmp_path_factory, where, bits,
         assert opened(root).add(ENTRIES) and read(root) == EXPECTED
 
 
+def test_loading_keys_one_by_one_reads_a_file_again_only_if_it_holds_one(tmp_path, monkeypatch):
+    for key, entry in ENTRIES.items():
+        opened(tmp_path).add({key: entry})
+    load, loaded = safetensors.numpy.load, []
+    monkeypatch.setattr(safetensors.numpy, "load", lambda data: loaded.append(data) or load(data))
+    store = opened(tmp_path)
+    for key in key_of("absent"), key_of("also absent"), *ENTRIES:
+        store.load([key])
+    assert contents(store) == EXPECTED
+    assert len(loaded) == 2 * len(ENTRIES)
+
+
 def test_plain_safetensors_reads_the_documented_tensors(tmp_path):
     opened(tmp_path).add(ENTRIES)
     (path,) = tmp_path.glob("output-v2-*/*.safetensors")
