@@ -27,6 +27,7 @@ ROW_OVERHEAD = 48  # What a row costs apart from its tokens, in tokens.
 # The most rows in a micro-batch.
 CPU_ROWS = 16
 ACCELERATOR_ROWS = 256
+SHORT_ROW_TOKENS = 8  # A CPU takes more of any shorter rows, such as a table's, in proportion.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,11 +102,12 @@ def shapes_of(
     lengths: Iterable[tuple[int, int]], budget: CostModel, accelerated: bool
 ) -> list[Shape]:
     """Returns the shapes to compile: at each (group, length) one row, a few, and a full batch."""
-    row_limit = ACCELERATOR_ROWS if accelerated else CPU_ROWS
     shapes = set()
     for group, length in lengths:
-        rows_in_budget = max(1, budget.tokens // budget.row_tokens(group, length))
-        full = min(rows_in_budget, row_limit)
+        row_tokens = budget.row_tokens(group, length)
+        rows_in_budget = max(1, budget.tokens // row_tokens)
+        cpu_rows = CPU_ROWS * max(1, SHORT_ROW_TOKENS // row_tokens)
+        full = min(rows_in_budget, ACCELERATOR_ROWS if accelerated else cpu_rows)
         shapes |= {Shape(group, rows, length) for rows in (1, math.isqrt(full), full)}
     return sorted(shapes)
 
