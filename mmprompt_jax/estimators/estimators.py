@@ -175,7 +175,7 @@ class _Estimator(BaseEstimator):
             inputs = {name: cells[position] for position, name in self._input_names.items()}
             frame: Any = PlainFrame(inputs)
             folder = self.folder or self._folder_of_fit or "."
-            predictions = self.model_.predict(frame, folder=folder)
+            predictions = self._fitted_run().model_for(len(cells[0])).predict(frame, folder=folder)
         is_skipped = np.array([label is None for label in predictions.labels])
         if is_skipped.any():
             warnings.warn(

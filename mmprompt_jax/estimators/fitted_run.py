@@ -1,36 +1,29 @@
 """Keeps a trained run in memory, and predicts with it."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import io
 import os
 import tarfile
 import tempfile
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
-from jaxtyping import Float
 
-from data_pipelines.batching.memory import MemorySplit
-from data_pipelines.dataset import Dataset
 from data_pipelines.errors import UserError
-from data_pipelines.inputs import TOWERS
-from mmprompt_jax.engine import inference
-from mmprompt_jax.engine.activation_cache import ActivationCache
-from mmprompt_jax.estimators.resources import RESOURCES, RESOURCES_LOCK, remove_digests
-from mmprompt_jax.exporting import export
-from mmprompt_jax.methods.experts import kind_of_experts
+from mmprompt_jax.engine import cache_rule
+from mmprompt_jax.estimators.cached_towers import CachedTowerRunner
+from mmprompt_jax.estimators.resources import RESOURCES, RESOURCES_LOCK
 from mmprompt_jax.prediction.from_run import RunPredictor
 from mmprompt_jax.prediction.row_statistics import RowStatistics
 from mmprompt_jax.runs import trained
 from mmprompt_jax.runs.folder import RunFolder
 from mmprompt_jax.runtime import processes
 
-_MIN_ROWS_FOR_CACHE = 32  # Fewer rows need few programs, and would fill the cache with tiny files.
+_MIN_ROWS_FOR_CACHE = 32  # Fewer rows are soon encoded, and would fill the cache with tiny files.
 
 
 class FittedRun:
@@ -54,6 +47,25 @@ class FittedRun:
             run = trained.open_run(folder, manifest, RESOURCES, jax.local_devices()[:1])
         return _ArchivePredictor(run, self._archive)
 
+    def model_for(self, row_count: int) -> RunPredictor:
+        """Returns the model for one call on so many rows. For enough of them it uses the cache."""
+        model = self.model
+        manifest = model.run.manifest
+        uses_cache = row_count >= _MIN_ROWS_FOR_CACHE and manifest.settings.runtime.cache_outputs
+        if not (uses_cache and model.towers):
+            return model
+        with_cache = copy.copy(model)
+        with_cache.towers = CachedTowerRunner.of(model.towers, self._cacheable_outputs, manifest)
+        return with_cache
+
+    @functools.cached_property
+    def _cacheable_outputs(self) -> list[cache_rule.Activation]:
+        """The outputs of those towers that no method adapts."""
+        run = self.model.run
+        return cache_rule.cacheable_activations(
+            run.engine, run.params, training=False, allow_layers=False
+        )
+
     def save(self, workdir: str | os.PathLike[str]) -> None:
         """Writes the run into a local folder, and raises unless that is new or empty."""
         folder = RunFolder(workdir)
@@ -63,6 +75,8 @@ class FittedRun:
 
     def export(self, output: str | os.PathLike[str], keep_rows: bool) -> None:
         """Writes the run as an export."""
+        from mmprompt_jax.exporting import export  # Fitting need not wait for it to load.
+
         with _unpacked(self._archive) as folder:
             export.export(folder.path, output, trust_code=True, keep_rows=keep_rows)
 
@@ -80,37 +94,6 @@ class _ArchivePredictor(RunPredictor):
         """Returns what a coverage and explanations need, which is read only when they ask."""
         with _unpacked(self._archive) as folder:
             return RunPredictor(dataclasses.replace(self.run, folder=folder)).statistics
-
-    def _output(self, name: str) -> Callable[[MemorySplit], Float[np.ndarray, "N D"]]:
-        """Returns a function for one of the model's outputs, which for logits may use the cache."""
-        uncached = super()._output(name)
-        settings = self.run.manifest.settings
-        has_encoders = any(entry.kind in TOWERS for entry in settings.data.modalities)
-        if name != "logits" or not has_encoders or kind_of_experts(settings) != "stack":
-            return uncached
-
-        def logits(split: MemorySplit) -> Float[np.ndarray, "N C"]:
-            is_few = len(split.index) < _MIN_ROWS_FOR_CACHE
-            return uncached(split) if is_few else self._logits_through_cache(split)
-
-        return logits
-
-    def _logits_through_cache(self, split: MemorySplit) -> Float[np.ndarray, "N C"]:
-        """Returns the logits as `evaluate` computes them, from the encoders' cached outputs.
-
-        Other folds have encoded a fold's test rows already, or will need them. So however many
-        fits a search makes, it encodes each row once.
-        """
-        manifest = self.run.manifest
-        # Digests are found by the fingerprint and a row's position, so it must never recur.
-        dataset = Dataset(manifest.task, split.modalities, {"test": split}, uuid.uuid4().hex, {})
-        cache = ActivationCache(manifest.settings, manifest.backbone_fingerprint, dataset)
-        try:
-            return inference.infer(
-                self.run.engine, self.run.params, split, split.index.cases, cache=cache
-            )
-        finally:
-            remove_digests(dataset, manifest.settings.data.cache_dir)
 
 
 def _unpack(archive: bytes, folder: RunFolder) -> None:

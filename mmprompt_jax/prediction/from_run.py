@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import numpy as np
-from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from data_pipelines.batching.collate import Batch
@@ -78,46 +76,27 @@ class RunPredictor(Predictor):
         runs_encoder = bool(named_outputs.encoder_names(self.run.engine.model) - towers.keys())
         return TowerReuse.of(self.description, towers, runs_encoder)
 
-    @property
-    def runs_towers_apart(self) -> bool:
-        """Whether each tower and the head run as programs of their own."""
-        if not self._reuses_every_encoder:
-            return False
-        return not any(tower.are_weights_read for tower in self._reusable_towers.values())
-
-    def first_pass(self, split: MemorySplit) -> tuple[Float[np.ndarray, "N C"], TowerOutputs]:
-        """Returns the examples' logits, and the towers' outputs that later passes can reuse."""
-        if not self.runs_towers_apart:
-            return super().first_pass(split)
-        reused = self._towers.outputs(split, self._is_warm)
-        return self._output_reusing(split, "logits", reused), reused
+    @functools.cached_property
+    def towers(self) -> TowerRunner | None:
+        """What runs each tower apart from the head, or None if the model must run as a whole."""
+        towers = self._reusable_towers
+        if not self._reuses_every_encoder or any(each.are_weights_read for each in towers.values()):
+            return None
+        widths = {name: tower.width for name, tower in towers.items()}
+        return TowerRunner(self.description, self.run.engine, self.run.params, widths)
 
     @functools.cached_property
     def _reusable_towers(self) -> dict[str, named_outputs.ReusableTower]:
         """The towers that depend only on their own input. Finding them traces the model."""
         return named_outputs.reusable_towers(self.run.engine.model, self.run.params)
 
-    @functools.cached_property
-    def _towers(self) -> TowerRunner:
-        """What runs the towers apart."""
-        widths = {name: tower.width for name, tower in self._reusable_towers.items()}
-        return TowerRunner(self.description, self.run.engine, self.run.params, widths)
-
-    def _output(self, name: str) -> Callable[[MemorySplit], Float[np.ndarray, "N D"]]:
-        """Returns a function that gives a split's "logits" or "features"."""
-        if not self.runs_towers_apart:
-            return super()._output(name)
-
-        def output(split: MemorySplit) -> Float[np.ndarray, "N D"]:
-            return self._output_reusing(split, name, self._towers.outputs(split, self._is_warm))
-
-        return output
+    def _run_towers(self, split: MemorySplit) -> TowerOutputs:
+        return self.towers.outputs(split.examples, self._is_warm) if self.towers else {}
 
     def _blank_passes(self) -> list[Callable[[], ArrayLike]]:
-        """Returns, for each program that predicting can use, a function that runs it on padding."""
-        if not self.runs_towers_apart:
+        if not self.towers:
             return super()._blank_passes()
-        return self._towers.blank_passes() + self._blank_reusing_passes()
+        return self.towers.blank_passes() + self._blank_reusing_passes()
 
     def _forward(self, shape: Shape, batch: Batch) -> Outputs:
         """Starts the forward pass on one micro-batch, reusing its "tower_outputs" if it has any."""

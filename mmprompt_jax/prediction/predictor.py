@@ -163,7 +163,8 @@ class Predictor:
         """Returns the predictions for encoded rows, with the rows' notes."""
         self.check_coverage(coverage)
         class_count = len(self.description.task.classes)
-        logits = chunks.run(self._output("logits"), rows, self.description, (class_count,))
+        logits_of = functools.partial(self._output, "logits")
+        logits = chunks.run(logits_of, rows, self.description, (class_count,))
         return self._predictions(logits, coverage)
 
     def explain_rows(
@@ -187,7 +188,8 @@ class Predictor:
     def embed_examples(self, examples: Iterable[Example | None]) -> Float[np.ndarray, "N D"]:
         """Returns the features that the head reads for encoded examples, and NaN for a None."""
         rows = map(EncodedRow, examples)
-        features = chunks.run(self._output("features"), rows, self.description, (0,))
+        features_of = functools.partial(self._output, "features")
+        features = chunks.run(features_of, rows, self.description, (0,))
         return features.values.astype(np.float32)
 
     def encode_cells(
@@ -210,10 +212,12 @@ class Predictor:
         self._is_warm = True
         # One whole prediction also loads the tokenizers and the decoders.
         example = encoding.encode_made_up(description, samples.random_row(description, size=2))
-        self._output("logits")(MemorySplit.of([example], self.preprocessor.names))
+        self._output("logits", MemorySplit.of([example], self.preprocessor.names))
 
     def first_pass(self, split: MemorySplit) -> tuple[Float[np.ndarray, "N C"], TowerOutputs]:
         """Returns the examples' logits, and the towers' outputs that later passes can reuse."""
+        if reused := self._run_towers(split):
+            return self._output_reusing(split, "logits", reused), reused
         if not self.tower_reuse:
             return self.outputs(split, ["logits"])["logits"], {}
         outputs = self.outputs(split, ["logits", "tower_outputs"])
@@ -250,9 +254,15 @@ class Predictor:
         groups = np.where(has_shapes, groups, missing.COMPLETE)
         return self._run_micro_batches(split, Sizes(groups, lengths), names, reused={})
 
-    def _output(self, name: str) -> Callable[[MemorySplit], Float[np.ndarray, "N D"]]:
-        """Returns a function that runs the model on a split, and returns one of its outputs."""
-        return lambda split: self.outputs(split, [name])[name]
+    def _output(self, name: str, split: MemorySplit) -> Float[np.ndarray, "N D"]:
+        """Returns the examples' "logits" or "features"."""
+        if reused := self._run_towers(split):
+            return self._output_reusing(split, name, reused)
+        return self.outputs(split, [name])[name]
+
+    def _run_towers(self, split: MemorySplit) -> TowerOutputs:
+        """Returns the towers' outputs if they run apart from the head, and otherwise none."""
+        return {}
 
     def _output_reusing(
         self, split: MemorySplit, name: str, reused: TowerOutputs

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 from data_pipelines.batching.collate import Batch
 from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.shaping import Shape, Sizes
-from mmprompt_jax.engine import inference
+from data_pipelines.dataset import Example
+from mmprompt_jax.engine import example_digests, inference
 from mmprompt_jax.engine.engine import Engine
 from mmprompt_jax.engine.named_outputs import OneTower
 from mmprompt_jax.prediction import chunks
@@ -27,11 +28,11 @@ MAX_LENGTHS_ON_DEMAND = 32
 
 
 class _StartedTower(NamedTuple):
-    """Holds a tower's outputs for a split's distinct inputs, which may still be being computed."""
+    """Holds a tower's outputs for the distinct inputs, which may still be being computed."""
 
     parts: list[Array]  # For each micro-batch.
     micro_batches: chunks.MicroBatches
-    rows: Int[np.ndarray, "n"]  # The rows of the split that have the input.
+    rows: Int[np.ndarray, "n"]  # The positions of the examples that have the input.
     sources: Int[np.ndarray, "n"]  # For each of those, the number of its distinct input.
 
 
@@ -52,18 +53,18 @@ class TowerRunner:
     params: Params
     widths: Mapping[str, int]
 
-    def outputs(self, split: MemorySplit, is_warm: bool) -> TowerOutputs:
+    def outputs(self, examples: Sequence[Example], is_warm: bool) -> TowerOutputs:
         """Returns each tower's output for each example, with zeros where the input is absent.
 
         Args:
-            split: The examples.
+            examples: The arrays of each example, by input.
             is_warm: Whether the `blank_passes` have been run, so that only their shapes are used.
         """
         # JAX dispatches asynchronously, so a tower runs while the next is traced and compiled.
-        started = {name: self._start(name, split, is_warm) for name in self.widths}
+        started = {name: self._start(name, examples, is_warm) for name in self.widths}
         outputs = {}
         for name, tower in started.items():
-            outputs[name] = np.zeros((len(split.index), self.widths[name]), np.float32)
+            outputs[name] = np.zeros((len(examples), self.widths[name]), np.float32)
             if tower:
                 distinct_outputs = chunks.in_order(tower.parts, tower.micro_batches)
                 outputs[name][tower.rows] = distinct_outputs[tower.sources]
@@ -103,17 +104,18 @@ class TowerRunner:
         names = self.description.preprocessor.names
         return sum(1 << bit for bit, other in enumerate(names) if other != name)
 
-    def _start(self, name: str, split: MemorySplit, is_warm: bool) -> _StartedTower | None:
+    def _start(self, name: str, examples: Sequence[Example], is_warm: bool) -> _StartedTower | None:
         """Starts a tower on each distinct value of its input, or returns None if no row has one."""
-        rows = np.flatnonzero([name in example for example in split.examples])
-        if not len(rows):
+        digests = digests_by_row(name, examples)
+        if not digests:
             return None
+        rows = np.array(list(digests))
         # Rows often share an input, as several questions do about one image.
-        arrays = [split.examples[row][name] for row in rows]
-        number_of: dict[tuple[tuple[int, ...], bytes], int] = {}
-        sources = [number_of.setdefault((x.shape, x.tobytes()), len(number_of)) for x in arrays]
+        number_of: dict[bytes, int] = {}
+        sources = [number_of.setdefault(digest, len(number_of)) for digest in digests.values()]
         _, firsts = np.unique(sources, return_index=True)
-        distinct = MemorySplit.of([{name: arrays[first]} for first in firsts], split.modalities)
+        distinct_inputs = [{name: examples[row][name]} for row in rows[firsts]]
+        distinct = MemorySplit.of(distinct_inputs, self.description.preprocessor.names)
 
         _, lengths = self.description.layout.sizes(distinct.index, distinct.index.cases)
         sizes = Sizes(np.full(len(lengths), self._others(name)), lengths)
@@ -129,3 +131,12 @@ class TowerRunner:
         """Starts a tower on one micro-batch."""
         placed = mesh.place_rows(batch, self.engine.mesh)
         return inference.forward(self.params, placed, self.engine, OneTower(name))
+
+
+def digests_by_row(name: str, examples: Sequence[Example]) -> dict[int, bytes]:
+    """Returns a digest of one input's array, by the position of each example that has it."""
+    return {
+        row: example_digests.digest_of([example[name]]).tobytes()
+        for row, example in enumerate(examples)
+        if name in example
+    }

@@ -18,6 +18,7 @@ from sklearn.utils import estimator_checks
 
 import mmprompt_jax
 from mmprompt_jax import Classifier, Regressor, Stopped, UserError
+from mmprompt_jax.prediction.tower_runner import TowerRunner
 from mmprompt_jax.pretrained import backbones
 from mmprompt_jax.runs.folder import RunFolder
 from mmprompt_jax.runs.training_rows import TrainingRows
@@ -216,7 +217,6 @@ def test_several_labels_and_an_export(tmp_path):
     np.testing.assert_allclose(exported.probabilities, probabilities[:, [2, 0]], atol=1e-5)
 
 
-@pytest.mark.slow
 def test_folds_share_the_backbone_and_the_encoders_outputs(table, tmp_path, monkeypatch):
     frame = pd.read_csv(table / "train.csv")
     settings = {
@@ -229,8 +229,13 @@ def test_folds_share_the_backbone_and_the_encoders_outputs(table, tmp_path, monk
     classifier = Classifier(settings=settings, folder=table)
     X, groups = frame.drop(columns="label"), np.arange(len(frame)) // 3
     classifier.fit(X, frame.label)
-    through_cache, direct = classifier.predict_proba(X), classifier.predict_proba(X[:8])
-    np.testing.assert_allclose(through_cache[:8], direct, atol=1e-5)
+    # The images are all cached. Of the texts, some are new, some repeat and some are absent.
+    new = X.assign(text=[[text, f"{text} cat", None][row % 3] for row, text in enumerate(X.text)])
+    direct = classifier.model_.predict(new, folder=table).probabilities
+    np.testing.assert_allclose(classifier.predict_proba(new), direct, atol=1e-5)
+    with monkeypatch.context() as patch:
+        patch.setattr(TowerRunner, "_forward", lambda *_: pytest.fail("It was encoded again."))
+        np.testing.assert_allclose(classifier.predict_proba(new), direct, atol=1e-5)
     assert not list(tmp_path.glob("outputs/contents-*"))
     cached = set(tmp_path.rglob("*.safetensors"))
 

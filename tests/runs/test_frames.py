@@ -112,6 +112,7 @@ def test_one_frame_has_the_rows_of_its_csv_file(library, tmp_path, monkeypatch):
 @settings(max_examples=25)
 @given(
     st.lists(st.none() | st.integers(-9, 9) | st.text("a0", min_size=1) | st.binary(), min_size=1)
+    | st.lists(st.floats(allow_nan=False), min_size=1)
 )
 def test_a_column_of_any_mixture_keeps_its_cells(tmp_path_factory, cells):
     frame = pd.DataFrame({"x": pd.Series(cells, dtype=object)})

@@ -289,8 +289,8 @@ def test_a_run_encodes_each_distinct_text_once_and_equals_its_whole_model(models
     notes = ["rain", None, "a farm, rain", "rain", "a farm", None, "a farm, rain"]
     rows = [FULL_ROW | {"note": note, "load": number} for number, note in enumerate(notes)]
     whole = copy.copy(run)
-    whole.tower_reuse = None
-    assert run.runs_towers_apart and not whole.runs_towers_apart
+    whole.towers = None
+    assert run.towers
     forward, texts_read = TowerRunner._forward, []
 
     def counting(self, name, batch):
@@ -356,7 +356,7 @@ def test_a_row_whose_only_cell_is_an_unseen_category_lacks_that_input(model):
 
 def test_a_row_that_overflows_the_model_is_skipped(models, monkeypatch):
     logits = np.array([[0, np.nan, 0], [0, 0, 1]])
-    monkeypatch.setattr(models["run"], "_output", lambda name: lambda split: logits)
+    monkeypatch.setattr(models["run"], "_output", lambda name, split: logits)
     predictions = models["run"].predict([FULL_ROW, FULL_ROW])
     assert (predictions.cases, predictions.labels) == (["skipped", "complete"], [None, 2])
     assert predictions.notes == ["its values are so large that the model overflows", ""]
