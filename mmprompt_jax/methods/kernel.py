@@ -16,9 +16,9 @@ from typing import Annotated, Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from flax import linen as nn
 from jaxtyping import Array, Float, Int, Shaped
-from scipy import special
 
 from data_pipelines.dataset import Dataset, Task
 from data_pipelines.modalities.table import TableModality
@@ -309,4 +309,4 @@ def _to_logits(means: Float[np.ndarray, "C"], task_kind: str) -> Float[np.ndarra
     """Returns the logits that predict these mean labels. A regression's are the means."""
     if task_kind == "regression":
         return means
-    return special.logit(means) if task_kind == "multi_label" else np.log(means)
+    return scipy.special.logit(means) if task_kind == "multi_label" else np.log(means)

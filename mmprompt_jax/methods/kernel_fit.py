@@ -15,8 +15,8 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array, Float, Int
-from scipy import linalg
 
 VOTE_TEMPERATURE = 0.06  # A neighbour's vote falls by a factor of e for so much less cosine.
 PRIOR_VOTE = 1e-3  # The prior's share of the votes, which keeps their logarithm finite.
@@ -80,8 +80,8 @@ def fit(
     for rows, kernel, _ in chunks(np.arange(len(vectors))):
         normal_matrix += kernel.T @ kernel
         right_side += kernel.T @ targets[rows]
-    cholesky = linalg.cholesky(normal_matrix, lower=True)
-    expert["solution"] = linalg.cho_solve((cholesky, True), right_side)
+    cholesky = scipy.linalg.cholesky(normal_matrix, lower=True)
+    expert["solution"] = scipy.linalg.cho_solve((cholesky, True), right_side)
 
     held_out = np.zeros((*targets.shape, 2))
     for indices in _whole_folds(folds):
@@ -91,7 +91,7 @@ def fit(
         for rows, kernel, cosines in chunks(indices):
             if solution is None:
                 fitted = kernel @ expert["solution"]
-                whitened = linalg.solve_triangular(cholesky, kernel.T, lower=True)
+                whitened = scipy.linalg.solve_triangular(cholesky, kernel.T, lower=True)
                 regression = _leave_folds_out(fitted, targets[rows], whitened, folds[rows])
             else:
                 regression = kernel @ solution
@@ -154,7 +154,7 @@ def _solve_without(
     for rows, kernel, _ in fold_chunks:
         normal_matrix = normal_matrix - kernel.T @ kernel
         right_side = right_side - kernel.T @ targets[rows]
-    return linalg.cho_solve(linalg.cho_factor(normal_matrix), right_side)
+    return scipy.linalg.cho_solve(scipy.linalg.cho_factor(normal_matrix), right_side)
 
 
 def _held_out_vote(

@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array, Float
-from scipy.cluster import vq
 
 K_MEANS_RESTARTS = 10
 # A restart ends when the mean distance to a centre falls by less than this share of the spread.
@@ -32,12 +32,14 @@ def k_means(
     threshold = K_MEANS_TOLERANCE * np.linalg.norm(centred.std(0))
 
     def inertia(centres: Float[np.ndarray, "K D"]) -> float:
-        _, distances = vq.vq(centred, centres)
+        _, distances = scipy.cluster.vq.vq(centred, centres)
         return np.square(distances).sum()
 
     restarts = []
     for _ in range(K_MEANS_RESTARTS):
-        centres, _ = vq.kmeans(centred, _first_centres(centred, count, rng), thresh=threshold)
+        centres, _ = scipy.cluster.vq.kmeans(
+            centred, _first_centres(centred, count, rng), thresh=threshold
+        )
         restarts.append(centres)
     best = min(restarts, key=inertia)
     # SciPy drops a centre that no point is nearest to, as happens where points repeat.
