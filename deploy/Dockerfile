@@ -9,14 +9,16 @@ FROM scratch AS export
 # Serves the export that is mounted at /model, with none of the packages for training.
 FROM python:3.12-slim AS serve
 
-# cuda13, cuda12 or tpu; empty for CPU only.
+# cuda13, cuda12 or tpu; empty for CPU only, and for an ONNX export.
 ARG JAX=
 ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
 WORKDIR /src
-# The export pins the JAX that wrote its programs. Our list adds what an older export does not name.
+# An export pins its runtime. Our list adds what an older export for JAX does not name.
 COPY --from=export requirements.txt export-requirements.txt
 COPY mmprompt_jax/exporting/packages.txt ./
-RUN pip install -r export-requirements.txt -r packages.txt ${JAX:+"jax[$JAX]"}
+RUN if grep -q ^onnxruntime export-requirements.txt; \
+    then pip install -r export-requirements.txt; \
+    else pip install -r export-requirements.txt -r packages.txt ${JAX:+"jax[$JAX]"}; fi
 COPY . .
 RUN pip install --no-deps . && install -d -m 1777 /cache
 ENV HOME=/cache
