@@ -132,6 +132,8 @@ class Export:
             self.takes_any_length: bool = self.is_onnx and content["onnx"]["any_length"]
             load_tokenizer = functools.cache(self._load_tokenizer)
             self.description: ModelDescription = _from_json(content["description"], load_tokenizer)
+            if not isinstance(self.description, ModelDescription):
+                raise TypeError("it describes no model")
             stored_reuse = content.get("tower_reuse")
             self.tower_reuse: TowerReuse | None = _from_json(stored_reuse, load_tokenizer)
         except (ValueError, KeyError, TypeError) as error:

@@ -4,7 +4,7 @@ A graph is data. It can use only the operators that are built into ONNX Runtime,
 custom ones is ever registered, and it is given no file but the export's own file of weights.
 """
 
-import tempfile
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -89,18 +89,17 @@ def _open_session(graph: bytes, weights_name: str, weights: bytes) -> onnxruntim
     options.add_external_initializers_from_files_in_memory(
         [weights_name], [np.frombuffer(weights, np.uint8)], [len(weights)]
     )
-    # It would look for any other file in the working directory, so it gets an empty one instead.
-    with tempfile.TemporaryDirectory() as empty_folder:
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", empty_folder
-        )
-        return onnxruntime.InferenceSession(
-            graph,
-            options,
-            providers=["CPUExecutionProvider"],
-            enable_fallback=False,
-            read_config_from_model=False,
-        )
+    # It would look for any other file in the working directory. No file lies under this path.
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", os.devnull
+    )
+    return onnxruntime.InferenceSession(
+        graph,
+        options,
+        providers=["CPUExecutionProvider"],
+        enable_fallback=False,
+        read_config_from_model=False,
+    )
 
 
 def _by_path(nested: Mapping[str, Any], prefix: str = "") -> dict[str, np.ndarray]:

@@ -206,7 +206,7 @@ class Server(uvicorn.Server):
                 self.ready.set()
                 logger.info("Ready at %s", address)
 
-        logger.info("Listening at %s, and compiling.", address)
+        logger.info("Listening at %s, and preparing the model.", address)
         threading.Thread(target=warm_up, daemon=True).start()
         self.run([listener])
         if failures:

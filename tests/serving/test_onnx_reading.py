@@ -160,6 +160,29 @@ def test_a_damaged_file_is_named(export, name):
         mmprompt_jax.load(export)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 4}, "has format version 4, and this release reads up to 3. Upgrade"),
+        ({"onnx": {}}, "export.json is damaged"),
+        ({"description": None}, "export.json is damaged"),
+        ({"description": {"class": "os.system"}}, "export.json is damaged"),
+        ({"crc32": {}}, "tokenizer.json is not as it was exported"),
+    ],
+)
+def test_a_newer_or_damaged_manifest_is_refused(export, change, message):
+    manifest = export / "export.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    with pytest.raises(UserError, match=message):
+        mmprompt_jax.load(export)
+
+
+def test_a_file_that_was_not_copied_is_named(export):
+    (export / "model.onnx.data").unlink()
+    with pytest.raises(UserError, match=r"model\.onnx\.data"):
+        mmprompt_jax.load(export)
+
+
 def node(kind, output, **attributes):
     return helper.make_node(kind, ["logits"], [output], **attributes)
 
@@ -189,7 +212,7 @@ def test_a_graph_can_read_no_other_file(export, tmp_path, monkeypatch, location,
         (folder / "private").write_bytes(VECTORS.tobytes())
     monkeypatch.chdir(export)
     write_graph(export, graph_bytes(location.format(folder=export), held_by))
-    with pytest.raises(UserError, match=r"cannot run .*model\.onnx .*(?i:external)"):
+    with pytest.raises(UserError, match=r"cannot run .*model\.onnx .*(?i:external|vectors)"):
         mmprompt_jax.load(export)
 
 
