@@ -3,9 +3,11 @@
 The graph's logits are the sum of a vector for each of the text's tokens.
 """
 
+import argparse
 import csv
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -20,6 +22,7 @@ from onnx import TensorProto, helper, numpy_helper
 from scipy import special
 
 import mmprompt_jax
+from benchmarks import serving
 from mmprompt_jax import UserError
 from mmprompt_jax.prediction import from_onnx, onnx_graph
 from tests import tiny
@@ -68,9 +71,9 @@ def graph_bytes(location="model.onnx.data", held_by="graph", tokens=TOKENS, last
     return helper.make_model(graph, opset_imports=opsets, ir_version=9).SerializeToString()
 
 
-def write_graph(export, graph, any_length=True):
+def write_graph(export, graph, any_length=True, vectors=VECTORS):
     manifest = json.loads((export / "export.json").read_text())
-    for name, content in ("model.onnx", graph), ("model.onnx.data", VECTORS.tobytes()):
+    for name, content in ("model.onnx", graph), ("model.onnx.data", vectors.tobytes()):
         (export / name).write_bytes(content)
         manifest["crc32"][name] = zlib.crc32(content)
     manifest |= {"format_version": 3, "onnx": {"int8": False, "any_length": any_length}}
@@ -145,6 +148,23 @@ main()
     subprocess.run(command, cwd=tiny.ROOT, env=env, check=True)
     found = [row["prediction"] for row in csv.DictReader(output.read_text().splitlines())]
     assert found == [list(tiny.CLASSES)[number] for number in logits.argmax(-1)]
+
+
+def test_the_benchmark_compares_only_exports_of_one_model(export, tmp_path, monkeypatch):
+    monkeypatch.chdir(tiny.ROOT)
+    monkeypatch.setattr(serving, "STARTS", 1)
+    monkeypatch.setattr(serving, "SETTLE_SECONDS", 0)
+    other = shutil.copytree(export, tmp_path / "other")
+    exports = [str(export), str(other)]
+    args = argparse.Namespace(export=exports, table=None, peer=[], seconds=0.1)
+    results = serving.measure(args, tmp_path / "cache")
+    assert results["largest_difference"] == dict.fromkeys(exports, 0)
+    assert all(results["one_text"][name]["requests"] >= serving.TURNS for name in exports)
+
+    monkeypatch.setattr(serving, "seconds_to_run", lambda command: 0)
+    write_graph(other, graph_bytes(), vectors=-VECTORS)
+    with pytest.raises(SystemExit, match="other is not the model of"):
+        serving.measure(args, tmp_path / "cache")
 
 
 def test_a_runtime_that_is_not_installed_is_named(export, monkeypatch):
