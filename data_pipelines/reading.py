@@ -10,15 +10,13 @@ from typing import Any
 
 from etils import epath
 
-from data_pipelines import parallel
-from data_pipelines.dataset import RULES_VERSION, DataRules, FeatureSpec, Row
+from data_pipelines.dataset import RULES_VERSION, DataRules, FeatureSpec
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files, tables
 from data_pipelines.inputs import Input
 from data_pipelines.modalities import data_frames, feature_files
 from data_pipelines.modalities.feature_files import FeatureFile
 from data_pipelines.modalities.kinds import KINDS
-from data_pipelines.modalities.modality import Media
 from data_pipelines.modalities.preprocess import EncodedRow, Preprocessor
 from data_pipelines.settings import WITH_FEATURES, DataSettings
 from data_pipelines.sources import demo, table, table_rows, user_source
@@ -28,9 +26,6 @@ from data_pipelines.sources.row_reader import MissingCells, RowReader, TrainingV
 from data_pipelines.sources.rows import BadRows, OpenedSource, mark_repeated_ids
 
 logger = logging.getLogger(__name__)
-
-# Handing a thread one row of texts and cells would take about as long as reading it.
-_ROWS_PER_TASK = 32
 
 # By `data.name`, the module whose `source` opens data of that form.
 _SOURCE_MODULES = {
@@ -173,7 +168,8 @@ def read_inputs(
 
     bad_rows = BadRows(settings.bad_rows)
     has_rows = False
-    for row, encoded in _interpreted(rows, settings, preprocessor):
+    bad_is_missing = settings.bad_rows == "missing"
+    for row, encoded in preprocessor.interpret_all(rows, bad_is_missing, settings.workers):
         bad_rows.add(row.where, encoded.problem)
         has_rows = has_rows or not row.is_empty
         if not bad_rows.fatal:
@@ -183,21 +179,6 @@ def read_inputs(
     bad_rows.settle()
     if not (has_rows or opened.by_position):
         raise UserError(f"{path} has no {split} rows." if split else f"{path} has no rows.")
-
-
-def _interpreted(
-    rows: Iterable[Row], settings: DataSettings, preprocessor: Preprocessor
-) -> Iterator[tuple[Row, EncodedRow]]:
-    """Yields each row with its example and its notes, which are worked out on several threads."""
-    bad_is_missing = settings.bad_rows == "missing"
-
-    def interpret(batch: Sequence[Row]) -> list[tuple[Row, EncodedRow]]:
-        return [(row, preprocessor.interpret(row, bad_is_missing)) for row in batch]
-
-    has_files = any(isinstance(modality, Media) for modality in preprocessor.modalities)
-    batches = parallel.batched(rows, 1 if has_files else _ROWS_PER_TASK)
-    for batch in parallel.ordered_map(interpret, batches, settings.workers or parallel.cores()):
-        yield from batch
 
 
 def read_frame(

@@ -3,9 +3,11 @@
 import functools
 import math
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Float
 
 # The ways in which one text can be two values: as an amount, a date and a duration.
 CONVENTIONS = {
@@ -32,6 +34,11 @@ FLAGS = {yes: 1.0 for yes, _ in FLAG_PAIRS} | {no: 0.0 for _, no in FLAG_PAIRS}
 
 _CURRENCY_SIGN = "[$\xa2-\xa5\u20a0-\u20c0]"
 _BARE = re.compile(r"-?\d+(?:\.(?P<fraction>\d+))?")
+# A number as programs write it. Zeros in front, or more whole digits, may make it a code.
+_PLAIN_NUMBER = re.compile(
+    r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]{1,40})?|-?[0-9](?:\.[0-9]{1,40})?e[-+]?[0-9][0-9]?"
+)
+_FIVE_DECIMALS = re.compile(r"\.[0-9]{5}")
 # Parts an amount into its digits and what stands around them. A sign or an accountant's bracket
 # may stand on either side of a currency, as in -$5, $-5, ($5) and $(5).
 _PARTS = re.compile(
@@ -104,6 +111,25 @@ def read(text: str) -> Reading:
     if unit == "%":
         return Reading({mark: value / 100 for mark, value in values.items()})
     return Reading(values, unit)
+
+
+def read_plain(texts: Sequence[str]) -> tuple[Float[np.ndarray, "N"], Bool[np.ndarray, "N"]]:
+    """Reads many texts much faster than `read` would, but only those such as 7, -0.25 and 1e-05.
+
+    Returns:
+        The value that `read` gives each such text by a decimal point, and NaN for any other text.
+        Then flags for those that may have another value by a decimal comma, as 1.234 has.
+    """
+    is_plain = _PLAIN_NUMBER.fullmatch
+    values = np.array([float(text) if is_plain(text) else math.nan for text in texts])
+    sizes = np.abs(values)
+    has_three_decimals = np.array([text[-4:-3] == "." for text in texts], bool)
+    with np.errstate(over="ignore"):
+        may_have_noise = (values.astype(np.float32) == values) & (values % 1 != 0)
+    for position in np.flatnonzero(may_have_noise).tolist():
+        if _FIVE_DECIMALS.search(texts[position]):
+            values[position] = _without_float32_noise(float(texts[position]))
+    return values, has_three_decimals & (sizes >= 1) & (sizes < 1000)
 
 
 def read_flag(text: str) -> Reading:

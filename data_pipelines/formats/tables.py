@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import math
 import operator
 import os
 import re
@@ -80,8 +81,8 @@ def spellings_of(names: Iterable[Any]) -> dict[str, str]:
 
 def column_key(name: Any) -> str:
     """Returns the form in which "Image Path", "image_path" and " imagepath" are the same name."""
-    folded = str(name).casefold()
-    return "".join(letter for letter in folded if letter.isprintable() and letter not in " _")
+    folded = str(name).casefold().replace(" ", "").replace("_", "")
+    return folded if folded.isprintable() else "".join(filter(str.isprintable, folded))
 
 
 def is_blank(cell: Any) -> bool:
@@ -89,7 +90,7 @@ def is_blank(cell: Any) -> bool:
     if isinstance(cell, str):
         return not cell.strip()
     if isinstance(cell, float | np.floating):
-        return bool(np.isnan(cell))
+        return math.isnan(cell)
     return cell is None or type(cell).__name__ in ("NAType", "NaTType")  # Those of pandas.
 
 

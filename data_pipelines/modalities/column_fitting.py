@@ -4,6 +4,7 @@ The result is stored with the model, so it has no category or number of fewer th
 """
 
 import collections
+import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -23,7 +24,7 @@ from data_pipelines.modalities.columns import (
     Schema,
     category_of_number,
     has_digit,
-    text_of,
+    texts_of,
 )
 
 MAX_CATEGORIES = 1000  # A column keeps this many, the commonest.
@@ -59,7 +60,7 @@ def fit(
     texts_by_row = []
     rows_of_gaps: collections.Counter[tuple[str, ...]] = collections.Counter()
     for where, cells in rows:
-        texts = tuple(map(text_of, cells))
+        texts = texts_of(cells)
         locations.append(where)
         texts_by_row.append(texts)
         if GAPS.issuperset(texts):
@@ -68,7 +69,7 @@ def fit(
     texts_by_column = zip(*texts_by_row, strict=True) if texts_by_row else [()] * len(names)
     code_columns = {tables.column_key(name) for name in categories}
     fitters = [
-        _ColumnFitter(name, column_texts, locations, tables.column_key(name) in code_columns)
+        _fitter_of(name, column_texts, locations, tables.column_key(name) in code_columns)
         for name, column_texts in zip(names, texts_by_column, strict=True)
     ]
     # A row without any value has no table, and the model never sees its gaps.
@@ -96,21 +97,56 @@ def fit(
     return Schema(tuple(columns), tuple(notes))
 
 
+def _fitter_of(
+    name: str, texts: Sequence[str], locations: Sequence[str], is_listed_as_codes: bool
+) -> "_ColumnFitter":
+    """Returns the fitter of a column, without examining each of its plain numbers by itself.
+
+    All such numbers say the same about the column's format, so one of them stands for the others
+    while that is found. If the column turns out to hold something else, each counts as its text.
+    """
+    values, may_be_ambiguous = numbers.read_plain(texts)
+    may_be_flag = (values == 0) | (values == 1)
+    is_plain = ~(np.isnan(values) | may_be_ambiguous | may_be_flag)
+    if is_plain.any():
+        plain_texts = list(itertools.compress(texts, is_plain.tolist()))
+        # One that has a decimal point is evidence of the column's decimal mark.
+        example = next((text for text in plain_texts if "." in text), plain_texts[0])
+        fewer_texts = np.array(texts, object)
+        fewer_texts[is_plain] = example
+        fitter = _ColumnFitter(
+            name, fewer_texts.tolist(), locations, is_listed_as_codes, {example: values[is_plain]}
+        )
+        if fitter.kind == "number":
+            return fitter
+    return _ColumnFitter(name, texts, locations, is_listed_as_codes, {})
+
+
 class _ColumnFitter(ColumnFormat):
     """Derives a `Column` from the training cells of one column."""
 
     def __init__(
-        self, name: str, texts: Sequence[str], locations: Sequence[str], is_listed_as_codes: bool
+        self,
+        name: str,
+        texts: Sequence[str],
+        locations: Sequence[str],
+        is_listed_as_codes: bool,
+        stands_for: Mapping[str, Float[np.ndarray, "n"]],
     ) -> None:
-        """Counts the cells as `ColumnFormat` does, and finds any numbers that are no codes."""
+        """Counts the cells as `ColumnFormat` does, and finds any numbers that are no codes.
+
+        `stands_for` has the true values of the cells that have been replaced by one example.
+        """
         super().__init__(name, texts, locations)
         self._is_listed_as_codes = is_listed_as_codes
         if not (is_listed_as_codes or self._holds_codes()):
             self.find_numbers()
         self._has_padded_numbers = self._is_common(_PADDED, self.readings)
-        self._clear_numbers = self._take_clear_numbers()
+        self._clear_numbers = self._take_clear_numbers(stands_for)
 
-    def _take_clear_numbers(self) -> Float[np.ndarray, "n"]:
+    def _take_clear_numbers(
+        self, stands_for: Mapping[str, Float[np.ndarray, "n"]]
+    ) -> Float[np.ndarray, "n"]:
         """Returns the number of each cell that can be read in only one way, and forgets its text.
 
         A table may have millions of different numbers. As texts they take fifty times the memory.
@@ -123,13 +159,15 @@ class _ColumnFitter(ColumnFormat):
         for text, reading in self.readings.items():
             if reading.is_ambiguous:
                 ambiguous[text] = reading
+            elif text in stands_for:
+                del self.counts[text]
             else:
                 values.append(min(reading.values.values()))
                 repeats.append(self.counts.pop(text))
         self.readings = ambiguous
         self.counts = collections.Counter(self.counts)  # A dict does not shrink by itself.
         self.first_rows = {text: self.first_rows[text] for text in self.counts}
-        return np.repeat(values, repeats)
+        return np.concatenate([np.repeat(values, repeats), *stands_for.values()])
 
     @property
     def gaps(self) -> set[str]:

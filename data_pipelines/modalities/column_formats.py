@@ -190,7 +190,7 @@ class ColumnFormat:
             return ""
         conflict = " and ".join(
             f"{text!r} has {numbers.CONVENTIONS[convention]}"
-            for convention, text in self.evidence.items()
+            for convention, text in sorted(self.evidence.items())
         )
         raise UserError(
             f"{self.first_rows[ambiguous]}: {ambiguous!r} in the column {self.name} "

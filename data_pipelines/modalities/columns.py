@@ -9,6 +9,7 @@ import collections
 import dataclasses
 import decimal
 import functools
+import itertools
 import numbers as number_types
 import re
 import unicodedata
@@ -38,7 +39,7 @@ READERS: dict[Kind, Callable[[str], numbers.Reading]] = {
     "duration": durations.read,
 }
 
-_IN_ONE_SPELLING = re.compile(r"[a-z0-9_.+-]*(?<!\.0)")  # Texts that `text_of` would not change.
+_IN_ONE_SPELLING = re.compile(r"[!-@\[-~]*")  # ASCII without capitals or spaces.
 _THREE_DECIMALS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 _FAR_OUTSIDE = 0.5  # How far beyond training's range a number is noted, as a share of that range.
@@ -47,23 +48,40 @@ _DAYS_IN_TEN_YEARS = 3653
 
 def text_of(cell: Any) -> str:
     """Returns one spelling for cells that differ only in case, spacing or their file's format."""
-    if type(cell) is str and _IN_ONE_SPELLING.fullmatch(cell):  # Most cells are such.
-        return cell
+    if type(cell) is str and _IN_ONE_SPELLING.fullmatch(cell):  # Most cells are such,
+        text = cell
+    elif type(cell) in (int, float):  # or such.
+        text = "" if tables.is_blank(cell) else str(cell)
+    else:
+        text = _in_one_spelling(cell)
+    # pandas writes 7.0 where a column has gaps.
+    if text.endswith(".0") and _WHOLE_FLOAT.fullmatch(text):
+        return text.removesuffix(".0")
+    if type(cell) is not str and _THREE_DECIMALS.fullmatch(text):
+        is_typed = isinstance(cell, number_types.Real | decimal.Decimal | tables.JsonNumber)
+        if is_typed:
+            return f"{text}0"  # Its point is known to be decimal, which a fourth digit shows.
+    return text
+
+
+def texts_of(cells: Sequence[Any]) -> tuple[str, ...]:
+    """Returns `text_of` each cell. One look at all of them often shows that none would change."""
+    if set(map(type, cells)) == {str}:
+        joined = ",".join(cells) + ","
+        if _IN_ONE_SPELLING.fullmatch(joined) and ".0," not in joined:
+            return tuple(cells)
+    return tuple(map(text_of, cells))
+
+
+def _in_one_spelling(cell: Any) -> str:
+    """Returns a cell as a text in lower case, with single spaces and no typographic signs."""
     if isinstance(cell, np.datetime64 | np.timedelta64):
         cell = cell.astype(f"{cell.dtype.char}8[us]").item()  # Python's own type, or None.
     if tables.is_blank(cell):
         return ""
     require_scalar(cell)
     text = " ".join(unicodedata.normalize("NFC", str(cell).casefold()).split())
-    if not text.isascii():
-        text = text.translate(numbers.PLAIN)
-    if _WHOLE_FLOAT.fullmatch(text):  # pandas writes 7.0 where a column has gaps.
-        return text.removesuffix(".0")
-    if _THREE_DECIMALS.fullmatch(text):
-        is_typed = isinstance(cell, number_types.Real | decimal.Decimal | tables.JsonNumber)
-        if is_typed:
-            return f"{text}0"  # Its point is known to be decimal, which a fourth digit shows.
-    return text
+    return text if text.isascii() else text.translate(numbers.PLAIN)
 
 
 def category_key(text: str) -> str:
@@ -146,8 +164,7 @@ class Column:
             mistake = f"{problem}; write it in a form that cannot be mistaken"
             return EncodedCell(0.0, empty_code, False, _as_note(problem), mistake)
         if value is not None:
-            score = float(np.interp(value, *self._curve))
-            code = self._codes.get(category_of_number(value), 0) if value.is_integer() else 0
+            score, code = float(self.scores_of(value)), self.code_of_number(value)
             note = self._note_on_dates(text) if self.kind == "date" else ""
             return EncodedCell(score, code, True, note or self.range_note(value))
         if code := self._code_of(text):
@@ -167,9 +184,26 @@ class Column:
             )
         return EncodedCell(0.0, empty_code, False, _as_note(problem), mistake)
 
+    def scores_of(self, values: float | Float[np.ndarray, "N"]) -> Any:
+        """Returns the normal score of a number, or of each in an array."""
+        return np.interp(values, *self._curve)
+
+    def code_of_number(self, value: float) -> int:
+        """Returns the category of a whole number that training saw often, and otherwise 0."""
+        return self._codes.get(category_of_number(value), 0) if value.is_integer() else 0
+
+    def is_near(self, values: float | Float[np.ndarray, "N"], margin: float) -> Any:
+        """Returns whether a number, or each in an array, is within a margin of training's range."""
+        return (self.knots[0] - margin <= values) & (values <= self.knots[-1] + margin)
+
+    @property
+    def far_margin(self) -> float:
+        """How far outside training's range a number may be without a note."""
+        return _FAR_OUTSIDE * (self.knots[-1] - self.knots[0])
+
     def range_note(self, value: float) -> str:
         """Returns a note if a number is far outside the range of training's, and otherwise ""."""
-        if self._is_near(value, _FAR_OUTSIDE * (self.knots[-1] - self.knots[0])):
+        if self.is_near(value, self.far_margin):
             return ""
         return (
             f"{self.describe(value)} in the column {self.name} is far outside training's range, "
@@ -204,12 +238,13 @@ class Column:
         plausible_marks = [
             mark
             for mark, value in reading.values.items()
-            if self._is_near(value, 0) and (value.is_integer() or not self._were_whole)
+            if self.is_near(value, 0) and (value.is_integer() or not self.were_whole)
         ]
         return bool(plausible_marks) and self.convention not in plausible_marks
 
     @functools.cached_property
-    def _were_whole(self) -> bool:
+    def were_whole(self) -> bool:
+        """Whether all of training's numbers were whole ones."""
         return not self.has_fractions and all(float(knot).is_integer() for knot in self.knots)
 
     @functools.cached_property
@@ -243,10 +278,6 @@ class Column:
     def _code_of(self, text: str) -> int:
         """Returns the number of a cell's category, or 0 if training did not learn it."""
         return self._codes.get(text) or self._codes_by_key.get(category_key(text), 0)
-
-    def _is_near(self, value: float, margin: float) -> bool:
-        """Returns whether a number is within a margin of the range of training's numbers."""
-        return self.knots[0] - margin <= value <= self.knots[-1] + margin
 
     def _number_in(self, text: str, row_breaks_convention: Callable[[], bool]) -> float | None:
         """Returns the number in a cell of a numeric column, or None if it holds none.
@@ -305,10 +336,10 @@ class Column:
             return []
         margin = max(self.knots[-1] - self.knots[0], _DAYS_IN_TEN_YEARS)
         candidates = dates.from_number(number.values["."])
-        candidates = [days for days in candidates if self._is_near(days, margin)]
-        if self._were_whole:  # Training's dates had no time of day, so midnight is likelier.
+        candidates = [days for days in candidates if self.is_near(days, margin)]
+        if self.were_whole:  # Training's dates had no time of day, so midnight is likelier.
             candidates = [days for days in candidates if days.is_integer()] or candidates
-        return sorted(candidates, key=lambda days: not self._is_near(days, 0))
+        return sorted(candidates, key=lambda days: not self.is_near(days, 0))
 
     def _note_on_dates(self, text: str) -> str:
         """Returns a note if a cell is a number that may be several dates, and otherwise ""."""
@@ -336,9 +367,15 @@ class Schema:
         """Returns the number of categories in all columns together."""
         return sum(len(column.categories) for column in self.columns)
 
+    @functools.cached_property
+    def earlier_categories(self) -> tuple[int, ...]:
+        """For each column, the number of categories in the columns before it."""
+        counts = [len(column.categories) for column in self.columns]
+        return tuple(itertools.accumulate(counts[:-1], initial=0))
+
     def encode(self, cells: Sequence[Any]) -> list[EncodedCell] | None:
         """Returns the encoding of each of a row's cells, or None if none of them holds a value."""
-        pairs = list(zip(self.columns, map(text_of, cells), strict=True))
+        pairs = list(zip(self.columns, texts_of(cells), strict=True))
         if all(column.is_gap(text) for column, text in pairs):
             return None
 
@@ -350,11 +387,10 @@ class Schema:
 
     def array(self, cells: Sequence[EncodedCell]) -> Float[np.ndarray, "columns 2"]:
         """Returns each cell's normal score, and its category numbered through all columns."""
-        rows = []
-        earlier_categories = 0
-        for column, cell in zip(self.columns, cells, strict=True):
-            rows.append((cell.score, earlier_categories + cell.code if cell.code else 0))
-            earlier_categories += len(column.categories)
+        rows = [
+            (cell.score, earlier + cell.code if cell.code else 0)
+            for cell, earlier in zip(cells, self.earlier_categories, strict=True)
+        ]
         return np.array(rows, np.float32)
 
     def to_json(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from etils import epath
@@ -46,6 +46,8 @@ class Features(Media):
     # Whether a template took it from the data's feature files, without `data.inputs` naming it.
     # The source has then checked and sampled its arrays, and prepared data hashes them as they are.
     from_template: bool = False
+
+    rows_at_once: ClassVar[int] = 32
 
     @classmethod
     def read(cls, row: Sequence[Any], name: str, folder: str) -> Any:

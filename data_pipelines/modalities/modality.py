@@ -62,6 +62,8 @@ class Modality:
     stored_as: ClassVar[StorageForm] = "array"
     # The key of the placeholder array that is collated where the input is absent, if it has one.
     placeholder_key: ClassVar[str] = ""
+    # How many rows a thread is handed at once: enough to repay that, and few if they are large.
+    rows_at_once: ClassVar[int] = 64
 
     @property
     def is_input(self) -> bool:
@@ -142,6 +144,16 @@ class Modality:
         array, was_truncated = self.encode(row, rules)
         return Interpretation(array, [f"the end of {self.name} was cut"] if was_truncated else [])
 
+    def encode_together(
+        self, rows: Sequence[Row], rules: DataRules, allows_notes: bool
+    ) -> Sequence[np.ndarray | None]:
+        """Returns the arrays of several rows, if this kind has a faster way than one by one.
+
+        It gives None for each row that it leaves to `encode` or `interpret`. Those include the rows
+        that are bad or truncated and, unless it `allows_notes`, all that have any note.
+        """
+        return [None] * len(rows)
+
     def beside(self, row: Row) -> Example:
         """Returns any array that the model reads in place of this input when the input is hidden.
 
@@ -215,6 +227,8 @@ class Modality:
 @dataclasses.dataclass(frozen=True)
 class Media(Modality):
     """Is the base of the kinds whose value may be a file, given as its path or its content."""
+
+    rows_at_once: ClassVar[int] = 1
 
     @classmethod
     def read(cls, row: Sequence[Any], name: str, folder: str) -> str | bytes | None:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from data_pipelines.errors import UserError
 from data_pipelines.modalities.features import Features
 from data_pipelines.modalities.modality import Media, Modality
 from data_pipelines.modalities.table import TableModality
+
+_NO_ARRAYS: Example = {}
 
 
 class Encoded(NamedTuple):
@@ -51,6 +53,11 @@ class Preprocessor:
         """Returns whether all inputs are tables, whose rows are small enough to keep in memory."""
         return all(isinstance(modality, TableModality) for modality in self.modalities)
 
+    @property
+    def rows_at_once(self) -> int:
+        """Returns how many rows a thread is handed at once."""
+        return min((modality.rows_at_once for modality in self.modalities), default=1)
+
     def with_features(self, specs: Mapping[str, FeatureSpec | None], frames: int) -> "Preprocessor":
         """Returns a copy that has all these features, each with its statistics.
 
@@ -66,14 +73,14 @@ class Preprocessor:
         return dataclasses.replace(self, modalities=tuple(by_name.values()))
 
     def encode(
-        self, row: Row, bad_is_missing: bool = False, earlier: Encoded | None = None
+        self, row: Row, bad_is_missing: bool = False, known: Example = _NO_ARRAYS
     ) -> Encoded:
         """Returns a row's example, or the reason why it has none.
 
         Args:
             row: The row, with its texts not yet tokenized and its files not yet decoded.
             bad_is_missing: Whether a bad input counts as missing. Otherwise the row is left out.
-            earlier: The result for another row, whose arrays are reused for files that both have.
+            known: The arrays of those of its inputs that have been encoded already.
         """
         if row.problem or row.is_empty:
             return Encoded(row, None, problem=row.problem)
@@ -83,7 +90,7 @@ class Preprocessor:
         truncated_count = 0
         for modality in self.modalities:
             example |= modality.beside(row)
-            array = _already_decoded(modality, row, earlier)
+            array = known.get(modality.name)
             if array is None:
                 try:
                     array, was_truncated = modality.encode(row, rules)
@@ -99,7 +106,9 @@ class Preprocessor:
         is_kept = has_input and (bad_is_missing or not problems)
         return Encoded(row, example if is_kept else None, truncated_count, "; ".join(problems))
 
-    def interpret(self, row: Row, bad_is_missing: bool = False) -> EncodedRow:
+    def interpret(
+        self, row: Row, bad_is_missing: bool = False, known: Example = _NO_ARRAYS
+    ) -> EncodedRow:
         """Returns the example of a row to predict, and notes on whatever the model cannot read.
 
         A row that has no readable input is skipped, but is no bad row, as it would be in training.
@@ -107,6 +116,7 @@ class Preprocessor:
         Args:
             row: The row, with its texts not yet tokenized and its files not yet decoded.
             bad_is_missing: Whether a bad input counts as missing. Otherwise the row is skipped.
+            known: The arrays of those of its inputs that are known to have no notes.
         """
         if row.problem or row.is_empty:
             return EncodedRow(None, _joined([row.problem or self._lack_of_inputs]), row.problem)
@@ -116,6 +126,9 @@ class Preprocessor:
         notes = list(row.notes)
         for modality in self.modalities:
             example |= modality.beside(row)
+            if modality.name in known:
+                example[modality.name] = known[modality.name]
+                continue
             try:
                 array, input_notes = modality.interpret(row, rules)
             except UserError as error:
@@ -140,16 +153,63 @@ class Preprocessor:
     ) -> Iterator[Encoded]:
         """Yields `encode`'s result for each row, in order. 0 `threads` is one for each core."""
 
-        def encode_item(item_rows: list[Row]) -> list[Encoded]:
-            # The rows of one item often share a file, as a film's plots share its poster.
-            first = self.encode(item_rows[0], bad_is_missing)
-            return [first, *(self.encode(row, bad_is_missing, first) for row in item_rows[1:])]
+        def encode_items(some_items: list[list[Row]]) -> list[Encoded]:
+            some_rows = list(itertools.chain.from_iterable(some_items))
+            known_arrays = self._encode_together(some_rows, allows_notes=True)
+            results: list[Encoded] = []
+            for row, known in zip(some_rows, known_arrays, strict=True):
+                # The rows of one item often share a file, as a film's plots share its poster.
+                if results and row.item:
+                    known |= self._arrays_of_same_files(row, results[-1])
+                results.append(self.encode(row, bad_is_missing, known))
+            return results
 
         # A new object equals nothing, so a row without an item is a group by itself.
         groups = itertools.groupby(rows, key=lambda row: row.item or object())
         items = (list(item_rows) for _, item_rows in groups)
-        results = parallel.ordered_map(encode_item, items, threads or parallel.cores())
+        batches = parallel.batched(items, self.rows_at_once)
+        results = parallel.ordered_map(encode_items, batches, threads or parallel.cores())
         return itertools.chain.from_iterable(results)
+
+    def interpret_all(
+        self, rows: Iterable[Row], bad_is_missing: bool, threads: int
+    ) -> Iterator[tuple[Row, EncodedRow]]:
+        """Yields each row with `interpret`'s result, in order. 0 `threads` is one for each core."""
+
+        def interpret_rows(some_rows: list[Row]) -> list[tuple[Row, EncodedRow]]:
+            known_arrays = self._encode_together(some_rows, allows_notes=False)
+            return [
+                (row, self.interpret(row, bad_is_missing, known))
+                for row, known in zip(some_rows, known_arrays, strict=True)
+            ]
+
+        batches = parallel.batched(rows, self.rows_at_once)
+        results = parallel.ordered_map(interpret_rows, batches, threads or parallel.cores())
+        return itertools.chain.from_iterable(results)
+
+    def _encode_together(
+        self, rows: Sequence[Row], allows_notes: bool
+    ) -> list[dict[str, np.ndarray]]:
+        """Returns, for each row, the arrays that `Modality.encode_together` gives it."""
+        rules = self.rules or DataRules()
+        known_arrays: list[dict[str, np.ndarray]] = [{} for _ in rows]
+        for modality in self.modalities:
+            arrays = modality.encode_together(rows, rules, allows_notes)
+            for known, array in zip(known_arrays, arrays, strict=True):
+                if array is not None:
+                    known[modality.name] = array
+        return known_arrays
+
+    def _arrays_of_same_files(self, row: Row, earlier: Encoded) -> Example:
+        """Returns an earlier row's arrays of the inputs in which both hold the very same file."""
+        decoded = earlier.example or {}
+        return {
+            modality.name: decoded[modality.name]
+            for modality in self.modalities
+            if isinstance(modality, Media)
+            and modality.name in decoded
+            and modality.value(row) is modality.value(earlier.row)
+        }
 
     @property
     def _lack_of_inputs(self) -> str:
@@ -169,11 +229,3 @@ class Preprocessor:
 def _joined(clauses: Iterable[str]) -> str:
     """Returns the distinct clauses as one text, which UTF-8 can encode whatever they quote."""
     return "; ".join(dict.fromkeys(clauses)).encode(errors="replace").decode()
-
-
-def _already_decoded(modality: Modality, row: Row, earlier: Encoded | None) -> np.ndarray | None:
-    """Returns the earlier row's array for this modality if both rows hold the very same file."""
-    if not (earlier and earlier.example and isinstance(modality, Media)):
-        return None
-    is_same_file = modality.value(row) is earlier.row.inputs.get(modality.name)
-    return earlier.example.get(modality.name) if is_same_file else None

@@ -1,10 +1,12 @@
 """Reads several columns of numbers and categories as one input."""
 
+import contextlib
 import dataclasses
 import functools
+import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from jaxtyping import Float
@@ -13,9 +15,11 @@ from data_pipelines.dataset import DataRules, Row
 from data_pipelines.errors import UserError, suggest
 from data_pipelines.formats.cells import BadCell
 from data_pipelines.formats.tables import column_key, is_blank
-from data_pipelines.modalities import column_fitting, table_version_2
-from data_pipelines.modalities.columns import EncodedCell, Schema, text_of
+from data_pipelines.modalities import column_batches, column_fitting, table_version_2
+from data_pipelines.modalities.columns import EncodedCell, Schema, texts_of
 from data_pipelines.modalities.modality import Arrays, Interpretation, Modality
+
+_FEWEST_ROWS_TOGETHER = 16  # Fewer rows are encoded faster one by one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,11 +33,13 @@ class TableModality(Modality):
     decimal: str = ""  # The decimal mark, or "" to go by the cells.
     categories: tuple[str, ...] = ()  # The columns that are codes, whatever they look like.
 
+    rows_at_once: ClassVar[int] = 1024
+
     @classmethod
     def read(cls, row: Sequence[Any], name: str, folder: str) -> tuple[str, ...] | None:
         """Returns the cells as normalized texts, or None if all are blank."""
         try:
-            texts = tuple(map(text_of, row))
+            texts = texts_of(row)
         except UserError as error:
             raise BadCell(str(error)) from None
         return texts if any(texts) else None
@@ -106,6 +112,19 @@ class TableModality(Modality):
         array = self._schema(rules).array(cells) if is_used else None
         return Interpretation(array, [cell.note for cell in cells if cell.note])
 
+    def encode_together(
+        self, rows: Sequence[Row], rules: DataRules, allows_notes: bool
+    ) -> Sequence[np.ndarray | None]:
+        """Returns the arrays of the ordinary rows, which are encoded a column at a time."""
+        encoder = _encoder(dict(rules.fitted)[self.name])
+        if len(rows) >= _FEWEST_ROWS_TOGETHER and isinstance(encoder, Schema):
+            values = map(self.value, rows)
+            empty = [""] * len(self.columns)
+            with contextlib.suppress(UserError):  # `encode` reports a bad value, with its row.
+                cells = [empty if value is None else self.cells(value) for value in values]
+                return column_batches.ordinary_arrays(encoder, cells, allows_notes)
+        return super().encode_together(rows, rules, allows_notes)
+
     def _encode_cells(self, row: Row, rules: DataRules) -> list[EncodedCell]:
         """Returns the encoding of each of a row's cells, or none if the row has no such input."""
         value = self.value(row)
@@ -136,6 +155,12 @@ class TableModality(Modality):
             f"Table(name={self.name!r}, spec=None, columns={self.columns!r}, "
             f"decimal={self.decimal!r}, categories={self.categories!r})"
         )
+
+    def digest(self, value: Any) -> bytes:
+        """Returns what `Modality.digest` does, and faster for the texts that `read` gives."""
+        if isinstance(value, tuple) and set(map(type, value)) == {str}:
+            return b"".join([hashlib.sha256(repr(text).encode()).digest() for text in value])
+        return super().digest(value)
 
     def inspect(self, value: Any, keyed: bool) -> tuple[int | None, int]:
         """Returns (0, 0): a table's cells make no duplicate, and have no brightest level."""

@@ -92,7 +92,8 @@ class Text(Modality):
         texts = self.text(row), *row.choices, row.subtitles
         # What lies beyond this could not survive truncation, so tokenizing it would waste time.
         beginnings = [text[: _LONGEST_TOKEN * self.limit] for text in texts if text]
-        encodings = self._truncating_tokenizer.encode_batch(beginnings, add_special_tokens=False)
+        tokenizer = self._truncating_tokenizer
+        encodings = tokenizer.encode_batch_fast(beginnings, add_special_tokens=False)
         total = sum(len(encoding) for encoding in encodings)
         unknown = sum(encoding.ids.count(self._unknown_token) for encoding in encodings)
         return total, unknown
@@ -147,8 +148,8 @@ class Text(Modality):
         # Tokenizing takes hundreds of bytes a character, so a long text's beginning is tried first.
         length = _LONGEST_TOKEN * self.limit
         while True:
-            # Unlike `encode`, the batch call lets other threads run.
-            (encoding,) = self._truncating_tokenizer.encode_batch([whole[:length]])
+            # Unlike `encode`, the batch call lets other threads run. This one skips offsets.
+            (encoding,) = self._truncating_tokenizer.encode_batch_fast([whole[:length]])
             # With several times the limit in tokens, the cut is too far on to change the first.
             if length >= len(whole) or len(encoding.overflowing) > 2:
                 break

@@ -161,7 +161,8 @@ class RowReader:
                 values[name] = cells[0].value
                 continue
             cleaned = list(cells)
-            if self.is_predicting or self.missing.may_have_marker(cells):
+            has_gap = self.is_predicting and any(map(self.reads_as_gap, cells))
+            if has_gap or self.missing.may_have_marker(cells):
                 # An input that is given under its own name has one cell, whatever its columns are.
                 for number, (cell, column) in enumerate(zip(cells, columns, strict=False)):
                     cell = self.read_cell(cell, column, notes)
