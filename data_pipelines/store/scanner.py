@@ -3,9 +3,12 @@
 import contextlib
 import hashlib
 import itertools
+import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tqdm
 
 from data_pipelines import parallel
@@ -27,7 +30,9 @@ from data_pipelines.sources.rows import BadRows, OpenedSource, mark_repeated_ids
 from data_pipelines.store import equal_rows, split_columns
 from data_pipelines.store.entries import Entry
 
-_ROWS_FOR_A_THREAD = 8
+_FEWEST_ROWS_FOR_A_THREAD = 8
+_MAX_KEPT_BYTES = 2**28  # If the rows' inputs take more memory, the source is read again.
+_BYTES_OF_ROW, _BYTES_OF_CELL = 600, 70  # What Python needs for a `Row`, and for a short text.
 
 
 class Scanner:
@@ -42,13 +47,16 @@ class Scanner:
         self.unknown_tokens = 0
         is_local = all(map(files.is_local, source.files))
         self._threads = threads or (parallel.cores() if is_local else parallel.NETWORK_THREADS)
+        self._rows_at_once = max(preprocessor.rows_at_once, _FEWEST_ROWS_FOR_A_THREAD)
         self._source = source
         self._modalities = preprocessor.modalities
         self._rules = preprocessor.rules or DataRules(RULES_VERSION)
         self._bad_rows = bad_rows
         self._inspected: dict[tuple[str, int], tuple[int | None, int]] = {}
-        # Reading a table's cells takes most of its time, so rows from files are read only once.
-        self._keeps_rows = preprocessor.has_only_tables and bool(source.files)
+        # Each drawn split would read the whole source again, so rows from files are kept if they
+        # fit. Those of tables alone are always kept, since fitting the columns holds them anyway.
+        self._keeps_rows = bool(source.files)
+        self._room_for_rows = math.inf if preprocessor.has_only_tables else _MAX_KEPT_BYTES
         self._kept_rows: dict[tuple[str, int], Row] = {}  # By part and ordinal.
 
     def scan(self, split: str, part: str, keyed: bool) -> list[Entry]:
@@ -70,7 +78,7 @@ class Scanner:
             return results
 
         numbered = enumerate(mark_repeated_ids(self._source.rows(part)))
-        batches = parallel.batched(numbered, _ROWS_FOR_A_THREAD)
+        batches = parallel.batched(numbered, self._rows_at_once)
         results = itertools.chain.from_iterable(parallel.ordered_map(read, batches, self._threads))
         entries = []
         for row, entry, token_counts in tqdm.tqdm(
@@ -80,7 +88,7 @@ class Scanner:
             if not row.problem:
                 entries.append(entry)
                 if self._keeps_rows:
-                    self._kept_rows[part, entry.ordinal] = row
+                    self._keep(part, entry.ordinal, row)
                 for tokens, unknown_tokens in token_counts:
                     self.tokens += tokens
                     self.unknown_tokens += unknown_tokens
@@ -106,6 +114,14 @@ class Scanner:
             ):
                 raise UserError(f"{entry.where} changed while it was being prepared. Run again.")
             yield row
+
+    def _keep(self, part: str, ordinal: int, row: Row) -> None:
+        """Keeps a row for `again`. Once there is no room for it, no row is kept any longer."""
+        self._kept_rows[part, ordinal] = row
+        self._room_for_rows -= _memory_of(row)
+        if self._room_for_rows < 0:
+            self._keeps_rows = False
+            self._kept_rows.clear()
 
     def _entry(self, ordinal: int, row: Row, split: str = "", keyed: bool = False) -> Entry:
         """Hashes a row's inputs, and notes the stamps of the files that they are in."""
@@ -156,6 +172,17 @@ class Scanner:
             self._inspected[modality.name, digest_key] = inspected
         key, peak = self._inspected.get((modality.name, digest_key), (0, 0))
         return (digest_key if key is None else key), peak
+
+
+def _memory_of(row: Row) -> int:
+    """Returns about how many bytes a row takes."""
+    total = _BYTES_OF_ROW + len(row.subtitles)
+    for value in row.inputs.values():
+        if isinstance(value, tuple):
+            total += _BYTES_OF_CELL * len(value)
+        else:
+            total += value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value)
+    return total
 
 
 def _key_of_recording(modality: Modality, value: Any, rules: DataRules) -> int:
