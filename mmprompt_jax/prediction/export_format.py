@@ -130,6 +130,7 @@ class Export:
             self.is_onnx = self.version == ONNX_VERSION
             # Whether the graphs take inputs of any length, or only those padded to the longest.
             self.takes_any_length: bool = self.is_onnx and content["onnx"]["any_length"]
+            self.is_int8: bool = self.is_onnx and content["onnx"]["int8"]
             load_tokenizer = functools.cache(self._load_tokenizer)
             self.description: ModelDescription = _from_json(content["description"], load_tokenizer)
             if not isinstance(self.description, ModelDescription):

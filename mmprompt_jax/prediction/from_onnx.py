@@ -82,12 +82,15 @@ class OnnxPredictor(Predictor):
         lengths = sizes.lengths
         if not self._export.takes_any_length:
             lengths = np.full_like(lengths, layout.longest(missing.COMPLETE))
+        # Padding changes the last bits of attention. Rounding to int8 would magnify that, and a
+        # row's answer would then depend on the rows beside it.
+        most_padding = 0 if self._export.is_int8 else CALL_OVERHEAD
         micro_batches = []
         for group in sorted(set(sizes.groups.tolist())):
             members = np.flatnonzero(sizes.groups == group)
             members = members[np.argsort(-lengths[members], kind="stable")]
             row_tokens = [layout.row_tokens(group, length) for length in lengths[members].tolist()]
-            for part in split_by_tokens(row_tokens):
+            for part in split_by_tokens(row_tokens, most_padding):
                 length = max(1, int(lengths[members[part.start]]))
                 micro_batches.append((Shape(left_out, len(members[part]), length), members[part]))
         return micro_batches
@@ -97,11 +100,10 @@ class OnnxPredictor(Predictor):
         return graph.run(batch)
 
 
-def split_by_tokens(row_tokens: list[int]) -> list[slice]:
+def split_by_tokens(row_tokens: list[int], most_padding: int) -> list[slice]:
     """Cuts rows, the longest first, into micro-batches whose rows are padded to their first.
 
-    A micro-batch ends where it would pass `BATCH_TOKENS`, or its padding would cost more than
-    another call does.
+    A micro-batch ends where it would pass `BATCH_TOKENS`, or `most_padding` tokens of padding.
     """
     parts = []
     start = 0
@@ -109,7 +111,7 @@ def split_by_tokens(row_tokens: list[int]) -> list[slice]:
     for position, tokens in enumerate(row_tokens):
         padding += row_tokens[start] - tokens
         is_too_large = (position - start + 1) * row_tokens[start] > BATCH_TOKENS
-        if position > start and (is_too_large or padding > CALL_OVERHEAD):
+        if position > start and (is_too_large or padding > most_padding):
             parts.append(slice(start, position))
             start = position
             padding = 0

@@ -71,12 +71,12 @@ def graph_bytes(location="model.onnx.data", held_by="graph", tokens=TOKENS, last
     return helper.make_model(graph, opset_imports=opsets, ir_version=9).SerializeToString()
 
 
-def write_graph(export, graph, any_length=True, vectors=VECTORS):
+def write_graph(export, graph, any_length=True, int8=False, vectors=VECTORS):
     manifest = json.loads((export / "export.json").read_text())
     for name, content in ("model.onnx", graph), ("model.onnx.data", vectors.tobytes()):
         (export / name).write_bytes(content)
         manifest["crc32"][name] = zlib.crc32(content)
-    manifest |= {"format_version": 3, "onnx": {"int8": False, "any_length": any_length}}
+    manifest |= {"format_version": 3, "onnx": {"int8": int8, "any_length": any_length}}
     (export / "export.json").write_text(json.dumps(manifest))
 
 
@@ -118,6 +118,23 @@ def test_rows_of_many_lengths_come_back_in_order(export, any_length, monkeypatch
     np.testing.assert_allclose(model.embed(texts=texts), -logits, atol=1e-5)
     effects = model.explain(texts=texts[:3]).effects_by_class
     np.testing.assert_allclose(effects.sum(1) + 1 / 3, found[:3], atol=1e-5)
+
+
+def test_no_row_is_padded_in_int8(export, monkeypatch):
+    write_graph(export, graph_bytes(), int8=True)
+    batches = []
+    run = onnx_graph.OnnxGraph.run
+
+    def watched_run(graph, batch):
+        batches.append(batch["inputs"])
+        return run(graph, batch)
+
+    monkeypatch.setattr(onnx_graph.OnnxGraph, "run", watched_run)
+    texts, logits = texts_and_logits(export, 60)
+    found = mmprompt_jax.load(export).predict(texts=texts).probabilities
+    np.testing.assert_allclose(found, special.softmax(logits, -1), atol=1e-5)
+    assert len(batches) < 20
+    assert all(len(set(batch["text"]["length"])) == 1 for batch in batches)
 
 
 def test_it_is_served(export):
@@ -236,12 +253,12 @@ def test_a_graph_can_read_no_other_file(export, tmp_path, monkeypatch, location,
         mmprompt_jax.load(export)
 
 
-@hypothesis.given(st.lists(st.integers(1, 700), min_size=1, max_size=60))
-def test_micro_batches_hold_each_row_once_within_the_limits(row_tokens):
+@hypothesis.given(st.lists(st.integers(1, 700), min_size=1, max_size=60), st.integers(0, 30))
+def test_micro_batches_hold_each_row_once_within_the_limits(row_tokens, most_padding):
     row_tokens.sort(reverse=True)
-    parts = [row_tokens[part] for part in from_onnx.split_by_tokens(row_tokens)]
+    parts = [row_tokens[part] for part in from_onnx.split_by_tokens(row_tokens, most_padding)]
     assert [tokens for part in parts for tokens in part] == row_tokens
     for part in parts:
         padded = len(part) * part[0]
         assert len(part) == 1 or padded <= from_onnx.BATCH_TOKENS
-        assert padded - sum(part) <= from_onnx.CALL_OVERHEAD
+        assert padded - sum(part) <= most_padding
