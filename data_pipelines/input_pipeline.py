@@ -27,10 +27,12 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import tensorflow as tf
 
-from data_pipelines import parallel
+from data_pipelines import notices, parallel
 from data_pipelines.dataset import Example
+
+with notices.quiet_import():
+    import tensorflow as tf
 
 GROUPS_AT_ONCE = 4
 MAX_EXAMPLES_AT_ONCE = 16  # Within each group.

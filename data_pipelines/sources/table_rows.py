@@ -112,6 +112,11 @@ class RowTable:
         """The table's named columns that nothing reads."""
         return [key for key in self.table.columns if key and key not in self.read_columns]
 
+    def count_rows(self, split: str | None = None) -> int:
+        """Returns about how many rows the table or one split of it has, as cheaply as it can."""
+        rows = self.rows(split=SPLIT_NAMES.get(split, split)) if split else self.table.records()
+        return sum(1 for _ in rows)
+
     def rows(self, id_prefix: str = "", split: str | None = None) -> Iterator[Row]:
         """Yields the table's rows in order. A row that cannot be read has its `problem` set.
 

@@ -10,14 +10,16 @@ from typing import Any
 
 import google_crc32c
 import numpy as np
-import tensorflow_datasets as tfds
 from etils import epath
 
-from data_pipelines import parallel
+from data_pipelines import notices, parallel
 from data_pipelines.dataset import BARE, Task
 from data_pipelines.store import serialization, stored
 from data_pipelines.store.stored import Forms, RecordLocation
 from data_pipelines.store.tally import LabelledExample
+
+with notices.quiet_import():
+    import tensorflow_datasets as tfds
 
 SHARD_BYTES = 2**28
 _CRC_MASK_DELTA = 0xA282EAD8  # From the definition of the TFRecord format.

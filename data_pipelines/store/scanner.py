@@ -9,9 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tqdm
 
-from data_pipelines import parallel
+from data_pipelines import parallel, progress
 from data_pipelines.dataset import (
     IMAGE_TEXT,
     RULES_VERSION,
@@ -80,10 +79,15 @@ class Scanner:
         numbered = enumerate(mark_repeated_ids(self._source.rows(part)))
         batches = parallel.batched(numbered, self._rows_at_once)
         results = itertools.chain.from_iterable(parallel.ordered_map(read, batches, self._threads))
+
+        def count_rows() -> int:
+            return sum(1 for _ in self._source.rows(part))
+
+        # Counting is worth a second pass where the files that the rows name take most of the time.
+        has_media = any(isinstance(modality, Media) for modality in self._modalities)
+        total = count_rows if has_media and self._source.files else None
         entries = []
-        for row, entry, token_counts in tqdm.tqdm(
-            results, f"Reading {split}", unit=" rows", leave=False, disable=None, delay=1
-        ):
+        for row, entry, token_counts in progress.Bar(f"Reading {split}", results, total=total):
             self._bad_rows.add(row.where, row.problem)
             if not row.problem:
                 entries.append(entry)

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
-import tqdm
 from jaxtyping import Float
 
-from data_pipelines import seeding
+from data_pipelines import progress, seeding
 from data_pipelines.dataset import (
     UNKNOWN_ANSWER,
     ContentKeys,
@@ -75,11 +74,10 @@ class Tally:
             UserError: At the end of the last split if any row was fatal, or if this split has no
                 usable row.
         """
+        rows = zip(self._planned.entries, self._encoded, strict=True)
         title = f"Preparing {self._split}"
-        entries = tqdm.tqdm(
-            self._planned.entries, title, leave=False, unit=" examples", disable=None
-        )
-        for entry, (row, example, truncated, problem) in zip(entries, self._encoded, strict=True):
+        for entry, encoded in progress.Bar(title, rows, total=len(self._planned.entries)):
+            row, example, truncated, problem = encoded
             self._bad_rows.add(row.where, problem)
             if example is None or self._bad_rows.fatal:
                 continue

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
+from data_pipelines import progress
 from mmprompt_jax.cli import arguments, commands
 from mmprompt_jax.errors import Stopped, UserError
 from mmprompt_jax.runtime import allocator
@@ -90,12 +91,9 @@ def _advice_for(error: Exception) -> str:
 
 
 def _configure_logging() -> None:
-    """Makes the console show this project's progress messages, and only the errors of libraries."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    # oneDNN prints a notice when it starts, and is of no use while TensorFlow only reads data.
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    library_handler = logging.StreamHandler()
+    """Makes the console show this project's messages, and only the errors of libraries."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA reads it too.
+    library_handler = progress.LogHandler()
     library_handler.setLevel(logging.ERROR)
     # Orbax, through absl, and gcsfs log tracebacks before they raise the same error.
     library_handler.addFilter(lambda record: record.name not in ("absl", "gcsfs"))
@@ -103,7 +101,7 @@ def _configure_logging() -> None:
     sys.unraisablehook = _report_unraisable
     for package in ("mmprompt_jax", "data_pipelines"):
         logger = logging.getLogger(package)
-        logger.addHandler(logging.StreamHandler())
+        logger.addHandler(progress.LogHandler())
         logger.setLevel(logging.INFO)
         logger.propagate = False
 

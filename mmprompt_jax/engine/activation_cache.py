@@ -255,7 +255,7 @@ class ActivationCache:
             arrays = (unsharded(weights[path]) for path in activation.weights)
             yield 0, {"digest": example_digests.digest_of(arrays)}
 
-        cache_filling.fill(store, [key], compute)
+        cache_filling.fill(store, [key], compute, title="Hashing the weights")
         return store.array(key, "digest").tobytes()
 
     def _fill_activation(

@@ -6,14 +6,13 @@ not matter whether they share the cache's folder.
 
 import contextlib
 import logging
-import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 
 import jax
 import numpy as np
 import safetensors.numpy
 
-from data_pipelines import parallel
+from data_pipelines import parallel, progress
 from mmprompt_jax.engine.cache_store import CacheStore, Entry
 from mmprompt_jax.runtime import processes
 
@@ -24,7 +23,6 @@ MIN_FILE_ENTRIES = 64
 FILE_FRACTION = 0.1  # Of the entries that are already written.
 MAX_FILE_BYTES = 2**27
 ENTRIES_PER_EXCHANGE = 512  # That a host computes before it sends them to the others.
-PROGRESS_SECONDS = 30
 
 # Computed entries in any order, each with the index of its key in the list that `fill` was given.
 Computed = Generator[tuple[int, Entry], None, None]
@@ -39,6 +37,7 @@ def fill(
     keys: Sequence[bytes],
     compute: Callable[[Sequence[int]], Computed],
     must_write: bool = False,
+    title: str = "Encoding",
 ) -> None:
     """Computes and stores the entries that the store lacks for these keys.
 
@@ -49,6 +48,7 @@ def fill(
         keys: The keys that will be read, which may repeat.
         compute: Given the indices of the keys that any host lacks, yields their entries.
         must_write: Whether it is an error if they cannot be written. Otherwise they stay in memory.
+        title: What the progress bar calls the work.
 
     Raises:
         DoesNotFit: On all hosts, if `must_write` is set and any host could not write.
@@ -60,14 +60,10 @@ def fill(
         if not (lacking := _lacking_on_any_host(store, keys)):
             return  # Another process has computed them while this one waited.
         writer = _Writer(store, must_write)
-        last_report = time.monotonic()
         try:
             with contextlib.closing(compute(lacking)) as computed:
-                for done, (index, entry) in enumerate(computed, 1):
+                for index, entry in progress.Bar(title, computed, total=len(lacking)):
                     writer.add(keys[index], entry)
-                    if time.monotonic() - last_report > PROGRESS_SECONDS:
-                        logger.info("  %s of %s", f"{done:,}", f"{len(lacking):,}")
-                        last_report = time.monotonic()
             writer.flush()
         finally:
             # After an interruption the other hosts may not answer, so this does not `flush`.

@@ -2,10 +2,8 @@
 
 import functools
 import inspect
-import logging
 import os
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import Any, Protocol
@@ -13,9 +11,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 
-logger = logging.getLogger(__name__)
-
-PROGRESS_SECONDS = 10
+from data_pipelines import progress
 
 
 class CompilationTarget(Protocol):
@@ -114,7 +110,6 @@ def warm_up(engine: CompilationTarget, calls: Sequence[Call]) -> None:
 
     Call it before a loader starts: cuDNN's first use of a shape has crashed while one was running.
     """
-    started = time.monotonic()
     tracing_lock = threading.Lock()
 
     def compile_one(function: Jitted, arguments: tuple) -> None:
@@ -125,10 +120,9 @@ def warm_up(engine: CompilationTarget, calls: Sequence[Call]) -> None:
 
     with futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         tasks = [pool.submit(compile_one, *call) for call in calls]
-        while unfinished := futures.wait(tasks, PROGRESS_SECONDS).not_done:
-            done = len(tasks) - len(unfinished)
-            seconds = time.monotonic() - started
-            logger.info("Compiling: %d of %d programs after %.0f s.", done, len(tasks), seconds)
+        with progress.Bar("Compiling", total=len(tasks), unit="programs") as bar:
+            for _ in futures.as_completed(tasks):
+                bar.update()
     for task, (function, arguments) in zip(tasks, calls, strict=True):
         task.result()
         if engine.accelerated:  # One at a time, so that all hosts keep the same order.

@@ -59,9 +59,10 @@ class ExampleDigests:
             requests = [(positions[i], int(split.index.cases[positions[i]])) for i in indices]
             return (_entry_of(example, dataset.modalities) for example in split.read(requests))
 
-        cache_filling.fill(
-            store, keys, lambda lacking: cache_filling.shared_among_hosts(lacking, read_entries)
-        )
+        def compute(lacking: Sequence[int]) -> cache_filling.Computed:
+            return cache_filling.shared_among_hosts(lacking, read_entries)
+
+        cache_filling.fill(store, keys, compute, title=f"Hashing {split_name}")
         return cls(store, dict(zip(positions, keys, strict=True)), dataset.modalities, split.index)
 
     def digest(self, position: int, bit: int | None) -> bytes:

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
-from data_pipelines import seeding
+from data_pipelines import progress, seeding
 from data_pipelines.batching import shape_selection
 from data_pipelines.batching.batches import MicroBatch
 from data_pipelines.batching.bin_packing import BinPacker
@@ -191,14 +191,19 @@ class InferenceLoop:
         def allocate(part: np.ndarray) -> np.ndarray:
             return np.zeros((count, *part.shape[1:]), part.dtype)
 
+        compiling.warm_up(self.engine, self.warm_up_calls(params))  # Before the bar starts timing.
         results = None
-        with contextlib.closing(self.stream(params)) as stream:
+        with (
+            contextlib.closing(self.stream(params)) as stream,
+            progress.Bar("Running the model", total=count) as bar,
+        ):
             for rows, parts in stream:
                 if results is None:
                     results = jax.tree.map(allocate, parts)
                 pairs = zip(jax.tree.leaves(results), jax.tree.leaves(parts), strict=True)
                 for whole, part in pairs:
                     whole[rows] = part
+                bar.update(len(rows))
                 after_micro_batch()
         return results
 

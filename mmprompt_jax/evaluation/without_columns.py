@@ -7,12 +7,12 @@ and the result is kept with the run.
 
 import contextlib
 import dataclasses
-import logging
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from data_pipelines import progress
 from data_pipelines.dataset import Example, Index, Split
 from data_pipelines.errors import UserError
 from data_pipelines.modalities.table import schema_of
@@ -25,8 +25,6 @@ from mmprompt_jax.runs import trained
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import LOGITS, CannotWrite, Manifest, RunFolder
 from mmprompt_jax.runtime import processes
-
-logger = logging.getLogger(__name__)
 
 MOST_ROWS = 2000  # Of more test rows, a random sample is taken.
 
@@ -133,7 +131,6 @@ def _compute(
         raise UserError("The data has changed since the run was trained.")
 
     schema = schema_of(dict(manifest.data_rules.fitted)[table])
-    logger.info("Predicting the test rows without each of the columns of %s.", table)
     test = dataset.splits["test"]
     # All the passes share one plan, and so their compiled programs and the encoders' outputs.
     loop = inference.plan_inference(
@@ -147,7 +144,7 @@ def _compute(
     )
     empty_row = schema.array([column.encode("", lambda: False) for column in schema.columns])
     without = []
-    for column in range(len(schema.columns)):
+    for column in progress.Bar("Ranking", range(len(schema.columns)), unit="columns"):
         split = _WithEmptyColumn(loop.split, table, column, empty_row)
         without.append(dataclasses.replace(loop, split=split).run(run.params))
     return ColumnLogits(positions, loop.run(run.params), np.array(without))

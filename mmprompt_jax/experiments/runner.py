@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from etils import epath
 from ml_collections import ConfigDict
 
+from data_pipelines import progress
 from data_pipelines.dataset import DataRules
 from data_pipelines.errors import UserError
 from mmprompt_jax.errors import Stopped
@@ -138,10 +139,10 @@ class Sweep:
 
         skipped = [run.name for run in self.shard_runs if run not in unfinished]
         outcome = Outcome(skipped=skipped, stale=stale)
-        for number, run in enumerate(unfinished, 1):
-            progress = f"{number} of {len(unfinished)}"
+        for number, run in enumerate(progress.Bar("Sweep", unfinished, unit="runs"), 1):
+            place = f"{number} of {len(unfinished)}"
             resources.data_rules = inherited_rules.get(cell_runs.data_and_backbone(run.settings))
-            _try_to_train(run, resources, outcome, launch_time, progress)
+            _try_to_train(run, resources, outcome, launch_time, place)
             gc.collect()  # A finished job's arrays are held in reference cycles.
         return outcome
 
@@ -236,7 +237,7 @@ def _check_up_to_date(
 
 
 def _try_to_train(
-    run: Run, resources: "Resources", outcome: Outcome, launch_time: float, progress: str
+    run: Run, resources: "Resources", outcome: Outcome, launch_time: float, place: str
 ) -> None:
     """Trains a run unless another worker has taken it, and records in `outcome` what happened.
 
@@ -253,7 +254,7 @@ def _try_to_train(
     if is_single_host and (run.is_done() or _failed_since(folder, launch_time)):
         outcome.elsewhere.append(run.name)
         return
-    logger.info("Run %s: %s", progress, run.name)
+    logger.info("Run %s: %s", place, run.name)
     try:
         if run.name in outcome.stale:
             processes.on_leader(lambda: former_runs.set_aside(run))

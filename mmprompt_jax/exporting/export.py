@@ -11,6 +11,7 @@ import jax
 import safetensors.numpy
 from etils import epath
 
+from data_pipelines import progress
 from data_pipelines.batching.auxiliary_inputs import AuxiliaryInputsCollator
 from data_pipelines.batching.shaping import Shape
 from data_pipelines.dataset import Task
@@ -166,8 +167,7 @@ def _files(
     shapes = [Shape(group, 1, length) for group, length in description.lengths]
     weights, unused = programs.final_weights(model, run.params, description.blank(shapes[0]))
     yield export_format.WEIGHTS, safetensors.numpy.save(weights)
-    for number, shape in enumerate(shapes, start=1):
-        logger.info("Writing program %d of %d.", number, len(shapes))
+    for shape in progress.Bar("Exporting", shapes, unit="programs"):
         program = programs.program(model, weights, unused, description.blank(shape))
         yield export_format.program_name(shape.group, shape.length), program
     if reuse := predictor.tower_reuse:

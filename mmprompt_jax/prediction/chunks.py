@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from data_pipelines import missing, parallel
+from data_pipelines import missing, parallel, progress
 from data_pipelines.batching import length_buckets
 from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.shaping import CostModel, Shape, Sizes
@@ -41,13 +41,23 @@ def plan(
     return length_buckets.plan(sizes, shapes, cost_model, shape_cost)
 
 
+def with_progress(micro_batches: MicroBatches) -> Iterable[tuple[Shape, Int[np.ndarray, "n"]]]:
+    """Returns the micro-batches under a progress bar, unless there is only one, as in serving.
+
+    Starting them and fetching their outputs both use it, since a runtime may wait in either.
+    """
+    if len(micro_batches) == 1:
+        return micro_batches
+    return progress.Bar("Running the model", micro_batches, unit="batches")
+
+
 def in_order(parts: Sequence[Any], micro_batches: MicroBatches) -> Any:
     """Joins the micro-batches' arrays, or dicts of them, into a flat row for each example."""
     if isinstance(parts[0], Mapping):
         return {name: in_order([part[name] for part in parts], micro_batches) for name in parts[0]}
     unpadded = [
         np.asarray(part).reshape(shape.rows, -1)[: len(members)]
-        for part, (shape, members) in zip(parts, micro_batches, strict=True)
+        for part, (shape, members) in zip(parts, with_progress(micro_batches), strict=True)
     ]
     order_run = np.concatenate([members for _, members in micro_batches])
     return np.concatenate(unpadded)[np.argsort(order_run)]

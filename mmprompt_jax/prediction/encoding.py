@@ -1,8 +1,9 @@
 """Encodes the rows that a caller gives, as a frame, as Python values or as cells."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
+from data_pipelines import progress
 from data_pipelines.dataset import Example, Row
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files, tables
@@ -25,15 +26,15 @@ def encode_arguments(
     subtitles: Any = None,
     inputs: Any = None,
     folder: files.Location = ".",
-) -> Iterator[EncodedRow]:
-    """Returns the encoded rows for the arguments of `Predictor.predict`, one at a time."""
+) -> progress.Bar[EncodedRow]:
+    """Returns a progress bar that yields the encoded rows for the arguments of `predict`."""
     is_alone = all(other is None for other in (texts, features, choices, subtitles, inputs))
     if is_alone:
         images = plain_tables.as_frame(images, description) or images
     if is_frame(images):
         if not is_alone:
             raise UserError("Give a frame alone, with all the inputs as its columns.")
-        return read_frame(
+        encoded = read_frame(
             images,
             description.data,
             description.preprocessor,
@@ -41,10 +42,12 @@ def encode_arguments(
             description.task.choices,
             folder,
         )
+        total = len(images) if isinstance(images, Sized) else None
+        return progress.Bar("Predicting", encoded, total=total)
     if folder != ".":
         raise UserError("Only a frame takes a folder. Give these paths in full.")
     rows = arguments.rows_of(description, images, texts, features, choices, subtitles, inputs)
-    return _encode_rows(description, rows)
+    return progress.Bar("Predicting", _encode_rows(description, rows), total=len(rows))
 
 
 def encode_cells(

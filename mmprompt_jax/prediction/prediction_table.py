@@ -4,13 +4,12 @@ import functools
 import io
 import itertools
 import logging
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tqdm
 
+from data_pipelines import progress
 from data_pipelines.dataset import Example
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files
@@ -23,8 +22,6 @@ from mmprompt_jax.prediction.predictor import Predictor
 from mmprompt_jax.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
-
-LOG_SECONDS = 10  # Between lines of progress, where there is no terminal for a bar.
 
 _Answer = Callable[[Iterable[EncodedRow]], prediction_files.Answers]
 
@@ -50,9 +47,11 @@ def predict_table(
         explain: Adds the inputs' effects and gains.
     """
     answer = _answering(predictor, coverage, explain)
-    rows = _read_table(predictor, table, split, features)
-    columns = list(answer([]).to_dict())
-    prediction_files.write(output, predictor.description, columns, _answer_in_chunks(answer, rows))
+    title = "Explaining" if explain else "Predicting"
+    with _read_table(predictor, table, split, features, title) as rows:
+        columns = list(answer([]).to_dict())
+        chunks = _answer_in_chunks(answer, rows)
+        prediction_files.write(output, predictor.description, columns, chunks)
 
 
 def embed_table(
@@ -62,19 +61,18 @@ def embed_table(
 
     The embedding of a row that was skipped is NaN. The arguments are those of `predict_table`.
     """
-    rows = _read_table(predictor, table, split, features)
     ids: list[str] = []
     noted_rows = _NotedRows()
 
-    def examples() -> Iterator[Example | None]:
-        progress = tqdm.tqdm(rows, "Embedding", unit=" rows", leave=False, disable=None)
-        for row_id, row in progress:
+    def examples(rows: Iterable[tuple[str, EncodedRow]]) -> Iterator[Example | None]:
+        for row_id, row in rows:
             ids.append(row_id)
             noted_rows.add(row_id, row)
             yield row.example
         noted_rows.log()
 
-    embeddings = predictor.embed_examples(examples())
+    with _read_table(predictor, table, split, features, "Embedding") as rows:
+        embeddings = predictor.embed_examples(examples(rows))
     content = io.BytesIO()
     np.savez(content, ids=np.array(ids), embeddings=embeddings)
     path = files.resolve(output)
@@ -135,14 +133,15 @@ def _answering(predictor: Predictor, coverage: float | None, explain: bool) -> _
 
 
 def _read_table(
-    predictor: Predictor, table: str, split: str | None, features: str | None
-) -> Iterator[tuple[str, EncodedRow]]:
-    """Opens a table at once, and returns an iterator over its rows' ids and examples."""
+    predictor: Predictor, table: str, split: str | None, features: str | None, title: str
+) -> progress.Bar[tuple[str, EncodedRow]]:
+    """Opens a table at once, and returns a progress bar that yields its rows' ids and examples."""
     description = predictor.description
     opened = open_inputs(
         table, description.data, description.features, description.task.choices, features
     )
-    return read_inputs(opened, description.data, predictor.preprocessor, split)
+    rows = read_inputs(opened, description.data, predictor.preprocessor, split)
+    return progress.Bar(title, rows, total=functools.partial(opened.count_rows, split))
 
 
 class _NotedRows:
@@ -167,19 +166,11 @@ class _NotedRows:
 def _answer_in_chunks(
     answer: _Answer, rows: Iterable[tuple[str, EncodedRow]]
 ) -> Iterator[prediction_files.Chunk]:
-    """Yields the ids and the answers of a few rows at a time, and shows the progress."""
+    """Yields the ids and the answers of a few rows at a time."""
     rows = iter(rows)
     noted_rows = _NotedRows()
-    rows_done = 0
-    last_logged = time.monotonic()
-    with tqdm.tqdm(desc="Predicting", unit=" rows", leave=False, disable=None) as bar:
-        while chunk := list(itertools.islice(rows, CHUNK)):
-            yield [row_id for row_id, _ in chunk], answer(row for _, row in chunk)
-            for row_id, row in chunk:
-                noted_rows.add(row_id, row)
-            rows_done += len(chunk)
-            bar.update(len(chunk))
-            if bar.disable and time.monotonic() - last_logged >= LOG_SECONDS:
-                last_logged = time.monotonic()
-                logger.info("Predicted %s rows.", f"{rows_done:,}")
+    while chunk := list(itertools.islice(rows, CHUNK)):
+        yield [row_id for row_id, _ in chunk], answer(row for _, row in chunk)
+        for row_id, row in chunk:
+            noted_rows.add(row_id, row)
     noted_rows.log()

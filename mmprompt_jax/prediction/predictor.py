@@ -128,11 +128,12 @@ class Predictor:
             UserError: If the arguments do not fit the model, if an example is a bad row and
                 `data.bad_rows` is "error", or if `check_coverage` refuses the coverage.
         """
-        rows = encoding.encode_arguments(
+        with encoding.encode_arguments(
             self.description, images, texts, features, choices, subtitles, inputs, folder
-        )
+        ) as rows:
+            predictions = self.predict_rows(rows, coverage)
         index = plain_tables.index_of(images, self.description)
-        return dataclasses.replace(self.predict_rows(rows, coverage), index=index)
+        return dataclasses.replace(predictions, index=index)
 
     def explain(
         self, images: Any = None, *args: Any, coverage: float | None = None, **kwargs: Any
@@ -141,16 +142,16 @@ class Predictor:
 
         It takes the arguments of `predict`, such as a frame. docs/explaining.md has examples.
         """
-        rows = encoding.encode_arguments(self.description, images, *args, **kwargs)
-        explanations = self.explain_rows(rows, coverage)
+        with encoding.encode_arguments(self.description, images, *args, **kwargs) as rows:
+            explanations = self.explain_rows(rows, coverage)
         index = plain_tables.index_of(images, self.description)
         predictions = dataclasses.replace(explanations.predictions, index=index)
         return dataclasses.replace(explanations, predictions=predictions, index=index)
 
     def embed(self, *args: Any, **kwargs: Any) -> Float[np.ndarray, "N D"]:
         """Returns the features that the head reads. It takes the arguments of `predict`."""
-        rows = encoding.encode_arguments(self.description, *args, **kwargs)
-        return self.embed_examples(row.example for row in rows)
+        with encoding.encode_arguments(self.description, *args, **kwargs) as rows:
+            return self.embed_examples(row.example for row in rows)
 
     def check_coverage(self, coverage: float | None) -> None:
         """Raises a `UserError` if a coverage is not between 0 and 1, or has too few rows."""
@@ -348,7 +349,7 @@ class Predictor:
         micro_batches = self._micro_batches(sizes, reuses_towers=bool(reused))
         pending = []
         # JAX dispatches asynchronously, so each micro-batch runs while the next is collated.
-        for shape, members in micro_batches:
+        for shape, members in chunks.with_progress(micro_batches):
             batch = self.description.collate(shape, split, members)
             if reused and self.tower_reuse:
                 members_outputs = {name: output[members] for name, output in reused.items()}

@@ -123,7 +123,7 @@ class TowerRunner:
         micro_batches = chunks.plan(sizes, shapes, self.engine.cost_model, is_warm)
         parts = [
             self._forward(name, self.description.collate(shape, distinct, members))
-            for shape, members in micro_batches
+            for shape, members in chunks.with_progress(micro_batches)
         ]
         return _StartedTower(parts, micro_batches, rows, np.array(sources))
 

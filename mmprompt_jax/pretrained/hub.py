@@ -10,6 +10,7 @@ import re
 
 from etils import epath
 
+from data_pipelines import notices
 from data_pipelines.errors import UserError
 
 _NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@\w[\w-]*([./][\w-]+)*)?")
@@ -65,6 +66,7 @@ def commits_with_weights(name: str) -> list[str]:
     return [snapshot.name for snapshot in with_weights]
 
 
+@notices.quiet_hub()
 def fetch(name: str, commit: str, filename: str, setting: str) -> epath.Path | None:
     """Returns the local path of a model's file, or None if the hub has said that there is none.
 
@@ -88,6 +90,7 @@ def fetch(name: str, commit: str, filename: str, setting: str) -> epath.Path | N
     return path
 
 
+@notices.quiet_hub()
 def _download(name: str, revision: str, filename: str, setting: str) -> epath.Path | None:
     """Asks the hub for a file, and returns its path in the cache, or None after a 404."""
     import huggingface_hub

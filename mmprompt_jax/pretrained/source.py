@@ -11,6 +11,7 @@ import numpy as np
 import tokenizers
 from etils import epath
 
+from data_pipelines import notices
 from data_pipelines.errors import UserError
 from data_pipelines.formats import safetensors_file, torch_file
 from mmprompt_jax.pretrained import hub
@@ -240,7 +241,8 @@ class ModelFiles:
 
 def _convert_tokenizer(files: list[epath.Path]) -> tokenizers.Tokenizer:
     """Returns the tokenizer that transformers builds from vocabulary files of an older format."""
-    from transformers import AutoTokenizer
+    with notices.quiet_import():
+        from transformers import AutoTokenizer
 
     # Through a local copy, since transformers cannot read gs:// folders.
     with tempfile.TemporaryDirectory() as folder:

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import tqdm
 from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from data_pipelines.errors import UserError
+from data_pipelines.progress import Bar
 from mmprompt_jax.engine.engine import Engine
 from mmprompt_jax.runs.checkpoints import Progress
 from mmprompt_jax.runs.folder import EVENTS, HISTORY, RunFolder
@@ -86,20 +86,16 @@ class Monitor:
         self._last_step_time = time.monotonic()
         self._mean_loss: float | None = None
         self._mean_step_seconds = 0.0
-        self._bar = tqdm.tqdm(
-            total=steps,
-            initial=progress.step,
-            disable=None if self._is_leader else True,  # None shows it on a terminal only.
-            bar_format="{percentage:3.0f}% |{bar}| step {n}/{total}{postfix}, {remaining} left",
-            leave=False,
-            delay=0.1,  # Hidden until the first step, while compiling reports its own progress.
-        )
+        self._bar: Bar = Bar("Training", is_shown=False)  # Until the clock starts.
 
     def start_clock(self) -> None:
         """Starts timing the steps, so that the compiling before them does not count."""
         self._last_flush_time = time.monotonic()
         self._last_step_time = time.monotonic()
-        self._bar.unpause()
+        done = self._progress.step
+        self._bar = Bar(
+            "Training", total=self._steps, unit="steps", done=done, is_shown=self._is_leader
+        )
 
     def add_step(self, metrics: StepMetrics, load: HostMetrics) -> None:
         """Takes the step that the devices have just been given, and records the one before it.
@@ -154,9 +150,6 @@ class Monitor:
             with contextlib.suppress(UserError):
                 self._check_lock()
                 self.flush()
-            if self._bar.disable:  # A log file gets a line a minute in place of the bar.
-                left = tqdm.tqdm.format_interval((self._steps - step) * self._mean_step_seconds)
-                logger.info("Step %d/%d: %s, %s left", step, self._steps, status, left)
 
     def validation(
         self, metric: str, scores: dict[str, float | None], selection_metric: str
@@ -168,7 +161,6 @@ class Monitor:
         if self._progress.best_step == step:
             best = "best" if selection_metric == metric else f"best {selection_metric}"
             shown += f" ({best} so far)"
-        self._bar.clear()
         logger.info("Step %d/%d: validation %s %s", step, self._steps, metric, shown)
         self._last_step_time = time.monotonic()  # Validating is no part of the next step's time.
 

@@ -3,6 +3,7 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 from scipy import special
 
 import mmprompt_jax
+from data_pipelines import progress
 from mmprompt_jax import UserError
 from mmprompt_jax.cli import main
 from mmprompt_jax.prediction import prediction_table
@@ -160,11 +162,16 @@ def test_an_empty_cell_of_a_data_frame_is_a_missing_modality(model, inputs):
     assert found.cases == ["missing_image", "missing_text"]
 
 
-def test_predict_logs_its_progress_where_there_is_no_terminal(
-    model, table, tmp_path, monkeypatch, caplog
-):
-    monkeypatch.setattr(prediction_table, "CHUNK", 10)
-    monkeypatch.setattr(prediction_table, "LOG_SECONDS", 0)
-    with caplog.at_level("INFO", prediction_table.__name__):
+def test_slow_predicting_logs_its_progress(model, table, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(prediction_table, "CHUNK", 5)
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0.01)
+    predict_rows = model.predict_rows
+
+    def predict_slowly(*arguments, **named):
+        time.sleep(0.1)
+        return predict_rows(*arguments, **named)
+
+    monkeypatch.setattr(model, "predict_rows", predict_slowly)
+    with caplog.at_level("INFO", progress.__name__):
         prediction_table.predict_table(model, str(table / "test.csv"), str(tmp_path / "out.csv"))
-    assert caplog.messages[-2:] == ["Predicted 10 rows.", "Predicted 17 rows."]
+    assert "Predicting: 14/17 rows, " in caplog.text

@@ -11,6 +11,7 @@ import pytest
 from jax._src import compiler
 
 import mmprompt_jax
+from data_pipelines import progress
 from data_pipelines.batching import batches
 from data_pipelines.batching.shaping import Shape
 from mmprompt_jax.config.settings import OptimizerSettings
@@ -190,10 +191,10 @@ def test_slow_compiling_shows_its_progress_and_a_failure_is_raised(monkeypatch, 
     class Plain:
         compiler_options = ()
 
-    monkeypatch.setattr(compiling, "PROGRESS_SECONDS", 0.05)
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0.05)
     with (
-        caplog.at_level(logging.INFO, compiling.__name__),
+        caplog.at_level(logging.INFO, progress.__name__),
         pytest.raises(ValueError, match="traced"),
     ):
         compiling.warm_up(Plain(), [(slow, (Plain(), 0)), (slow, (Plain(), 0.5))])
-    assert "Compiling: 1 of 2 programs after" in caplog.text
+    assert "Compiling: 1/2 programs, " in caplog.text

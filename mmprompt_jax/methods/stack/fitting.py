@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 from jaxtyping import Bool, Float, Int, Shaped
 
-from data_pipelines import target_values
+from data_pipelines import progress, target_values
 from data_pipelines.dataset import MIN_ROWS, Task
 from mmprompt_jax.methods.stack import counts, kernel_ridge, model, network, trees, weighing
 from mmprompt_jax.methods.stack.folds import draw_folds
@@ -116,7 +116,8 @@ def fit(
     is_known = present.sum(0) >= MIN_ROWS
     present = present & is_known
 
-    learners = dict(_fit_learners(examples.kinds, readings, present, labels, rng))
+    fits = _fit_learners(examples.kinds, readings, present, labels, rng)
+    learners = dict(progress.Bar("Fitting the head", fits, unit="learners"))
     for name, learner_arrays in (earlier or {}).items():
         learners[name] = _taken_over(name, learner_arrays, readings)
     arrays = weighing.weigh(learners, present, labels, rng)
