@@ -48,7 +48,7 @@ def unpacked(path: epath.Path) -> epath.Path:
 def visible(folder: epath.Path) -> list[epath.Path]:
     """Lists a folder in order, without the ~$ and ._ files that Excel and macOS leave behind."""
     with reading(folder):
-        paths = sorted(folder.iterdir()) if folder.is_dir() else []
+        paths = sorted(folder.iterdir(), key=lambda path: path.name) if folder.is_dir() else []
     return [path for path in paths if not path.name.startswith((".", "~", "__MACOSX"))]
 
 

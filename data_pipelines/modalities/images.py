@@ -135,6 +135,14 @@ class ImageModality(Media):
         key, peak = inspect(value, keyed)
         return key or None, peak
 
+    def inspect_and_encode(self, value: Any) -> tuple[int | None, int, Pixels | None]:
+        """Returns what a keyed `inspect` does and what `encode` does, from decoding the image once.
+
+        There are no pixels for a bad image, nor for one of 16 bits, whose white is not yet known.
+        """
+        key, peak, image = _inspect(value, keyed=True)
+        return key or None, peak, None if image is None else self.rule.resize(image)
+
     def tokens(self, length: int) -> int:
         """Returns the tokens of the largest image: the class token and one for each patch.
 
@@ -230,15 +238,22 @@ def inspect(source: Any, keyed: bool) -> tuple[int, int]:
     image. It leaves out the brightest thousandth of the pixels, so that a stuck pixel does not
     darken a dataset.
     """
+    key, peak, _ = _inspect(source, keyed)
+    return key, peak
+
+
+def _inspect(source: Any, keyed: bool) -> tuple[int, int, Image.Image | None]:
+    """Returns what `inspect` does, and an 8-bit image in RGB if it has been decoded for that."""
     with contextlib.suppress(Exception):  # `decode` reports a bad file, with its row.
         if not keyed and isinstance(source, str | bytes) and not _has_16_bits(source):
-            return 0, 0
+            return 0, 0, None
         image, levels = _load(source)
         if levels is None:
-            return array_key(np.asarray(_to_rgb(image, None, FULL_WHITE))), 0
+            image = on_white(image)
+            return array_key(np.asarray(image)), 0, image
         visible_levels = levels[_is_visible(image, levels)]
-        return array_key(levels), int(np.quantile(visible_levels, 0.999, method="higher"))
-    return 0, 0
+        return array_key(levels), int(np.quantile(visible_levels, 0.999, method="higher")), None
+    return 0, 0, None
 
 
 def white_level(peak: int) -> int:

@@ -149,24 +149,36 @@ class Preprocessor:
         return EncodedRow(example if is_kept else None, _joined([*problems, *notes]), problem)
 
     def encode_all(
-        self, rows: Iterable[Row], bad_is_missing: bool, threads: int
+        self,
+        rows: Iterable[Row],
+        bad_is_missing: bool,
+        threads: int,
+        decoded: Iterable[Example] = (),
     ) -> Iterator[Encoded]:
-        """Yields `encode`'s result for each row, in order. 0 `threads` is one for each core."""
+        """Yields `encode`'s result for each row, in order.
 
-        def encode_items(some_items: list[list[Row]]) -> list[Encoded]:
-            some_rows = list(itertools.chain.from_iterable(some_items))
-            known_arrays = self._encode_together(some_rows, allows_notes=True)
+        Args:
+            rows: The rows.
+            bad_is_missing: As for `encode`.
+            threads: How many threads to use. 0 is one for each core.
+            decoded: For each row, if given, the arrays of its inputs that are known already.
+        """
+
+        def encode_items(some_items: list[list[tuple[Row, Example]]]) -> list[Encoded]:
+            pairs = list(itertools.chain.from_iterable(some_items))
+            known_arrays = self._encode_together([row for row, _ in pairs], allows_notes=True)
             results: list[Encoded] = []
-            for row, known in zip(some_rows, known_arrays, strict=True):
+            for (row, given), known in zip(pairs, known_arrays, strict=True):
                 # The rows of one item often share a file, as a film's plots share its poster.
                 if results and row.item:
                     known |= self._arrays_of_same_files(row, results[-1])
-                results.append(self.encode(row, bad_is_missing, known))
+                results.append(self.encode(row, bad_is_missing, {**known, **given}))
             return results
 
+        pairs = zip(rows, itertools.chain(decoded, itertools.repeat(_NO_ARRAYS)), strict=False)
         # A new object equals nothing, so a row without an item is a group by itself.
-        groups = itertools.groupby(rows, key=lambda row: row.item or object())
-        items = (list(item_rows) for _, item_rows in groups)
+        groups = itertools.groupby(pairs, key=lambda pair: pair[0].item or object())
+        items = (list(item_pairs) for _, item_pairs in groups)
         batches = parallel.batched(items, self.rows_at_once)
         results = parallel.ordered_map(encode_items, batches, threads or parallel.cores())
         return itertools.chain.from_iterable(results)

@@ -58,7 +58,8 @@ class TableModality(Modality):
         if isinstance(value, Mapping):
             names_by_key = {column_key(name): name for name in value}
             keys = [column_key(column) for column in self.columns]
-            unknown = [str(name) for key, name in names_by_key.items() if key not in keys]
+            known_keys = set(keys)
+            unknown = [str(name) for key, name in names_by_key.items() if key not in known_keys]
             if unknown:
                 advice = suggest(unknown[0], self.columns)
                 raise UserError(f"{self.name} has no column {unknown[0]!r}. {advice}")

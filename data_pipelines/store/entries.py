@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import UInt32
 
+from data_pipelines.store.set_aside import ArrayLocation
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Entry:
@@ -29,6 +31,8 @@ class Entry:
     # Those two cells as numbers, once their whole columns have been read.
     time: float | None = None
     weight: float | None = None
+    # By input, where its array waits if finding duplicates has decoded it.
+    decoded: Mapping[str, ArrayLocation] = dataclasses.field(default_factory=dict)
 
     @property
     def split_columns(self) -> bytes:

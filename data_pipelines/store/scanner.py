@@ -6,7 +6,7 @@ import itertools
 import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,11 +15,13 @@ from data_pipelines.dataset import (
     IMAGE_TEXT,
     RULES_VERSION,
     DataRules,
+    Example,
     Row,
 )
 from data_pipelines.errors import UserError
 from data_pipelines.formats import files
 from data_pipelines.modalities.audio import Audio
+from data_pipelines.modalities.images import ImageModality
 from data_pipelines.modalities.modality import Media, Modality
 from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.modalities.table import TableModality
@@ -28,10 +30,19 @@ from data_pipelines.modalities.video import Video
 from data_pipelines.sources.rows import BadRows, OpenedSource, mark_repeated_ids
 from data_pipelines.store import equal_rows, split_columns
 from data_pipelines.store.entries import Entry
+from data_pipelines.store.set_aside import ArrayLocation, SetAside
 
 _FEWEST_ROWS_FOR_A_THREAD = 8
 _MAX_KEPT_BYTES = 2**28  # If the rows' inputs take more memory, the source is read again.
 _BYTES_OF_ROW, _BYTES_OF_CELL = 600, 70  # What Python needs for a `Row`, and for a short text.
+
+
+class _Inspection(NamedTuple):
+    """Holds what examining one training value has shown."""
+
+    key: int  # It is equal for duplicates, and 0 for what is never one.
+    peak: int  # The brightest level of a 16-bit image, or 0.
+    location: ArrayLocation | None = None  # Of its array, if that has been set aside.
 
 
 class Scanner:
@@ -51,7 +62,8 @@ class Scanner:
         self._modalities = preprocessor.modalities
         self._rules = preprocessor.rules or DataRules(RULES_VERSION)
         self._bad_rows = bad_rows
-        self._inspected: dict[tuple[str, int], tuple[int | None, int]] = {}
+        self._inspected: dict[tuple[str, int], _Inspection] = {}
+        self._set_aside = SetAside()
         # Each drawn split would read the whole source again, so rows from files are kept if they
         # fit. Those of tables alone are always kept, since fitting the columns holds them anyway.
         self._keeps_rows = bool(source.files)
@@ -119,6 +131,10 @@ class Scanner:
                 raise UserError(f"{entry.where} changed while it was being prepared. Run again.")
             yield row
 
+    def decoded(self, entry: Entry) -> Example:
+        """Returns the arrays of those of a row's inputs that were decoded when it was scanned."""
+        return {name: self._set_aside.read(location) for name, location in entry.decoded.items()}
+
     def _keep(self, part: str, ordinal: int, row: Row) -> None:
         """Keeps a row for `again`. Once there is no room for it, no row is kept any longer."""
         self._kept_rows[part, ordinal] = row
@@ -139,12 +155,11 @@ class Scanner:
         if not row.problem and (row.flaw or not all(digests.values())):
             self.unreadable = True
 
-        keys, peaks = {}, [0]
+        inspections = {}
         if split == "train":
             for modality, value in values.items():
                 name = modality.name
-                keys[name], peak = self._inspect(modality, value, digests[name], keyed)
-                peaks.append(peak)
+                inspections[name] = self._inspect(modality, value, digests[name], keyed)
         return Entry(
             ordinal=ordinal,
             where=row.where,
@@ -154,28 +169,32 @@ class Scanner:
             content_hash=_content_hash(row, digests),
             item=row.item,
             recordings=row.recordings,
-            keys=keys,
-            peak=max(peaks),
+            keys={name: found.key for name, found in inspections.items()},
+            peak=max((found.peak for found in inspections.values()), default=0),
             cell_keys=_cell_keys(values),
             group=split_columns.group_name(row.group),
             time_cell=row.time,
             weight_cell=row.weight,
+            decoded={name: found.location for name, found in inspections.items() if found.location},
         )
 
-    def _inspect(
-        self, modality: Modality, value: Any, digest: bytes, keyed: bool
-    ) -> tuple[int, int]:
-        """Returns a value's content key and 16-bit peak. Equal values are inspected only once."""
+    def _inspect(self, modality: Modality, value: Any, digest: bytes, keyed: bool) -> _Inspection:
+        """Examines a training value, unless an equal one has been or it cannot be read."""
+        if not digest:
+            return _Inspection(0, 0)
         digest_key = int.from_bytes(hashlib.sha256(digest).digest()[:8], "little")
-        if digest and (modality.name, digest_key) not in self._inspected:
-            inspected: tuple[int | None, int]
+        if (modality.name, digest_key) not in self._inspected:
+            key: int | None
             if keyed and isinstance(modality, Audio | Video):
-                inspected = _key_of_recording(modality, value, self._rules), 0
+                key, peak, array = _inspect_recording(modality, value, self._rules)
+            elif keyed and isinstance(modality, ImageModality):
+                key, peak, array = modality.inspect_and_encode(value)
             else:
-                inspected = modality.inspect(value, keyed)
-            self._inspected[modality.name, digest_key] = inspected
-        key, peak = self._inspected.get((modality.name, digest_key), (0, 0))
-        return (digest_key if key is None else key), peak
+                (key, peak), array = modality.inspect(value, keyed), None
+            location = None if array is None else self._set_aside.add(array)
+            inspection = _Inspection(digest_key if key is None else key, peak, location)
+            self._inspected[modality.name, digest_key] = inspection
+        return self._inspected[modality.name, digest_key]
 
 
 def _memory_of(row: Row) -> int:
@@ -189,14 +208,16 @@ def _memory_of(row: Row) -> int:
     return total
 
 
-def _key_of_recording(modality: Modality, value: Any, rules: DataRules) -> int:
-    """Returns the content key of a sound or a video, which each version decodes in its own way."""
+def _inspect_recording(
+    modality: Modality, value: Any, rules: DataRules
+) -> tuple[int, int, np.ndarray | None]:
+    """Returns a sound's or a video's content key, 0 for its peak, and its array by these rules."""
     row = Row("", {modality.name: value})
     with contextlib.suppress(UserError):  # `Tally` reports a bad file, with its row.
         array, _ = modality.encode(row, rules)
         if array is not None:
-            return modality.key(row, array)
-    return 0
+            return modality.key(row, array), 0, array
+    return 0, 0, None
 
 
 def _cell_keys(values: Mapping[Modality, Any]) -> equal_rows.CellKeys:

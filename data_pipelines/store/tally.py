@@ -53,7 +53,9 @@ class Tally:
         self._bad_rows = bad_rows
         self._modalities = preprocessor.modalities
         rows = plan.scanner.again(self._planned.part, self._planned.entries)
-        self._encoded = preprocessor.encode_all(rows, bad_rows.policy == "missing", threads)
+        decoded = map(plan.scanner.decoded, self._planned.entries)
+        bad_is_missing = bad_rows.policy == "missing"
+        self._encoded = preprocessor.encode_all(rows, bad_is_missing, threads, decoded)
         self._class_numbers = {name: number for number, name in enumerate(plan.task.classes)}
         self._statistics = {
             modality.name: statistics
