@@ -18,8 +18,7 @@ def get_config() -> ConfigDict:
     config.backbone.dropout = 0.0
 
     config.prompt.kind = "attention"
-    # The prompts' initial values and the head's learning rate were chosen by validation loss.
-    config.prompt.start = "normal"
+    # This rate had the lowest validation loss for a head without prompts.
     config.optimizer.head.learning_rate = 4e-4
     config.train.epochs = 3
     config.train.batch_size = 32

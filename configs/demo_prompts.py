@@ -16,7 +16,5 @@ def get_config() -> ConfigDict:
 
 
 def sweep(config: ConfigDict, add: Add) -> None:
-    # Input-level prompts stay in the sequence. With 16 tokens in each of six layers they would
-    # outnumber the image's 37, and cost three times as much.
-    for kind, length in ("none", 16), ("attention", 16), ("input", 4):
-        add({"prompt.kind": kind}, defaults={"prompt.length": length})
+    for kind in ("none", "attention", "input"):
+        add({"prompt.kind": kind})

@@ -102,6 +102,8 @@ def built_in_keys() -> dict[str, Key]:
                 first = keys.get(name, key)
                 choices = tuple(dict.fromkeys(first.choices + key.choices))
                 keys[name] = dataclasses.replace(first, choices=choices)
+    for name in defaults.BY_BACKBONE:
+        keys[name] = dataclasses.replace(keys[name], default=None, optional=True)
     return keys
 
 
@@ -127,6 +129,7 @@ def user_keys(values: Mapping[str, Any]) -> dict[str, Key]:
 
 def add_to(settings: Settings, values: Mapping[str, Any]) -> Settings:
     """Returns the settings with every section filled in from checked values by dotted key."""
+    values = {**values, **defaults.prompt_defaults(values, has_towers=not settings.backbone.name)}
     fields_by_section: dict[str, dict[str, Any]] = {}
     for name, key in (built_in_keys() | user_keys(values)).items():
         section_name, _, field = name.partition(".")

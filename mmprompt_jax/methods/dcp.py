@@ -41,6 +41,7 @@ class Dcp(Method):
     # How many of the first layers get correlated prompts; by default half of the shallower tower.
     layers: Count | None = None
     reduction: Count = 16  # The input width of a prompt's MLP over its hidden width.
+    linear_head: bool = True  # The authors' head, on unscaled outputs. False keeps the usual one.
 
     title = "DCP"
 
@@ -60,8 +61,8 @@ class Dcp(Method):
         return 3 * self.length
 
     def head(self, head: nn.Module, problem: Problem, settings: Settings) -> nn.Module:
-        """Returns a linear head."""
-        return head.clone(hidden=0)
+        """Returns a linear head, unless the usual one is asked for."""
+        return head.clone(hidden=0) if self.linear_head else head
 
     def unfreezes(self, path: Path) -> str | None:
         """Returns "backbone" for the final LayerNorms and the image projection, so they train.
@@ -135,7 +136,9 @@ class Dcp(Method):
         return prompts
 
     def fuse(self, tokens: dict[str, Tokens], context: Context) -> dict[str, Tokens]:
-        """Returns the towers' outputs without the length normalisation that they usually get."""
+        """Returns the towers' outputs, for a linear head without their length normalisation."""
+        if not self.linear_head:
+            return tokens
         outputs = dict(tokens)
         for tower in context.problem.encoders:
             if tower in context.unscaled:  # A tower that no row needs has not run.

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from mmprompt_jax.config.settings import Amount
 from mmprompt_jax.methods.prompts import MissingAwarePrompts, select_prompts
 from mmprompt_jax.methods.vectors import l2_normalize
-from mmprompt_jax.models.context import Context
+from mmprompt_jax.models.context import Context, Problem
 from mmprompt_jax.models.tokens import Tokens, Tuning
 
 
@@ -37,6 +37,13 @@ class ModalityPrompts(MissingAwarePrompts):
         table = self.param(encoder, self.initial_values, shape)
         context.add_loss(self.orthogonality * mean_absolute_cosine(table))
         return self.attach(select_prompts(context.present.astype(jnp.float32), table), spec)
+
+    def base_entries(self, encoder: str, problem: Problem) -> slice:
+        """Returns the entry of a tower's own input, which is present whenever that tower runs."""
+        if encoder not in problem.modalities:  # On ViLT no entry is part of every prompt.
+            return slice(None)
+        bit = problem.modalities.index(encoder)
+        return slice(bit, bit + 1)
 
 
 def mean_absolute_cosine(table: Float[Array, "modalities layers L D"]) -> Float[Array, ""]:

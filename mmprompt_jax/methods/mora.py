@@ -51,6 +51,7 @@ class Mora(Method):
     # How many of the last layers are adapted; by default a sixth of the shallower tower.
     layers: Count | None = None
     dropout: Annotated[float, Range(0, 0.9)] = 0.1  # On the input of an adapted projection.
+    linear_head: bool = True  # The authors' head, on unscaled outputs. False keeps the usual one.
 
     title = "MoRA"
 
@@ -72,8 +73,8 @@ class Mora(Method):
         return dataclasses.replace(layout, modalities=modalities, skipped=0)
 
     def head(self, head: nn.Module, problem: Problem, settings: Settings) -> nn.Module:
-        """Returns a linear head."""
-        return head.clone(hidden=0)
+        """Returns a linear head, unless the usual one is asked for."""
+        return head.clone(hidden=0) if self.linear_head else head
 
     def group(self, path: Path) -> str:
         return "adapters"
@@ -135,9 +136,12 @@ class Mora(Method):
         return tunings
 
     def fuse(self, tokens: dict[str, Tokens], context: Context) -> dict[str, Tokens]:
-        """Returns the towers' outputs without length normalisation, and with none zeroed."""
-        towers = context.problem.encoders
-        return tokens | {name: Tokens.of(context.unscaled[name][:, None]) for name in towers}
+        """Returns the towers' outputs with none zeroed, and unscaled for a linear head."""
+        outputs = dict(tokens)
+        for tower in context.problem.encoders:
+            unscaled = context.unscaled[tower][:, None]
+            outputs[tower] = Tokens.of(unscaled if self.linear_head else tokens[tower].states)
+        return outputs
 
 
 def _last_layers(count: int | None, encoder: str, encoders: Mapping[str, EncoderSpec]) -> range:

@@ -4,17 +4,18 @@ This is our design for an idea in the paper's outlook. An example's query is its
 the code of its missing case, and the entries are ranked by cos(query, key).
 """
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from jaxtyping import Array, Float
 
 from data_pipelines.errors import UserError
 from mmprompt_jax.config.settings import Count, Range, Settings
 from mmprompt_jax.methods.prompts import MissingAwarePrompts, select_prompts
 from mmprompt_jax.methods.vectors import l2_normalize
-from mmprompt_jax.models.context import Context
+from mmprompt_jax.models.context import Context, Problem
 from mmprompt_jax.models.embeddings import normal
 from mmprompt_jax.models.tokens import Tokens, Tuning
 
@@ -25,8 +26,6 @@ KEY_LOSS_WEIGHT = 0.1
 class PromptPool(MissingAwarePrompts):
     """Builds each example's prompts from a pool's entries, and attaches them as the paper does."""
 
-    # A pool has no row to mark for each case, so `prompt.start` is not among its settings.
-    start: ClassVar[str] = "normal"  # type: ignore[assignment, misc]
     sharing: Literal["pool"] = "pool"  # type: ignore[assignment]
     pool_size: Annotated[int, Range(1, 1024)] = 12
     pool_picks: Count = 4  # Entries that an example takes. Together they have `length` rows.
@@ -68,3 +67,11 @@ class PromptPool(MissingAwarePrompts):
         # The entries' rows are interleaved, so that at attention level each gives keys and values.
         prompts = jnp.moveaxis(entries, 1, 3).reshape(-1, layers, self.length, spec.width)
         return self.attach(prompts, spec)
+
+    def initial_values(self, key: Array, shape: tuple[int, ...]) -> Float[Array, "K layers L D"]:
+        """Returns small random values for any `start`, since a pool has no case to mark."""
+        return normal(key, shape) / self.scale
+
+    def base_entries(self, encoder: str, problem: Problem) -> slice:
+        """Returns all entries, since they are joined and not summed."""
+        return slice(None)

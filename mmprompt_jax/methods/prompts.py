@@ -24,16 +24,18 @@ in front of the projected keys and values.
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 from jaxtyping import Array, Float
 
 from mmprompt_jax.config.settings import Natural, Range, Settings
 from mmprompt_jax.methods.adapted_layers import layer_range
 from mmprompt_jax.models.context import Context, Problem
+from mmprompt_jax.models.embeddings import normal
 from mmprompt_jax.models.encoder import EncoderSpec
 from mmprompt_jax.models.method import Method
 from mmprompt_jax.models.tokens import Tokens, Tuning
@@ -42,23 +44,29 @@ from mmprompt_jax.models.tokens import Tokens, Tuning
 class MissingAwarePrompts(Method):
     """Learns one prompt for each missing case and prompted layer.
 
-    The fields are the config's `prompt.*` settings, and their defaults are the paper's.
+    The fields are the config's `prompt.*` settings, and their defaults are the paper's. On towers,
+    `config/defaults.py` gives other defaults to `first_layer`, `start` and `scale`.
 
     Attributes:
         kind: Where the prompts are attached. "none" is the baseline without prompts.
         length: The number of rows in a prompt, L_p.
-        first_layer: The first prompted layer, counted from 0.
+        first_layer: The first prompted layer, counted from 0. If both this and `last_layer` are
+            None, the last third of each encoder's layers are prompted.
         last_layer: The last prompted layer. By default the first half of the layers are prompted.
-        start: The initial values: the authors' zeros with a row of ones, or normal(0, 0.02).
+        start: The initial values: the authors' zeros with a row of ones, or normal(0, 0.02), or
+            "neutral" ones that hardly change what the encoder computes. See `prepare`.
+        scale: A prompt is this times its parameters. Adam moves a parameter by about the learning
+            rate in each step, whatever its gradient, so the prompts move this much faster.
         sharing: "case" selects this class. Other values select the subclasses in
             `modality_prompts.py` and `prompt_pool.py`, which share prompts between cases.
     """
 
     kind: Literal["input", "attention", "none"] = "input"
     length: Annotated[int, Range(1, 512), "Prompt length"] = 16
-    first_layer: Annotated[Natural, "First prompted layer"] = 0
+    first_layer: Annotated[Natural | None, "First prompted layer"] = 0
     last_layer: Annotated[Natural | None, "Last prompted layer"] = None
-    start: Literal["paper", "normal"] = "paper"
+    start: Literal["paper", "normal", "neutral"] = "paper"
+    scale: Annotated[float, Range(0.001, 1000), "Prompt scale"] = 1.0
     sharing: Annotated[Literal["case"], "Prompt sharing"] = "case"
 
     tree: ClassVar[str] = "prompts"
@@ -95,7 +103,7 @@ class MissingAwarePrompts(Method):
         """Returns each prompted layer's prompt as tokens, or as keys and values (Section 3.3)."""
         tunings = {}
         for index, layer in enumerate(self.layers(spec)):
-            prompt = prompts[:, index]
+            prompt = self.scale * prompts[:, index]
             if self.kind == "input":
                 # [p; h]. The rows stay, so the sequence grows by L_p at each prompted layer.
                 tunings[layer] = Tuning(tokens=prompt)
@@ -107,7 +115,10 @@ class MissingAwarePrompts(Method):
 
     def layers(self, spec: EncoderSpec) -> range:
         """Returns the numbers of the prompted layers: 0 to 5 of ViLT's 12 by default."""
-        return layer_range("prompt", self.first_layer, self.last_layer, spec.depth, spec.depth - 1)
+        if self.first_layer is None and self.last_layer is None:
+            return range(spec.depth - max(spec.depth // 3, 1), spec.depth)
+        first = self.first_layer or 0
+        return layer_range("prompt", first, self.last_layer, spec.depth, spec.depth - 1)
 
     def shape(self, spec: EncoderSpec) -> tuple[int, int, int]:
         """Returns the shape of one case's prompts: [prompted layers, rows, width]."""
@@ -123,15 +134,37 @@ class MissingAwarePrompts(Method):
         0 for complete, row 2 for missing text and row 1 for missing image. An attention-level
         prompt has that row in its keys and again in its values.
         """
-        if self.start == "normal":
-            return nn.initializers.normal(0.02)(key, shape)
+        if self.start != "paper":
+            return normal(key, shape) / self.scale
         entries, _, rows, _ = shape
         halves = 2 if self.kind == "attention" else 1
         rows_per_half = rows // halves
         marked_rows = jnp.array([0, 2, 1, *range(3, entries)][:entries])
         # A prompt too short to have its marked row wraps round.
         marks = jax.nn.one_hot(marked_rows % rows_per_half, rows_per_half)
-        return jnp.broadcast_to(jnp.tile(marks, halves)[:, None, :, None], shape)
+        return jnp.broadcast_to(jnp.tile(marks, halves)[:, None, :, None], shape) / self.scale
+
+    def prepare(self, params: dict[str, Any], setup: Any) -> dict[str, Any]:
+        """Returns the initial parameters, moved to each layer's mean token for a neutral start.
+
+        This goes beyond the paper. However small an input-level prompt is, a LayerNorm gives it
+        full length, and in a direction that no real token has it can draw most of the attention.
+        Small keys and values meet no LayerNorm, so attention-level prompts need no such help.
+        """
+        if self.start != "neutral" or self.kind != "input":
+            return params
+        problem = setup.module.problem
+        layers = {encoder: self.layers(spec) for encoder, spec in problem.encoders.items()}
+        moved = {}
+        for encoder, mean_tokens in setup.mean_tokens(layers).items():
+            table = np.array(params[encoder])
+            table[self.base_entries(encoder, problem)] += mean_tokens[:, None] / self.scale
+            moved[encoder] = table
+        return params | moved
+
+    def base_entries(self, encoder: str, problem: Problem) -> slice:
+        """Returns those entries of an encoder's table of which each prompt holds exactly one."""
+        return slice(1) if problem.adds_absences else slice(None)
 
     # The other hooks describe the method to reports, the config's checks and the batch planner.
 

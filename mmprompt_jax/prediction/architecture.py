@@ -94,7 +94,8 @@ def rebuild(export: Export) -> tuple[Model, Weights]:
             "It was trained with your own method or tower, whose code it does not hold."
         )
     content = json.loads(export.read(export_format.ARCHITECTURE))
-    values = dict(content["settings"])
+    # A released export with a pool of prompts names no start, and is not to get today's default.
+    values = {"prompt.start": "paper", **content["settings"]}
     with tempfile.TemporaryDirectory() as temporary:
         # The configs become folders, so that the models are read just as a run's are.
         for number, (key, configs) in enumerate(content["models"].items()):

@@ -24,17 +24,19 @@ def observe(
     positions: Int[np.ndarray, "n"],
     cases: Int[np.ndarray, "n"],
     cache: inference.Cache | None = None,
+    output_fn: inference.OutputFunction | None = None,
 ) -> PyTree:
     """Runs the backbone with `observer` as its only method, on some examples of a split.
 
     Returns:
         The arrays that the observer's hooks left in `context.shared["seen"]`, with one row for
-        each of the positions.
+        each of the positions. An `output_fn` returns other arrays in their place.
     """
     module = engine.model.module.clone(methods=(Child("observer", observer),))
     engine = dataclasses.replace(engine, model=dataclasses.replace(engine.model, module=module))
+    output_fn = output_fn or _observations
     return inference.infer(
-        engine, params, split, cases, positions=positions, output_fn=_observations, cache=cache
+        engine, params, split, cases, positions=positions, output_fn=output_fn, cache=cache
     )
 
 

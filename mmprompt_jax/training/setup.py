@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -46,7 +46,7 @@ from mmprompt_jax.runs.folder import (
 from mmprompt_jax.runtime import mesh, processes
 from mmprompt_jax.tasks import scoring
 from mmprompt_jax.tasks.balance import class_weights
-from mmprompt_jax.training import observing
+from mmprompt_jax.training import mean_tokens, observing
 from mmprompt_jax.training.step import weighted_loss
 from mmprompt_jax.training.warm_start import WarmStart
 from mmprompt_jax.training.warm_up import PausingLoader
@@ -223,6 +223,25 @@ class Setup:
             The arrays that the observer's hooks put in `context.shared["seen"]`, with a row for
             each of the positions.
         """
+        return self._observe(observer, positions, split)
+
+    def mean_tokens(self, layers: Mapping[str, range]) -> dict[str, Float[np.ndarray, "layers D"]]:
+        """Returns, by encoder, the mean token that enters these layers on some training rows."""
+        seed = self.settings.seed
+        rows = mean_tokens.sample_rows(
+            self.cases("train", seed), len(self.dataset.modalities), seed
+        )
+        recorder = mean_tokens.Recorder(tuple(layers.items()))
+        sums = self._observe(recorder, rows, "train", mean_tokens.SumByExample(recorder))
+        return mean_tokens.means_of(sums)
+
+    def _observe(
+        self,
+        observer: Method,
+        positions: Int[np.ndarray, "n"] | None,
+        split: str,
+        output_fn: inference.OutputFunction | None = None,
+    ) -> PyTree:
         self._loader.pause()
         cases = self.cases(split, self.settings.seed)
         if positions is None:
@@ -231,7 +250,14 @@ class Setup:
         params = merge_params(frozen, mesh.place_state(self.unprepared, self.devices))
         examples = self.dataset.splits[split]
         return observing.observe(
-            self.engine, params, observer, examples, positions, cases[positions], self.cache
+            self.engine,
+            params,
+            observer,
+            examples,
+            positions,
+            cases[positions],
+            self.cache,
+            output_fn,
         )
 
     @functools.cached_property

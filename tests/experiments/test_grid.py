@@ -148,7 +148,7 @@ def test_a_slurm_array_task_knows_its_shard(array, expected, monkeypatch):
     assert workers.shard_of("1/2") == (1, 2)
 
 
-@pytest.mark.parametrize(("name", "count"), [("methods", 6), ("posters", 9)])
+@pytest.mark.parametrize(("name", "count"), [("methods", 6), ("posters", 12)])
 def test_compared_methods_have_the_same_encoders_masks_and_thresholds(name, count, tmp_path):
     runs = [run.settings for run in sweep_of(f"recipes/{name}", tmp_path).runs]
     assert len({tuple(sections.titles(x)) for x in runs}) == len(runs) == count
@@ -159,7 +159,7 @@ def test_compared_methods_have_the_same_encoders_masks_and_thresholds(name, coun
 def test_the_compared_recipe_is_the_shipped_one(tmp_path):
     compared = sweep_of("recipes/posters", tmp_path).runs[-1].settings
     protocol = {f"missing.{x}.rate": 0.7 for x in ("train", "val", "test")}
-    protocol |= {"data.max_text_length": 64}
+    protocol |= {"data.max_text_length": 48, "data.image_size": 84, "train.metric": "macro_ap"}
     assert compared == to_settings(files.load_config("recipes/fast", protocol))
 
 

@@ -70,8 +70,7 @@ def test_the_full_size_model_has_the_papers_parameters():
     assert abs(enlarged["head"] - counts["head"] - 221_184) <= (768 + 23 + 3) / 2
 
 
-def test_the_pool_has_the_papers_settings_in_their_order_but_for_the_start():
-    names = ["kind", "length", "first_layer", "last_layer", "start", "sharing"]
+def test_the_pool_has_the_papers_settings_in_their_order():
+    names = ["kind", "length", "first_layer", "last_layer", "start", "scale", "sharing"]
     assert list(keys_of(MissingAwarePrompts, "")) == names
-    names.remove("start")  # A sweep over it must not train the pool twice.
     assert list(keys_of(PromptPool, "")) == [*names, "pool_size", "pool_picks"]

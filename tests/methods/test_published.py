@@ -111,6 +111,23 @@ def test_mora_starts_from_the_norms_and_dcp_from_equal_links(table, rng):
         harness.assert_close(dcp[f"{own}_chain_1"], dcp[f"{own}_chain_0"], tolerance=0)
 
 
+@pytest.mark.parametrize("method", ["dcp", "mora"])
+def test_without_their_linear_head_they_give_the_usual_one_outputs_of_unit_size(method):
+    values = {"prompt.kind": "none", f"{method}.enabled": True, f"{method}.linear_head": False}
+    engine, pretrained = harness.build(PAIR | values | {"data.max_text_length": 8})
+    assert engine.model.module.head.hidden == 2 * engine.model.module.backbone.width
+    params = merge_params(*harness.random_parameters(engine, pretrained))
+    split = harness.random_split(pretrained)
+    complete = np.flatnonzero(split.index.cases == 0)
+    batch = harness.arrays(engine, split, Shape(0, len(complete), 32), complete)
+
+    def features(network, batch, mode):
+        return network.backbone(network.context(batch, mode))
+
+    found = jax.jit(lambda params: engine.apply(params, batch, method=features))(params)
+    np.testing.assert_allclose(np.square(found).mean(-1), np.ones(len(complete)), rtol=1e-4)
+
+
 def test_the_cache_of_frozen_outputs_leaves_mora_its_stand_ins(table):
     setup = mmprompt_jax.Setup(config_of(table, "mora", **PAIR, **{"backbone.dropout": 0.0}))
     params = merge_params(*harness.random_parameters(setup.engine, setup.pretrained))
