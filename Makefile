@@ -16,7 +16,9 @@ json_file = $(if $(wildcard $(or $(OUT),.)/.),$(or $(OUT),.)/$(1).json,$(OUT))
 .PHONY: demo test test-processes test-page lint bench estimate check-accelerator
 
 demo: .venv/runtime-$(JAX)
-	$(BIN)/python launch.py train --config=configs/demo.py --workdir=runs/demo
+	$(BIN)/python launch.py train --config=demo --config.prompt.kind=none --workdir=runs/no_prompts
+	$(BIN)/python launch.py train --config=demo --workdir=runs/demo
+	@$(BIN)/python examples/compare_runs.py "no prompts=runs/no_prompts" "prompts=runs/demo"
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder

@@ -8,8 +8,9 @@ With the paper's settings they are the parameter `prompts/joint`, whose axes are
             and the second half in front of the values.
     width   the backbone's width (768)
 
-With a tower for each input there is one such array for each tower, in place of `joint`. With other
-inputs, bit m of a case's number is set where entry m of "modalities" in config.json is absent.
+With a tower for each input there is one such array for each tower, in place of `joint`, and the
+prompts are `prompt.scale` times what is stored. With other inputs, bit m of a case's number is set
+where entry m of "modalities" in config.json is absent.
 """
 
 import pathlib

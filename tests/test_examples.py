@@ -158,3 +158,15 @@ def test_the_first_batch_has_the_loss_that_train_reports_to_its_callback(table, 
     setup = mmprompt_jax.Setup(config)
     loss = jax.jit(setup.loss)(setup.trainable, setup.frozen, next(setup.batches()))
     np.testing.assert_allclose(loss, losses[0][1], rtol=1e-5)
+
+
+def test_two_runs_are_compared_by_case(swept):
+    _, workdir = swept
+    runs = {"without": workdir / "seed=0", "with": workdir / "input_prompt.length=2,seed=0"}
+    table = runpy.run_path(EXAMPLES / "compare_runs.py")["comparison"](runs)
+    heading, *rows = (line.split() for line in table.splitlines())
+    assert heading == ["test", "accuracy", "without", "with"] and rows[0][0] == "all"
+    for column, run in enumerate(runs.values(), 1):
+        stored = json.loads((run / "results.json").read_text())["test"]
+        shown = {row[0]: float(row[column]) for row in rows}
+        assert shown == pytest.approx({k: v for k, v in stored.items() if v is not None}, abs=5e-5)

@@ -129,6 +129,8 @@ def test_a_finished_run_reports_and_is_not_trained_again(name, root, copy):
             "head.stack": False,
             "data.max_text_length": 128,
         } | overrides
+    if workdir.name == "adapted":  # And the one for prompts on towers.
+        overrides = {"prompt.first_layer": 0, "prompt.start": "paper"} | overrides
     config = mmprompt_jax.load_config(name, overrides)
     assert_scores(mmprompt_jax.train(config, workdir), expected)
     assert before and checkpoints(workdir) == before

@@ -18,7 +18,7 @@ def get_config() -> ConfigDict:
 
 def sweep(config: ConfigDict, add: Add) -> None:
     add(NO_METHOD)
-    add(NO_METHOD | {"prompt.kind": "input"}, defaults={"prompt.length": 4})
+    add(NO_METHOD | {"prompt.kind": "input"})
     for sharing in ("case", "modality", "pool"):
         add(NO_METHOD | {"prompt.kind": "attention", "prompt.sharing": sharing})
     add(NO_METHOD | {"lora.rank": 8, "loss.balance": 0.5}, defaults={"lora.alpha": 16.0})
