@@ -13,7 +13,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # OUT names a benchmark's JSON file, or an existing folder for it.
 json_file = $(if $(wildcard $(or $(OUT),.)/.),$(or $(OUT),.)/$(1).json,$(OUT))
 
-.PHONY: demo test test-processes test-page lint bench estimate check-accelerator
+.PHONY: demo test test-processes test-page lint bench bench-commands estimate check-accelerator
 
 demo: .venv/runtime-$(JAX)
 	$(BIN)/python launch.py train --config=demo --config.prompt.kind=none --workdir=runs/no_prompts
@@ -40,6 +40,10 @@ lint: .venv/dev
 bench:
 	$(call python_for,benchmarks.ours; import torch,.venv/bench) -m benchmarks.step \
 		--out "$(call json_file,bench)" --attention $(ATTENTION)
+
+# Everything that users call, beside the peers. OPTIONS chooses a part: see OPTIONS=--help.
+bench-commands: .venv/dev .venv/bench
+	$(BIN)/python -m benchmarks.commands --out "$(call json_file,bench-commands)" $(OPTIONS)
 
 estimate: .venv/gpu-compiler-installed
 	PYTHONPATH=.venv/gpu-compiler $(BIN)/python -m benchmarks.estimate \

@@ -1,0 +1,1 @@
+"""Times everything that users call, cold and warm, at two sizes, and beside the peers."""
