@@ -104,7 +104,7 @@ def test_the_lengths_hold_the_longest_input(model):
     [
         ("model.safetensors", lambda x: x[:-1] + bytes([x[-1] ^ 1]), "is not as it was exported"),
         ("tokenizer.json", lambda x: x[:100], "is not as it was exported"),
-        ("export.json", lambda x: x.replace(b'version": 2', b'version": 3', 1), "Upgrade"),
+        ("export.json", lambda x: x.replace(b'version": 2', b'version": 4', 1), "Upgrade"),
         ("export.json", lambda x: x.replace(b'"Task"', b'"os.system"'), "is damaged"),
         ("export.json", lambda x: x.replace(b': "tokenizer', b': "../tokenizer'), "is not as it"),
         ("export.json", None, "is not a run or a finished export"),
