@@ -85,8 +85,6 @@ def _open_session(graph: bytes, weights_name: str, weights: bytes) -> onnxruntim
     options.intra_op_num_threads = parallel.cores()
     # Between two passes, threads that spin would take the cores from decoding and from HTTP.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    # On an x86 CPU without VNNI, the faster int8 products can overflow.
-    options.add_session_config_entry("session.x64quantprecision", "1")
     options.add_session_config_entry("session.load_model_format", "ONNX")
     options.add_external_initializers_from_files_in_memory(
         [weights_name], [np.frombuffer(weights, np.uint8)], [len(weights)]
