@@ -20,6 +20,7 @@ def layer_norm(
     return module(epsilon, dtype=dtype, use_fast_variance=False, name=name)
 
 
+@jax.jit
 def gelu(x: Array) -> Array:
     """Returns the exact GELU that the backbones were trained with; JAX's default approximates."""
     return x * 0.5 * (1 + jax.lax.erf(x * 0.5**0.5))

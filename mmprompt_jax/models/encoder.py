@@ -12,6 +12,7 @@ example, and attention for having a single block. That is the plain case, `packi
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -340,7 +341,9 @@ class Layer(nn.Module):
             for name in ("query", "key", "value", "output")
         )
         blocks = attention_blocks(queries, rows, tuning, mode)
-        blocks_are_large = source.shape[1] >= mode.block_projection_tokens * len(blocks)
+        threshold = mode.block_projection_tokens * len(blocks)
+        # An export's length may be symbolic, and cannot then be compared with infinity.
+        blocks_are_large = threshold < math.inf and source.shape[1] >= threshold
         if blocks_are_large and tuning.is_tokenwise and queries is rows:
             # One array is then copied into blocks, not three, but its padding is projected too.
             outputs = []
@@ -389,7 +392,7 @@ class Layer(nn.Module):
 
         # A kernel's causal mask compares indices, which must then be the positions.
         indices_are_positions = block.queries.lengths is not None and not key_prompt_length
-        can_fuse = spec.can_fuse_attention(mode.has_dropout, self.window) and q.shape[1] > 1
+        can_fuse = spec.can_fuse_attention(mode.has_dropout, self.window) and q.shape[1] != 1
         if mode.attention != "plain" and can_fuse and (indices_are_positions or not spec.causal):
             lengths = key_rows.lengths
             if lengths is None:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool
 
 from data_pipelines.batching.batches import PACKS
 from mmprompt_jax.models.context import Arrays, Context
-from mmprompt_jax.models.tokens import Tokens
+from mmprompt_jax.models.tokens import Tokens, resized
 
 BoundTower = Callable[[str, Context], Tokens]  # A `Tower` that has its parameters.
 
@@ -33,10 +33,10 @@ def encode_sound(
     """
     sound = context.inputs[modality]
     rows, samples = sound["waveform"].shape
-    window = min(window, samples)
-    padded = jnp.pad(sound["waveform"], [(0, 0), (0, -samples % window)])
-    windows = padded.reshape(rows, -1, window)
-    lengths = (sound["length"][:, None] - window * jnp.arange(windows.shape[1])).clip(0, window)
+    window_count = (samples + window - 1) // window
+    window = jax.core.min_dim(window, samples)  # Unlike `min`, it takes an export's symbolic sizes.
+    windows = resized(sound["waveform"], window_count * window).reshape(rows, window_count, window)
+    lengths = (sound["length"][:, None] - window * jnp.arange(window_count)).clip(0, window)
     parts = {"waveform": windows, "length": lengths}
     return _encode_parts(tower, modality, context, parts, lengths > 0)
 

@@ -233,9 +233,9 @@ def take(x: Array, positions: Int[Array, "B Q"] | None) -> Array:
 
 def resized(x: Array, length: int) -> Array:
     """Returns an array [B, S, ...] with its sequence axis cut, or zero-padded, to a length."""
-    padding = [(0, 0)] * x.ndim
-    padding[1] = (0, max(length - x.shape[1], 0))
-    return jnp.pad(x[:, :length], padding)
+    padding = [(0, 0, 0)] * x.ndim
+    padding[1] = (0, length - x.shape[1], 0)  # Negative padding cuts.
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), padding)
 
 
 def prepend(prompt: Float[Array, "B L D"] | None, tokens: Tokens) -> Tokens:

@@ -1,7 +1,5 @@
 """Defines the audio tower: Whisper's encoder, run on a clip's own length and not on 30 seconds."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +11,7 @@ from mmprompt_jax.models.context import Arrays, Context
 from mmprompt_jax.models.embeddings import normal
 from mmprompt_jax.models.encoder import Encoder
 from mmprompt_jax.models.mode import Mode
-from mmprompt_jax.models.tokens import Tokens
+from mmprompt_jax.models.tokens import Tokens, resized
 from mmprompt_jax.models.towers import Transformer
 
 RATE = 16_000  # Samples in a second.
@@ -48,12 +46,12 @@ class AudioTower(Transformer):
         waveform = sound["waveform"][:, :most_samples]
         samples = waveform.shape[1]
         lengths = sound["length"][:, None]
-        positions = jnp.arange(math.ceil(samples / SAMPLES_PER_TOKEN))[None]
+        positions = jnp.arange((samples + SAMPLES_PER_TOKEN - 1) // SAMPLES_PER_TOKEN)[None]
         mask = positions * SAMPLES_PER_TOKEN < jnp.maximum(lengths, 1)
         # As in pretraining, silence follows a clip, up to the limit.
-        silence = min(positions.size * SAMPLES_PER_TOKEN + WINDOW, most_samples) - samples
+        padded_length = jax.core.min_dim(positions.size * SAMPLES_PER_TOKEN + WINDOW, most_samples)
         waveform = jnp.where(jnp.arange(samples) < lengths, waveform, 0)
-        x = log_mel(jnp.pad(waveform, [(0, 0), (0, silence)]), mask.repeat(2, axis=1), self.bands)
+        x = log_mel(resized(waveform, padded_length), mask.repeat(2, axis=1), self.bands)
 
         # Each convolution is a dense map of three neighbouring frames. A real token's frames are
         # all real, so only the spectrogram needs masking.
