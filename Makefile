@@ -64,6 +64,7 @@ $(BIN)/python:
 
 .venv/dev: requirements-dev.txt .venv/runtime-$(JAX)
 	$(INSTALL) -c requirements.txt -r requirements-dev.txt
+	$(INSTALL) --no-deps jax2onnx==0.20.0
 	touch $@
 
 .venv/bench: .venv/runtime-$(JAX)

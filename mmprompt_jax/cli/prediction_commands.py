@@ -173,6 +173,12 @@ def add_export(commands: Subparsers) -> None:
     parser.add_argument(
         "--keep-rows", action="store_true", help="export even a model that holds training rows"
     )
+    parser.add_argument(
+        "--format", choices=("jax", "onnx"), default="jax", help="onnx runs in ONNX Runtime"
+    )
+    parser.add_argument(
+        "--int8", action="store_true", help="quantise an ONNX export's encoders, and score that"
+    )
 
 
 def export(args: argparse.Namespace) -> None:
@@ -182,10 +188,21 @@ def export(args: argparse.Namespace) -> None:
     from mmprompt_jax.exporting import export as exporting
 
     output.check_outside_runs(args.output)
-    difference = exporting.export(
-        args.workdir, args.output, overrides, args.trust_code, args.keep_rows
+    report = exporting.export(
+        args.workdir,
+        args.output,
+        overrides,
+        args.trust_code,
+        args.keep_rows,
+        args.format,
+        args.int8,
     )
-    print(f"Wrote {args.output}. On made-up rows it is within {difference:.1e} of the run.")
+    closeness = f"within {report.difference:.1e} of the run"
+    if report.int8_score:
+        print(f"Wrote {args.output}. On made-up rows it was {closeness} before quantising.")
+        print(report.int8_score)
+    else:
+        print(f"Wrote {args.output}. On made-up rows it is {closeness}.")
 
 
 def add_serve(commands: Subparsers) -> None:

@@ -26,6 +26,8 @@ CONSULTED = "consulted"  # The weights of an auxiliary encoder.
 
 Weights = dict[str, Any]  # By their paths in the tree of parameters, joined with "/".
 
+_PLAIN = Mode()  # In float32, without dropout or a fused kernel.
+
 
 @dataclasses.dataclass(frozen=True)
 class _MergingContext(Context):
@@ -74,7 +76,9 @@ class _MergingContext(Context):
         return operands
 
 
-def apply(model: Model, weights: Weights, batch: Batch) -> tuple[Outputs, Weights]:
+def apply(
+    model: Model, weights: Weights, batch: Batch, mode: Mode = _PLAIN
+) -> tuple[Outputs, Weights]:
     """Runs the model with merged kernels, and returns its outputs and those kernels.
 
     The outputs are those of `named_outputs`. The merging comes from intercepting the modules'
@@ -95,8 +99,8 @@ def apply(model: Model, weights: Weights, batch: Batch) -> tuple[Outputs, Weight
     with nn.intercept_methods(intercept), jax.default_matmul_precision("highest"):
         if "consulted" in batch:
             batch = batch | {"consulted": _run_auxiliary_encoder(model, params[CONSULTED], batch)}
-        function = named_outputs.function_for(model, batch)
-        outputs: Any = model.module.apply({"params": params}, batch, Mode(), method=function)[0]
+        function = named_outputs.function_for(model, batch, reuse_gives_features=True)
+        outputs: Any = model.module.apply({"params": params}, batch, mode, method=function)[0]
     return outputs, merged_kernels
 
 
@@ -121,12 +125,15 @@ def _run_auxiliary_encoder(model: Model, params: Params, batch: Batch) -> dict[s
     return embeddings
 
 
-def forward_pass(model: Model, unused: Weights) -> Callable[[Weights, Batch], Outputs]:
+def forward_pass(
+    model: Model, unused: Weights, mode: Mode = _PLAIN
+) -> Callable[[Weights, Batch], Outputs]:
     """Returns the function from an export's weights and a batch of any size to `apply`'s outputs.
 
     Args:
         model: The model.
         unused: The shapes and dtypes of the weights that the export leaves out.
+        mode: How the pass is carried out.
     """
 
     def forward(weights: Weights, batch: Batch) -> Outputs:
@@ -136,7 +143,7 @@ def forward_pass(model: Model, unused: Weights) -> Callable[[Weights, Batch], Ou
         # The model sees one row, so neither it nor a user's method has to allow symbolic shapes.
         def forward_row(row: Batch) -> Outputs:
             batch_of_one = jax.tree.map(lambda array: array[None], row)
-            outputs, _ = apply(model, weights | placeholders, batch_of_one)
+            outputs, _ = apply(model, weights | placeholders, batch_of_one, mode)
             return jax.tree.map(jnp.ravel, outputs)
 
         return jax.vmap(forward_row)(batch)

@@ -68,7 +68,7 @@ def evaluate(
     is_imported = manifest.data_fingerprint is None
     is_finished = is_imported or bool(folder.read_current(RESULTS))
     run = trained.open_run(folder, manifest, resources)
-    dataset = _dataset_to_score(run, split, resources)
+    dataset = dataset_to_score(run, split, resources)
     data_features = _describe_features(dataset.features)
     run_features = _describe_features(manifest.features)
     if data_features != run_features:
@@ -206,7 +206,7 @@ def results(
     }
 
 
-def _dataset_to_score(run: TrainedRun, split: str, resources: Resources) -> Dataset:
+def dataset_to_score(run: TrainedRun, split: str, resources: Resources) -> Dataset:
     """Returns the dataset that the settings name. Another table without splits is scored whole.
 
     Raises:

@@ -11,6 +11,7 @@ from data_pipelines.dataset import MIN_ROWS
 from data_pipelines.errors import UserError
 from mmprompt_jax.config import Settings, sections
 from mmprompt_jax.engine import portable
+from mmprompt_jax.exporting.int8_score import Int8Score
 from mmprompt_jax.models.method import Method
 from mmprompt_jax.prediction import export_format
 from mmprompt_jax.pretrained.parts import Backbone
@@ -23,8 +24,7 @@ logger = logging.getLogger(__name__)
 
 _USE = """\
 Install the listed packages, and then mmprompt-jax from its source or wheel without its own list,
-which is for training. For an accelerator, add `jax[cuda13]` or `jax[tpu]`, and to read Parquet
-tables, `pyarrow`.
+which is for training. To read Parquet tables, add `pyarrow`.
 
     pip install -r requirements.txt
     pip install --no-deps PATH/TO/mmprompt-jax
@@ -32,14 +32,22 @@ tables, `pyarrow`.
     mmprompt predict --workdir=. --input=rows.csv --output=../predictions.csv
     mmprompt explain --workdir=. --input=rows.csv --output=../explanations.csv
 
-In Python, `mmprompt_jax.load(FOLDER)` opens it. It computes in float32 on a CPU, CUDA or a TPU."""
+In Python, `mmprompt_jax.load(FOLDER)` opens it."""
+# By the export's format.
+_RUNTIME = {
+    "jax": "It computes in float32 on a CPU, or with `jax[cuda13]` or `jax[tpu]` on those.",
+    "onnx": f"It runs {export_format.GRAPH} in ONNX Runtime, on a CPU.",
+}
+_PACKAGE_LIST = {"jax": "packages.txt", "onnx": "onnx_packages.txt"}
 
 # The value of a line "license:" or "license_name:" in the front matter of a model card.
 _STATED_LICENCE = re.compile(r"(?m)^license(?:_name)?:[\s'\"-]*([^'\"\r\n]+)")
 _LICENCE_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md")
 
 
-def files(run: TrainedRun, backbone: Backbone) -> Iterator[tuple[str, bytes]]:
+def files(
+    run: TrainedRun, backbone: Backbone, format: str, int8_score: Int8Score | None
+) -> Iterator[tuple[str, bytes]]:
     """Yields the name and content of each licence, of the model card and of the requirements."""
     backbone_lines = []
     for number, source in enumerate(_pretrained_models(run, backbone), start=1):
@@ -54,16 +62,19 @@ def files(run: TrainedRun, backbone: Backbone) -> Iterator[tuple[str, bytes]]:
         backbone_lines.append(f"{name}: {licence}")
     backbones = _code_block("\n".join(backbone_lines))
     licences = f"The weights include theirs, so their terms apply.\n\n{backbones}"
+    scores = _scores(run)
+    if int8_score:
+        scores += f"\n\nThe run computes in floating point, and this export in int8. {int8_score}"
     card = {
         "# Model card": _code_block("\n".join(_summary(run))),
-        "## Use": _USE,
-        "## Scores": _scores(run),
+        "## Use": f"{_USE} {_RUNTIME[format]}",
+        "## Scores": scores,
         "## Backbones and licences": licences if backbones else "It has no pretrained weights.",
         "## Training data": _training_data(run),
     }
     markdown = "\n".join(f"{title}\n\n{text}\n" for title, text in card.items())
     yield export_format.CARD, markdown.encode()
-    yield export_format.REQUIREMENTS, _requirements(run).encode()
+    yield export_format.REQUIREMENTS, _requirements(run, format).encode()
 
 
 def _summary(run: TrainedRun) -> list[str]:
@@ -140,8 +151,8 @@ def _training_data(run: TrainedRun) -> str:
     if methods := methods_with_rows(run.manifest.settings):
         titles = " and ".join(method.title for method in methods)
         return (
-            f"**This export holds training data.** The memory of {titles} in "
-            "model.safetensors is made from the training rows, whose texts, pictures and labels "
+            f"**This export holds training data.** The memory of {titles} among its "
+            "weights is made from the training rows, whose texts, pictures and labels "
             "may be recovered from it. Share it only as you would share them."
         )
     paragraph = (
@@ -161,13 +172,19 @@ def _training_data(run: TrainedRun) -> str:
     )
 
 
-def _requirements(run: TrainedRun) -> str:
-    """Returns the content of `requirements.txt`: the packages needed to predict and to serve."""
-    packages = (importlib.resources.files(__package__) / "packages.txt").read_text().split()
-    kinds = {entry.kind for entry in run.manifest.settings.data.modalities}
-    if not kinds & {"audio", "video"}:
-        packages.remove("av")
-    return "".join(f"{_pinned(package)}\n" for package in packages)
+def _requirements(run: TrainedRun, format: str) -> str:
+    """Returns the content of `requirements.txt`: the packages needed to predict and to serve.
+
+    In the lists, a comment after a package names the kinds of input that alone need it.
+    """
+    listed = (importlib.resources.files(__package__) / _PACKAGE_LIST[format]).read_text()
+    kinds = {entry.kind for entry in run.manifest.settings.data.all_inputs(run.manifest.modalities)}
+    lines = []
+    for line in listed.splitlines():
+        package, _, needing_kinds = line.partition("#")
+        if not needing_kinds or kinds.intersection(needing_kinds.split()):
+            lines.append(f"{_pinned(package.strip())}\n")
+    return "".join(lines)
 
 
 def _pinned(requirement: str) -> str:

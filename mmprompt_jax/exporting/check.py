@@ -8,7 +8,8 @@ only if the model is measured to be that sensitive to rounding.
 
 import copy
 import dataclasses
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -25,7 +26,10 @@ from mmprompt_jax.prediction.from_run import RunPredictor
 from mmprompt_jax.prediction.predictor import Predictor
 from mmprompt_jax.pretrained.parts import Params
 
+logger = logging.getLogger(__name__)
+
 TOLERANCE = 1e-5  # Of a probability, or of a regression's value in units of its labels' spread.
+ONNX_TOLERANCE = 1e-4  # Another runtime approximates functions such as erf in other ways.
 ROUNDING_MARGIN = 8  # `_rounding_error` is the largest of only a few trials.
 MAX_TOLERANCE = 1e-3  # However sensitive the model is.
 NUDGED_TRIALS = 3
@@ -36,14 +40,26 @@ CHECK_SIZES = (2, 100)  # Of the made-up rows; see `samples.random_row`.
 _Trial = tuple[Int[np.ndarray, "n"], Float[np.ndarray, "n C"]]
 
 
-def checked_difference(run: RunPredictor, exported: Predictor) -> float:
+def checked_difference(
+    run: RunPredictor,
+    exported: Predictor,
+    tolerance: float = TOLERANCE,
+    in_one_batch: Callable[[MemorySplit], Float[np.ndarray, "N C"]] | None = None,
+) -> float:
     """Returns how far an export's predictions are from its run's.
 
     The shapes of both predictors are changed on the way.
 
+    Args:
+        run: The run's predictor.
+        exported: The export's.
+        tolerance: The difference that is accepted without further measuring.
+        in_one_batch: Gives the export's logits for all rows side by side, to be compared as well.
+
     Raises:
-        UserError: If that is further than rounding explains.
+        UserError: If that is beyond the tolerance, and further than rounding explains.
     """
+    logger.info("Checking the export against the run.")
     run_split = _made_up_rows(run.description)
     cases = run_split.index.cases
     _, lengths = run.description.layout.sizes(run_split.index, cases)
@@ -51,15 +67,18 @@ def checked_difference(run: RunPredictor, exported: Predictor) -> float:
     run.shapes = [next(shape for shape in run.shapes if shape.length >= lengths.max())]
     expected = _comparable(run.description, _logits(run, run_split), cases)
 
+    trials = list(_trials(exported))
+    if in_one_batch:
+        trials.append((np.arange(len(cases)), in_one_batch(_made_up_rows(exported.description))))
     differences = []
-    for rows, logits in _trials(exported):
+    for rows, logits in trials:
         found = _comparable(exported.description, logits, cases[rows])
         differences.append(np.abs(found - expected[rows]).max())
     difference = float(np.max(differences))
-    if difference <= TOLERANCE:
+    if difference <= tolerance:
         return difference
     rounding_error = _rounding_error(run, run_split, expected)
-    tolerance = np.clip(ROUNDING_MARGIN * rounding_error, TOLERANCE, MAX_TOLERANCE)
+    tolerance = np.clip(ROUNDING_MARGIN * rounding_error, tolerance, MAX_TOLERANCE)
     if not difference <= tolerance:  # Written so that NaN fails too.
         raise UserError(
             f"The export's predictions differ from the run's by {difference:.2g}, more than "

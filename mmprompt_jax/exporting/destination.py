@@ -1,8 +1,12 @@
-"""Keeps the folder that an export is written to free of anything but that one export."""
+"""Writes an export's files to a folder, and keeps it free of anything but that one export."""
 
 import contextlib
+import dataclasses
+import json
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from data_pipelines import atomic
 from data_pipelines.errors import UserError
@@ -22,8 +26,39 @@ _COMMON_NAMES = (
     export_format.STATISTICS,
     export_format.CARD,
     export_format.REQUIREMENTS,
+    *(
+        graph + suffix
+        for graph in (export_format.GRAPH, export_format.REUSE_GRAPH)
+        for suffix in ("", export_format.DATA_SUFFIX)
+    ),
 )
 _NUMBERED_NAME = re.compile(r"tokenizer(-\d+)?\.json|LICENSE-\d+\.txt")
+
+
+@dataclasses.dataclass
+class Draft:
+    """Is an export in the making. It counts as one only once `finish` has written its manifest."""
+
+    folder: RunFolder
+    entries: dict[str, Any]  # Those of the manifest, but for the checksums.
+    checksums: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    def write(self, files: Iterable[tuple[str, bytes]]) -> None:
+        """Writes each file, given its name and its content."""
+        for name, content in files:
+            self.checksums[name] = zlib.crc32(content)
+            self.folder.write_bytes(name, content)
+
+    def open(self) -> export_format.Export:
+        """Opens what has been written so far, as its user will."""
+        return export_format.Export(self.folder, self._manifest())
+
+    def finish(self) -> None:
+        """Writes the manifest."""
+        self.folder.write_bytes(export_format.MANIFEST, self._manifest())
+
+    def _manifest(self) -> bytes:
+        return json.dumps(self.entries | {"crc32": self.checksums}, indent=1).encode()
 
 
 def check(folder: RunFolder) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from data_pipelines import missing
 from data_pipelines.batching.collate import Batch
@@ -66,6 +66,14 @@ class OnnxPredictor(Predictor):
         _, reused = self.first_pass(split)
         if reused:
             self.logits_in_cases(split, np.zeros(1, int), split.index.cases, reused)
+
+    def logits_in_one_batch(self, split: MemorySplit) -> Float[np.ndarray, "N C"]:
+        """Returns the logits from a single call of the graph, however unlike the examples are."""
+        sizes = self.description.layout.sizes(split.index, split.index.cases)
+        length = max(shape.length for shape, _ in self._micro_batches(sizes, reuses_towers=False))
+        everyone = np.arange(len(split.examples))
+        shape = Shape(missing.COMPLETE, len(everyone), length)
+        return self._graph.run(self.description.collate(shape, split, everyone))["logits"]
 
     def _micro_batches(
         self, sizes: Sizes, reuses_towers: bool

@@ -18,6 +18,13 @@ def exported(finished_run, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def onnx_exported(finished_run, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("onnx") / "export"
+    export(finished_run, folder, format="onnx")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def model(exported):
     return mmprompt_jax.load(exported)
 

@@ -114,7 +114,7 @@ def test_a_killed_export_can_be_repeated(finished_run, model, tmp_path, monkeypa
     (killed / "notes.txt").unlink()
     (killed / ".0123abcd.partial").write_bytes(b"half a file")
 
-    assert export.export(finished_run, killed) < 1e-5
+    assert export.export(finished_run, killed).difference < 1e-5
     listed = json.loads((killed / "export.json").read_text())["crc32"]
     assert {path.name for path in killed.iterdir()} == {"export.json", *listed}
 

@@ -20,7 +20,7 @@ def train_and_export(tmp_path, monkeypatch):
     def run_and_export(frame, values):
         config = mmprompt_jax.load_config("recipes/fast", values | {"runtime.max_shapes": 1})
         mmprompt_jax.train(config, tmp_path / "run", data=frame)
-        print(f"\nWithin {export(tmp_path / 'run', tmp_path / 'export'):.1e}")
+        print(f"\nWithin {export(tmp_path / 'run', tmp_path / 'export').difference:.1e}")
         run = mmprompt_jax.load(tmp_path / "run", {"runtime.precision": "float32"})
         return run, mmprompt_jax.load(tmp_path / "export")
 
