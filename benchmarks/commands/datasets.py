@@ -207,7 +207,7 @@ def _write_generated(kinds: Sequence[Kind], folder: pathlib.Path, scale: float) 
 
     def row(name: str) -> Cells:
         label = int(rng.integers(CLASSES))
-        cells = {}
+        cells: Cells = {}
         for kind in kinds:
             cells |= kind.cells(label, folder / "files" / name, rng)
         return cells | {"label": f"class {label}"}
