@@ -125,10 +125,10 @@ def read_plain(texts: Sequence[str]) -> tuple[Float[np.ndarray, "N"], Bool[np.nd
     sizes = np.abs(values)
     has_three_decimals = np.array([text[-4:-3] == "." for text in texts], bool)
     with np.errstate(over="ignore"):
-        may_have_noise = (values.astype(np.float32) == values) & (values % 1 != 0)
-    for position in np.flatnonzero(may_have_noise).tolist():
-        if _FIVE_DECIMALS.search(texts[position]):
-            values[position] = _without_float32_noise(float(texts[position]))
+        narrowed = values.astype(np.float32)
+    candidates = np.flatnonzero((narrowed == values) & (values % 1 != 0)).tolist()
+    noisy = [position for position in candidates if _FIVE_DECIMALS.search(texts[position])]
+    values[noisy] = list(map(float, map(str, narrowed[noisy])))  # See `_without_float32_noise`.
     return values, has_three_decimals & (sizes >= 1) & (sizes < 1000)
 
 

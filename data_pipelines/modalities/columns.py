@@ -48,12 +48,15 @@ _DAYS_IN_TEN_YEARS = 3653
 
 def text_of(cell: Any) -> str:
     """Returns one spelling for cells that differ only in case, spacing or their file's format."""
-    if type(cell) is str and _IN_ONE_SPELLING.fullmatch(cell):  # Most cells are such,
-        text = cell
-    elif type(cell) in (int, float):  # or such.
+    if type(cell) is str:
+        text = cell if _IN_ONE_SPELLING.fullmatch(cell) else _in_one_spelling(cell)
+    elif type(cell) in (int, float):
         text = "" if tables.is_blank(cell) else str(cell)
     else:
-        text = _in_one_spelling(cell)
+        if isinstance(cell, np.datetime64 | np.timedelta64):
+            cell = cell.astype(f"{cell.dtype.char}8[us]").item()  # Python's own type, or None.
+        require_scalar(cell)
+        text = "" if tables.is_blank(cell) else _in_one_spelling(str(cell))
     # pandas writes 7.0 where a column has gaps.
     if text.endswith(".0") and _WHOLE_FLOAT.fullmatch(text):
         return text.removesuffix(".0")
@@ -73,14 +76,10 @@ def texts_of(cells: Sequence[Any]) -> tuple[str, ...]:
     return tuple(map(text_of, cells))
 
 
-def _in_one_spelling(cell: Any) -> str:
-    """Returns a cell as a text in lower case, with single spaces and no typographic signs."""
-    if isinstance(cell, np.datetime64 | np.timedelta64):
-        cell = cell.astype(f"{cell.dtype.char}8[us]").item()  # Python's own type, or None.
-    if tables.is_blank(cell):
-        return ""
-    require_scalar(cell)
-    text = " ".join(unicodedata.normalize("NFC", str(cell).casefold()).split())
+@functools.lru_cache(maxsize=4096)  # Categories recur.
+def _in_one_spelling(written: str) -> str:
+    """Returns a text in lower case, with single spaces and no typographic signs."""
+    text = " ".join(unicodedata.normalize("NFC", written.casefold()).split())
     return text if text.isascii() else text.translate(numbers.PLAIN)
 
 

@@ -94,10 +94,15 @@ class MissingCells:
             return _as_number(cell) not in seen and category not in seen
         return isinstance(cell, str) and cell.strip() in self.markers
 
-    def may_have_marker(self, cells: Sequence[Any]) -> bool:
-        """Returns False if it is plain that none of these cells equals a marker."""
-        texts = {cell.strip() for cell in cells if isinstance(cell, str)}
-        return bool(self._numeric_markers) or not texts.isdisjoint(self.markers)
+    def possible_markers(self, cells: Sequence[Any]) -> Sequence[int]:
+        """Returns the positions of the cells, except those that plainly equal no marker."""
+        if self._numeric_markers:
+            return range(len(cells))
+        return [
+            position
+            for position, cell in enumerate(cells)
+            if isinstance(cell, str) and cell.strip() in self.markers
+        ]
 
     def equals_numeric_marker(self, cell: Any) -> bool:
         """Returns whether a cell is the same number as a marker, however either is written."""
@@ -162,14 +167,12 @@ class RowReader:
                 continue
             cleaned = list(cells)
             has_gap = self.is_predicting and any(map(self.reads_as_gap, cells))
-            if has_gap or self.missing.may_have_marker(cells):
-                # An input that is given under its own name has one cell, whatever its columns are.
-                for number, (cell, column) in enumerate(zip(cells, columns, strict=False)):
-                    cell = self.read_cell(cell, column, notes)
-                    if self.reads_as_gap(cell):
-                        unreadable.append(f"the spreadsheet error {cell} in {name} counts as empty")
-                        cell = None
-                    cleaned[number] = cell
+            for position in range(len(cells)) if has_gap else self.missing.possible_markers(cells):
+                cell = self.read_cell(cells[position], columns[position], notes)
+                if self.reads_as_gap(cell):
+                    unreadable.append(f"the spreadsheet error {cell} in {name} counts as empty")
+                    cell = None
+                cleaned[position] = cell
             try:
                 if kind is TableModality and self.rules_version < 3:
                     values[name] = table_version_2.read(cleaned)
