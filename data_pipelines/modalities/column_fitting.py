@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from data_pipelines import parallel
 from data_pipelines.dataset import MIN_ROWS
 from data_pipelines.errors import UserError
 from data_pipelines.formats import numbers, tables
@@ -28,6 +29,7 @@ from data_pipelines.modalities.columns import (
 )
 
 MAX_CATEGORIES = 1000  # A column keeps this many, the commonest.
+_ROWS_IN_A_CHUNK = 1024
 _ROWS_FOR_A_CODE = 20  # Whole numbers that repeat this often on average may as well be codes.
 _MAX_TYPO_SHARE = 0.01  # If more cells than this have digits but no number, they are no mistakes.
 _MIN_PADDED_SHARE = 0.05  # If fewer numbers than this have a zero in front, it means nothing.
@@ -57,16 +59,18 @@ def fit(
             nothing can be learned from a column.
     """
     locations = []
-    texts_by_row = []
     rows_of_gaps: collections.Counter[tuple[str, ...]] = collections.Counter()
-    for where, cells in rows:
-        texts = texts_of(cells)
-        locations.append(where)
-        texts_by_row.append(texts)
-        if GAPS.issuperset(texts):
-            rows_of_gaps[texts] += 1
-    # These are tuples, since the garbage collector would go through lists again and again.
-    texts_by_column = zip(*texts_by_row, strict=True) if texts_by_row else [()] * len(names)
+    # Until its column's turn, a cell is a line of a long text, which takes a sixth of the memory.
+    chunks_by_column: list[list[str]] = [[] for _ in names]
+    for some_rows in parallel.batched(rows, _ROWS_IN_A_CHUNK):
+        locations += [where for where, _ in some_rows]
+        texts_by_row = [texts_of(cells) for _, cells in some_rows]
+        rows_of_gaps.update(filter(GAPS.issuperset, texts_by_row))
+        for chunks, texts in zip(chunks_by_column, zip(*texts_by_row, strict=True), strict=True):
+            chunks.append("\n".join(texts))  # `texts_of` leaves no line break in a cell.
+    texts_by_column = (
+        [text for chunk in chunks for text in chunk.split("\n")] for chunks in chunks_by_column
+    )
     code_columns = {tables.column_key(name) for name in categories}
     fitters = [
         _fitter_of(name, column_texts, locations, tables.column_key(name) in code_columns)

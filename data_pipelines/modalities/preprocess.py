@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -213,14 +213,14 @@ class Preprocessor:
         return known_arrays
 
     def _arrays_of_same_files(self, row: Row, earlier: Encoded) -> Example:
-        """Returns an earlier row's arrays of the inputs in which both hold the very same file."""
+        """Returns an earlier row's arrays of the inputs in which both hold the same file."""
         decoded = earlier.example or {}
         return {
             modality.name: decoded[modality.name]
             for modality in self.modalities
             if isinstance(modality, Media)
             and modality.name in decoded
-            and modality.value(row) is modality.value(earlier.row)
+            and _is_same_file(modality.value(row), modality.value(earlier.row))
         }
 
     @property
@@ -236,6 +236,12 @@ class Preprocessor:
         if self.rules != DataRules():  # Prepared data of format 1 has the defaults, unhashed.
             parts.append(self.rules.fingerprint if self.rules else "None")
         return hashlib.sha256(" ".join(filter(None, parts)).encode()).hexdigest()
+
+
+def _is_same_file(first: Any, second: Any) -> bool:
+    """Returns whether two values are the same path, the same bytes, or one object in memory."""
+    are_files = isinstance(first, str | bytes) and isinstance(second, str | bytes)
+    return first == second if are_files else first is second
 
 
 def _joined(clauses: Iterable[str]) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import math
-import sys
+import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -33,8 +33,7 @@ from data_pipelines.store.entries import Entry
 from data_pipelines.store.set_aside import ArrayLocation, SetAside
 
 _FEWEST_ROWS_FOR_A_THREAD = 8
-_MAX_KEPT_BYTES = 2**28  # If the rows' inputs take more memory, the source is read again.
-_BYTES_OF_ROW, _BYTES_OF_CELL = 600, 70  # What Python needs for a `Row`, and for a short text.
+_MAX_KEPT_BYTES = 2**28  # If the rows take more memory, the source is read again.
 
 
 class _Inspection(NamedTuple):
@@ -68,7 +67,8 @@ class Scanner:
         # fit. Those of tables alone are always kept, since fitting the columns holds them anyway.
         self._keeps_rows = bool(source.files)
         self._room_for_rows = math.inf if preprocessor.has_only_tables else _MAX_KEPT_BYTES
-        self._kept_rows: dict[tuple[str, int], Row] = {}  # By part and ordinal.
+        # By part and ordinal. Pickled, a row of short cells takes a fifth of the memory.
+        self._kept_rows: dict[tuple[str, int], bytes] = {}
 
     def scan(self, split: str, part: str, keyed: bool) -> list[Entry]:
         """Returns an entry for each usable row of a part of the source, and reports the others.
@@ -117,7 +117,7 @@ class Scanner:
             UserError: If a row has changed since it was scanned.
         """
         if self._keeps_rows:
-            yield from (self._kept_rows[part, entry.ordinal] for entry in entries)
+            yield from (pickle.loads(self._kept_rows[part, entry.ordinal]) for entry in entries)
             return
         rows = enumerate(self._source.rows(part))
         has_stamps = bool(self._source.files)  # Without files, only the content shows a change.
@@ -137,8 +137,9 @@ class Scanner:
 
     def _keep(self, part: str, ordinal: int, row: Row) -> None:
         """Keeps a row for `again`. Once there is no room for it, no row is kept any longer."""
-        self._kept_rows[part, ordinal] = row
-        self._room_for_rows -= _memory_of(row)
+        pickled = pickle.dumps(row)
+        self._kept_rows[part, ordinal] = pickled
+        self._room_for_rows -= len(pickled)
         if self._room_for_rows < 0:
             self._keeps_rows = False
             self._kept_rows.clear()
@@ -195,17 +196,6 @@ class Scanner:
             inspection = _Inspection(digest_key if key is None else key, peak, location)
             self._inspected[modality.name, digest_key] = inspection
         return self._inspected[modality.name, digest_key]
-
-
-def _memory_of(row: Row) -> int:
-    """Returns about how many bytes a row takes."""
-    total = _BYTES_OF_ROW + len(row.subtitles)
-    for value in row.inputs.values():
-        if isinstance(value, tuple):
-            total += _BYTES_OF_CELL * len(value)
-        else:
-            total += value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value)
-    return total
 
 
 def _inspect_recording(

@@ -119,6 +119,15 @@ def test_columns_are_fitted_as_if_each_number_were_examined(monkeypatch):
     assert schemas == [fitted(*some) for some in arguments]
 
 
+def test_every_cell_keeps_its_row_through_the_chunks_of_a_column(monkeypatch):
+    monkeypatch.setattr(column_fitting, "_ROWS_IN_A_CHUNK", 4)
+    rows = [["Dark\nblue" if number % 2 else "", str(number)] for number in range(11)]
+    rows[9][1] = "unknown"
+    schema = fitted(("colour", "size"), rows)
+    assert schema.columns[0].categories == ("", "dark blue")
+    assert schema.notes[1].endswith("1 other cells count as categories, such as the one in row 9")
+
+
 def test_rows_are_encoded_together_as_each_is_alone():
     encoded_together = 0
     for seed in range(80):

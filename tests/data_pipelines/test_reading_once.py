@@ -19,6 +19,7 @@ from data_pipelines.store.prepare import prepare
 from tests import media
 from tests.data_pipelines import samples
 from tests.data_pipelines.samples import noise
+from tests.data_pipelines.sources.test_mmimdb import FILMS, SPLITS, write_arrow_files
 
 RULE = ImageRule("square", 8, 4)
 ROWS = 12
@@ -86,6 +87,13 @@ def test_rows_and_files_are_read_once_with_the_result_of_reading_them_again(
     assert min(calls.values()) > ROWS
     assert (once.folder.name, once.fingerprint) == (again.folder.name, again.fingerprint)
     assert samples.contents(once) == samples.contents(again)
+
+
+def test_the_plots_of_a_film_share_one_decoding_of_its_poster(tmp_path, calls, prepared):
+    write_arrow_files(tmp_path)
+    dataset = prepared(tmp_path, name="mmimdb")
+    assert len(dataset.splits["train"].index) > len(SPLITS["train"])
+    assert calls["image"] == len(FILMS)
 
 
 def test_what_was_kept_is_freed_as_soon_as_the_data_is_prepared(table, tmp_path, monkeypatch):
