@@ -4,6 +4,7 @@ The cells of the inputs are read by `row_reader`.
 """
 
 import ast
+import collections
 import dataclasses
 import difflib
 import functools
@@ -92,7 +93,7 @@ class RowTable:
     def _has_types(self) -> bool:
         return tables.has_types(self.table.path)
 
-    @property
+    @functools.cached_property
     def input_columns(self) -> list[str]:
         """The columns that the inputs are read from, each once."""
         return list(dict.fromkeys(key for _, keys in self.inputs.values() for key in keys))
@@ -105,12 +106,14 @@ class RowTable:
     @property
     def absent_columns(self) -> list[str]:
         """The inputs' columns that the table does not have."""
-        return [key for key in self.input_columns if key not in self.table.columns]
+        present = set(self.table.columns)
+        return [key for key in self.input_columns if key not in present]
 
     @property
     def unread_columns(self) -> list[str]:
         """The table's named columns that nothing reads."""
-        return [key for key in self.table.columns if key and key not in self.read_columns]
+        read = set(self.read_columns)
+        return [key for key in self.table.columns if key and key not in read]
 
     def count_rows(self, split: str | None = None) -> int:
         """Returns about how many rows the table or one split of it has, as cheaply as it can."""
@@ -272,8 +275,9 @@ def open_rows(
     inputs |= {role: (KINDS[role], [columns[role]]) for role in IMAGE_TEXT if role in columns}
     opened = RowTable(table, columns, inputs, settings.label_separator, markers, labelled)
 
+    occurrences = collections.Counter(table.columns)
     for key in opened.read_columns:
-        if table.columns.count(key) > 1:
+        if occurrences[key] > 1:
             name = opened.quoted([key])
             raise UserError(f"{path} has two columns called {name}. Rename or remove one.")
     if settings.inputs:
@@ -307,8 +311,9 @@ def refuse_lost_columns(opened: RowTable) -> None:
     A table may lack a whole input, which is then missing in every row. It may not lack only some
     of an input's columns, nor have an unread column that could be the absent input.
     """
+    present = set(opened.table.columns)
     for name, (kind, keys) in opened.inputs.items():
-        absent = [key for key in keys if key not in opened.table.columns]
+        absent = [key for key in keys if key not in present]
         if not absent:
             continue
         lack = _lacks(opened.table, absent[0])
