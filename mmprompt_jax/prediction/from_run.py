@@ -27,7 +27,7 @@ from mmprompt_jax.prediction.tower_runner import TowerRunner
 from mmprompt_jax.runs import trained
 from mmprompt_jax.runs.folder import RunFolder
 from mmprompt_jax.runs.training_rows import TrainingRows
-from mmprompt_jax.runtime import mesh, processes
+from mmprompt_jax.runtime import processes
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ class RunPredictor(Predictor):
         """Starts the forward pass on one micro-batch, reusing its "tower_outputs" if it has any."""
         engine = self.run.engine
         function = named_outputs.function_for(engine.model, batch, reuse_gives_features=True)
-        return forward(self.run.params, mesh.place_rows(batch, engine.mesh), engine, function)
+        return forward(self.run.params, batch, engine, function)
 
 
 def open_run(folder: RunFolder, overrides: Mapping[str, Any], trust_code: bool) -> RunPredictor:

@@ -20,7 +20,6 @@ from mmprompt_jax.prediction import chunks
 from mmprompt_jax.prediction.description import ModelDescription, length_buckets, shapes_of
 from mmprompt_jax.prediction.tower_reuse import TowerOutputs
 from mmprompt_jax.pretrained.parts import Params
-from mmprompt_jax.runtime import mesh
 
 # The most lengths for a tower whose shapes are compiled only as they are needed. A sound's lengths
 # span three powers of ten, so that with fewer, much of the work would be padding.
@@ -129,8 +128,7 @@ class TowerRunner:
 
     def _forward(self, name: str, batch: Batch) -> Float[Array, "B 1 width"]:
         """Starts a tower on one micro-batch."""
-        placed = mesh.place_rows(batch, self.engine.mesh)
-        return inference.forward(self.params, placed, self.engine, OneTower(name))
+        return inference.forward(self.params, batch, self.engine, OneTower(name))
 
 
 def digests_by_row(name: str, examples: Sequence[Example]) -> dict[int, bytes]:
