@@ -11,6 +11,7 @@ import mmprompt_jax
 from data_pipelines import missing
 from mmprompt_jax import UserError
 from mmprompt_jax.cli import main
+from mmprompt_jax.engine import named_outputs
 from mmprompt_jax.engine.optimizer import split_params
 from mmprompt_jax.runs.case_logits import CaseLogits
 from mmprompt_jax.runs.folder import RunFolder
@@ -162,6 +163,16 @@ def test_every_way_to_share_prompts_traces_without_a_row_for_each_case(listings,
     prompts = jax.eval_shape(model.initialise, jax.random.key(0))["prompts"]
     for name in ("photo", "words", "sight", "sound"):
         assert prompts[name].shape[0] == rows
+
+
+def test_towers_that_no_method_tunes_are_reused_as_tracing_them_would_allow(listings, monkeypatch):
+    model = mmprompt_jax.Setup(config(listings, prompt__kind="none")).engine.model
+    params = jax.eval_shape(model.initialise, jax.random.key(0))
+    assert named_outputs._has_untuned_towers(model)
+    found = named_outputs.reusable_towers(model, params)
+    assert list(found) == ["photo", "words", "sight", "sound"]
+    monkeypatch.setattr(named_outputs, "_has_untuned_towers", lambda model: False)
+    assert found == named_outputs.reusable_towers(model, params)
 
 
 def test_shapes_do_not_multiply_over_the_cases(listings):

@@ -25,6 +25,7 @@ from mmprompt_jax.engine import dependencies, inputs
 from mmprompt_jax.engine.model import Model
 from mmprompt_jax.models.context import Context
 from mmprompt_jax.models.language import LanguageModel
+from mmprompt_jax.models.method import Method
 from mmprompt_jax.models.mode import Mode
 from mmprompt_jax.models.network import Fusion, Network
 from mmprompt_jax.models.tokens import Tokens
@@ -179,15 +180,15 @@ def reusable_towers(model: Model, params: Params) -> dict[str, ReusableTower]:
     if not (has_known_layout and _encoded_inputs(model.module.backbone)):
         return {}
     batch = model.blank_batch(rows=1, length=3) | {"item": np.zeros(1, np.uint32)}
-    shapes, read = _trace(model, _outputs_with_tokens, params, batch)
+    if _has_untuned_towers(model):
+        towers = _towers_of(model.module.backbone).by_input
+        widths = {name: towers[name].width + 1 for name in _encoded_inputs(model.module.backbone)}
+    else:
+        widths = _widths_of_independent_towers(model, params, batch)
     # The tower of an input with a placeholder has another output where that input is absent.
-    with_placeholder = {modality.name for modality in layout.modalities if modality.placeholder_key}
-    widths = {}
-    for name, tokens in shapes["tower_outputs"].items():
-        # The mask may also say that the input is absent, which `_reused` says again.
-        reads_only_its_input = read["tower_outputs"][name].states.entries == {("inputs", name)}
-        if reads_only_its_input and name not in with_placeholder:
-            widths[name] = tokens.states.size + tokens.mask.size
+    for modality in layout.modalities:
+        if modality.placeholder_key:
+            widths.pop(modality.name, None)
     if not widths:
         return {}
     batch["tower_outputs"] = {name: np.zeros((1, widths[name]), np.float32) for name in widths}
@@ -200,6 +201,24 @@ def reusable_towers(model: Model, params: Params) -> dict[str, ReusableTower]:
         )
         for entry in _towers_of(model.module.backbone).inputs
         if entry.name in widths
+    }
+
+
+def _has_untuned_towers(model: Model) -> bool:
+    """Returns whether each tower is known to read only its input, which saves tracing them all."""
+    backbone = model.module.backbone
+    is_tuned = any(type(method).tune is not Method.tune for method in model.methods.values())
+    return type(backbone) is Towers and backbone.are_ours and not is_tuned
+
+
+def _widths_of_independent_towers(model: Model, params: Params, batch: Batch) -> dict[str, int]:
+    """Returns the size of a row's output, by input, for the towers that read only their input."""
+    shapes, read = _trace(model, _outputs_with_tokens, params, batch)
+    return {
+        name: tokens.states.size + tokens.mask.size
+        for name, tokens in shapes["tower_outputs"].items()
+        # The mask may also say that the input is absent, which `_reused` says again.
+        if read["tower_outputs"][name].states.entries == {("inputs", name)}
     }
 
 
