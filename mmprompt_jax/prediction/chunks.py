@@ -1,7 +1,8 @@
 """Splits the rows to predict into chunks and micro-batches, and joins their outputs again."""
 
+import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -17,8 +18,22 @@ from mmprompt_jax.prediction.from_logits import RowOutputs
 CHUNK = 512  # So many examples are in memory at once.
 COMPILING_MICRO_BATCHES = 2  # A program takes about as long to get ready as so many full ones run.
 MIN_SHARE_OF_COMPILING = 0.1  # How much of that counts against a full chunk.
+MAX_IN_FLIGHT = 4  # Micro-batches that have been started, and whose outputs are not fetched yet.
 
 MicroBatches = list[tuple[Shape, Int[np.ndarray, "n"]]]  # Each with its examples' positions.
+
+
+class Pass(NamedTuple):
+    """Describes the work of one part of a model, or of all of it, on a chunk.
+
+    Attributes:
+        micro_batches: They hold each of its examples once.
+        start: Takes one of those, and returns its output: an array, or dicts of arrays. JAX may
+            still be computing them.
+    """
+
+    micro_batches: MicroBatches
+    start: Callable[[Shape, Int[np.ndarray, "n"]], Any]
 
 
 def plan(
@@ -41,23 +56,52 @@ def plan(
     return length_buckets.plan(sizes, shapes, cost_model, shape_cost)
 
 
-def with_progress(micro_batches: MicroBatches) -> Iterable[tuple[Shape, Int[np.ndarray, "n"]]]:
-    """Returns the micro-batches under a progress bar, unless there is only one, as in serving.
+def run_passes(passes: Sequence[Pass], shows_progress: bool) -> list[Any]:
+    """Returns the output of each of some independent passes, with a flat row for each example."""
+    # The passes take turns, so that the work done so far tells the time left, whatever each costs.
+    turns = [
+        (position / len(each.micro_batches), number, micro_batch)
+        for number, each in enumerate(passes)
+        for position, micro_batch in enumerate(each.micro_batches)
+    ]
+    turns.sort(key=lambda turn: turn[0])
+    parts: list[list[Any]] = [[] for _ in passes]
+    in_flight: collections.deque[tuple[int, Any]] = collections.deque()
+    bar: progress.Bar[None]
+    bar = progress.Bar(
+        "Running the model", total=len(turns), unit="batches", is_shown=shows_progress
+    )
 
-    Starting them and fetching their outputs both use it, since a runtime may wait in either.
-    """
-    if len(micro_batches) == 1:
-        return micro_batches
-    return progress.Bar("Running the model", micro_batches, unit="batches")
+    def fetch_oldest() -> None:
+        number, output = in_flight.popleft()
+        parts[number].append(_on_host(output))
+        bar.update()
+
+    with bar:
+        # The device runs a few micro-batches while the next is collated, or even compiled.
+        for _, number, micro_batch in turns:
+            in_flight.append((number, passes[number].start(*micro_batch)))
+            if len(in_flight) > MAX_IN_FLIGHT:
+                fetch_oldest()
+        while in_flight:
+            fetch_oldest()
+    return [_in_order(parts[number], each.micro_batches) for number, each in enumerate(passes)]
 
 
-def in_order(parts: Sequence[Any], micro_batches: MicroBatches) -> Any:
+def _on_host(output: Any) -> Any:
+    """Waits for an array, or dicts of them, and returns the same in NumPy."""
+    if isinstance(output, Mapping):
+        return {name: _on_host(value) for name, value in output.items()}
+    return np.asarray(output)
+
+
+def _in_order(parts: Sequence[Any], micro_batches: MicroBatches) -> Any:
     """Joins the micro-batches' arrays, or dicts of them, into a flat row for each example."""
     if isinstance(parts[0], Mapping):
-        return {name: in_order([part[name] for part in parts], micro_batches) for name in parts[0]}
+        return {name: _in_order([part[name] for part in parts], micro_batches) for name in parts[0]}
     unpadded = [
-        np.asarray(part).reshape(shape.rows, -1)[: len(members)]
-        for part, (shape, members) in zip(parts, with_progress(micro_batches), strict=True)
+        part.reshape(shape.rows, -1)[: len(members)]
+        for part, (shape, members) in zip(parts, micro_batches, strict=True)
     ]
     order_run = np.concatenate([members for _, members in micro_batches])
     return np.concatenate(unpadded)[np.argsort(order_run)]

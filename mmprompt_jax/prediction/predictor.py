@@ -346,17 +346,19 @@ class Predictor:
         self, split: MemorySplit, sizes: Sizes, names: Sequence[str], reused: TowerOutputs
     ) -> Outputs:
         """Runs the examples, with any towers' outputs to reuse, and returns outputs in order."""
-        micro_batches = self._micro_batches(sizes, reuses_towers=bool(reused))
-        pending = []
-        # JAX dispatches asynchronously, so each micro-batch runs while the next is collated.
-        for shape, members in chunks.with_progress(micro_batches):
+
+        def start(shape: Shape, members: Int[np.ndarray, "n"]) -> Outputs:
             batch = self.description.collate(shape, split, members)
             if reused and self.tower_reuse:
                 members_outputs = {name: output[members] for name, output in reused.items()}
                 batch = self.tower_reuse.with_outputs(batch, members_outputs)
             outputs = self._forward(shape, batch)
-            pending.append({name: outputs[name] for name in names})
-        return chunks.in_order(pending, micro_batches)
+            return {name: outputs[name] for name in names}
+
+        work = chunks.Pass(self._micro_batches(sizes, reuses_towers=bool(reused)), start)
+        # Only a server warms up, and nobody watches it answer.
+        (outputs,) = chunks.run_passes([work], shows_progress=not self._is_warm)
+        return outputs
 
     def _micro_batches(self, sizes: Sizes, reuses_towers: bool) -> MicroBatches:
         """Returns the micro-batches in which examples of these sizes go through the model."""

@@ -26,11 +26,10 @@ from mmprompt_jax.pretrained.parts import Params
 MAX_LENGTHS_ON_DEMAND = 32
 
 
-class _StartedTower(NamedTuple):
-    """Holds a tower's outputs for the distinct inputs, which may still be being computed."""
+class _TowerWork(NamedTuple):
+    """Holds a tower's pass over the distinct values of its input, and where the outputs go."""
 
-    parts: list[Array]  # For each micro-batch.
-    micro_batches: chunks.MicroBatches
+    distinct: chunks.Pass
     rows: Int[np.ndarray, "n"]  # The positions of the examples that have the input.
     sources: Int[np.ndarray, "n"]  # For each of those, the number of its distinct input.
 
@@ -59,14 +58,16 @@ class TowerRunner:
             examples: The arrays of each example, by input.
             is_warm: Whether the `blank_passes` have been run, so that only their shapes are used.
         """
-        # JAX dispatches asynchronously, so a tower runs while the next is traced and compiled.
-        started = {name: self._start(name, examples, is_warm) for name in self.widths}
-        outputs = {}
-        for name, tower in started.items():
-            outputs[name] = np.zeros((len(examples), self.widths[name]), np.float32)
-            if tower:
-                distinct_outputs = chunks.in_order(tower.parts, tower.micro_batches)
-                outputs[name][tower.rows] = distinct_outputs[tower.sources]
+        outputs = {
+            name: np.zeros((len(examples), width), np.float32)
+            for name, width in self.widths.items()
+        }
+        present = [name for name in self.widths if any(name in example for example in examples)]
+        works = {name: self._work(name, examples, is_warm) for name in present}
+        passes = [work.distinct for work in works.values()]
+        computed = chunks.run_passes(passes, shows_progress=not is_warm)
+        for (name, work), distinct_outputs in zip(works.items(), computed, strict=True):
+            outputs[name][work.rows] = distinct_outputs[work.sources]
         return outputs
 
     def blank_passes(self) -> list[Callable[[], ArrayLike]]:
@@ -103,11 +104,9 @@ class TowerRunner:
         names = self.description.preprocessor.names
         return sum(1 << bit for bit, other in enumerate(names) if other != name)
 
-    def _start(self, name: str, examples: Sequence[Example], is_warm: bool) -> _StartedTower | None:
-        """Starts a tower on each distinct value of its input, or returns None if no row has one."""
+    def _work(self, name: str, examples: Sequence[Example], is_warm: bool) -> _TowerWork:
+        """Plans a tower's pass over the distinct values of an input that some example has."""
         digests = digests_by_row(name, examples)
-        if not digests:
-            return None
         rows = np.array(list(digests))
         # Rows often share an input, as several questions do about one image.
         number_of: dict[bytes, int] = {}
@@ -120,11 +119,11 @@ class TowerRunner:
         sizes = Sizes(np.full(len(lengths), self._others(name)), lengths)
         shapes = self._usual_shapes[name] if is_warm else self._shapes_on_demand[name]
         micro_batches = chunks.plan(sizes, shapes, self.engine.cost_model, is_warm)
-        parts = [
-            self._forward(name, self.description.collate(shape, distinct, members))
-            for shape, members in chunks.with_progress(micro_batches)
-        ]
-        return _StartedTower(parts, micro_batches, rows, np.array(sources))
+
+        def start(shape: Shape, members: Int[np.ndarray, "n"]) -> Array:
+            return self._forward(name, self.description.collate(shape, distinct, members))
+
+        return _TowerWork(chunks.Pass(micro_batches, start), rows, np.array(sources))
 
     def _forward(self, name: str, batch: Batch) -> Float[Array, "B 1 width"]:
         """Starts a tower on one micro-batch."""
