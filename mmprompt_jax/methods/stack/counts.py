@@ -11,12 +11,14 @@ from jaxtyping import Bool, Float, Int
 
 from data_pipelines.dataset import MIN_ROWS
 from mmprompt_jax.methods.stack.learner import (
+    CHUNK,
     NO_TERM,
     AnyArray,
     Arrays,
     Fit,
     Labels,
     Reading,
+    in_chunks,
 )
 
 MAX_TERMS = 40_000  # Of single terms, and of pairs. Its square must fit a 32-bit integer.
@@ -29,23 +31,19 @@ def fit(reading: Reading, labels: Labels, is_text: bool) -> Fit | None:
     """Fits the regression, with pairs for a text. Returns None if no term is common enough."""
     assert reading.terms is not None
     limit = min(MAX_TERMS, MAX_WEIGHTS // labels.values.shape[1])
-    # Copies of a text count once, or its word pairs would spell it out.
-    counted = np.unique(reading.terms, axis=0) if is_text else reading.terms
-    arrays = {"terms": _common_values(counted, limit)}
+    arrays = _known_terms(reading.terms, limit, is_text)
     if not len(arrays["terms"]):
         return None
-    if is_text:
-        pairs = _common_values(_pair_codes(_positions(arrays["terms"], counted)), limit)
-        if len(pairs):
-            arrays["pairs"] = pairs
 
-    columns, is_counted = _columns(arrays, reading.terms)
+    # Padded rows take many times the memory of sparse ones, so they are made a few at a time.
+    chunks = np.split(reading.terms, range(CHUNK, len(labels), CHUNK))
     column_count = len(arrays["terms"]) + len(arrays.get("pairs", ()))
-    row_counts = np.bincount(columns[is_counted], minlength=column_count)
+    row_counts = np.zeros(column_count, int)
+    for terms in chunks:
+        columns, is_counted = _columns(arrays, terms)
+        np.add.at(row_counts, columns[is_counted], 1)
     arrays["idf"] = (1 + np.log(len(labels) / row_counts)).astype(np.float32)
-    values = _unit_values(arrays["idf"], columns, is_counted)
-    entries = values[is_counted], (np.nonzero(is_counted)[0], columns[is_counted])
-    features = scipy.sparse.csr_array(entries, shape=(len(labels), column_count))
+    features = scipy.sparse.vstack([_features(arrays, terms) for terms in chunks], format="csr")
 
     arrays["weights"], held_out = _cross_validated_ridge(features, labels)
     return Fit(arrays, held_out)
@@ -56,6 +54,27 @@ def predict(arrays: Arrays, reading: Reading) -> Float[AnyArray, "N C"]:
     columns, is_counted = _columns(arrays, reading.terms)
     values = _unit_values(arrays["idf"], columns, is_counted)
     return (values[..., None] * arrays["weights"][columns]).sum(1)
+
+
+def _known_terms(terms: Int[np.ndarray, "N T"], limit: int, is_text: bool) -> Arrays:
+    """Returns the up to `limit` commonest "terms", and for a text as many "pairs" if it has any."""
+    # Copies of a text count once, or its word pairs would spell it out.
+    counted = np.unique(terms, axis=0) if is_text else terms
+    known = _common_values(counted, limit)
+    if not (is_text and len(known)):
+        return {"terms": known}
+    codes = in_chunks(lambda rows: _pair_codes(_positions(known, counted[rows])), len(counted))
+    pairs = _common_values(codes, limit)
+    return {"terms": known, "pairs": pairs} if len(pairs) else {"terms": known}
+
+
+def _features(arrays: Arrays, terms: Int[np.ndarray, "n T"]) -> "scipy.sparse.csr_array":
+    """Returns the values of some rows' terms and pairs, with a column for each that is known."""
+    columns, is_counted = _columns(arrays, terms)
+    values = _unit_values(arrays["idf"], columns, is_counted)
+    rows = np.nonzero(is_counted)[0].astype(np.int32)  # SciPy then keeps 32-bit indices.
+    entries = values[is_counted], (rows, columns[is_counted])
+    return scipy.sparse.csr_array(entries, shape=(len(terms), len(arrays["idf"])))
 
 
 def _distinct(values: Int[AnyArray, "N T"]) -> tuple[Int[AnyArray, "N T"], Bool[AnyArray, "N T"]]:

@@ -19,6 +19,7 @@ from mmprompt_jax.methods.stack.learner import (
     Fit,
     Labels,
     Reading,
+    in_chunks,
     mean_and_scale,
     rounded,
 )
@@ -42,7 +43,12 @@ def fit(reading: Reading, labels: Labels, rng: np.random.Generator) -> Fit:
     is_kept = eigenvalues > SMALLEST_EIGENVALUE
     whitening = (eigenvectors[:, is_kept] / np.sqrt(eigenvalues[is_kept])).astype(np.float32)
     directions = LINEAR_SHARE * _linear_directions(vectors)
-    features = np.hstack([_kernel(vectors, landmarks) @ whitening, vectors @ directions])
+
+    def features_of(rows: slice) -> Float[np.ndarray, "n F"]:
+        similarities = _kernel(vectors[rows], landmarks)
+        return np.hstack([similarities @ whitening, vectors[rows] @ directions])
+
+    features = in_chunks(features_of, len(vectors))
     feature_means = features.mean(0, dtype=np.float64).astype(np.float32)
     features -= feature_means
 
@@ -81,7 +87,7 @@ def _landmarks(
 ) -> Float[np.ndarray, "L D"]:
     """Returns the means of disjoint groups of `MIN_ROWS` near rows, and the centre."""
     sample = vectors[rng.permutation(len(vectors))[: MAX_LANDMARKS * MIN_ROWS]]
-    distances = _squared_distances(sample, sample)
+    distances = in_chunks(lambda rows: _squared_distances(sample[rows], sample), len(sample))
     # Five copies of a row, such as one image under five questions, would have that row as a mean.
     is_free = ~np.tril(distances < 1e-4, -1).any(1)
     # The groups leave so many rows over, or the mean of all rows would give those few away.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 from data_pipelines.dataset import Task
 from mmprompt_jax.tasks import objectives
@@ -137,11 +137,16 @@ class Learner(NamedTuple):
 
 
 def in_chunks(
-    scores_of: Callable[[slice], Float[np.ndarray, "n C"]], row_count: int
-) -> Float[np.ndarray, "N C"]:
-    """Returns the scores of all rows, computed a few at a time to bound the memory."""
-    starts = range(0, row_count, CHUNK)
-    return np.concatenate([scores_of(slice(start, start + CHUNK)) for start in starts])
+    compute: Callable[[slice], Shaped[np.ndarray, "n C"]], row_count: int
+) -> Shaped[np.ndarray, "N C"]:
+    """Returns a result for all rows, computed a few at a time to bound the memory."""
+    first = compute(slice(0, CHUNK))
+    result = np.empty((row_count, *first.shape[1:]), first.dtype)
+    result[:CHUNK] = first
+    for start in range(CHUNK, row_count, CHUNK):
+        rows = slice(start, start + CHUNK)
+        result[rows] = compute(rows)
+    return result
 
 
 def mean_and_scale(
