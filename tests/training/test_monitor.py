@@ -37,8 +37,8 @@ def run(table, tmp_path_factory):
     run = types.SimpleNamespace(config=config, workdir=workdir, logged={}, first_step=[])
     load = Engine.load
 
-    def watched_load(*arguments):
-        for plan, batch in load(*arguments):
+    def watched_load(*arguments, **named):
+        for plan, batch in load(*arguments, **named):
             if plan.dropout_stream == (0, 0):
                 run.first_step.append(plan)
             if plan.dropout_stream == (0, 1) and plan.ends_step:
