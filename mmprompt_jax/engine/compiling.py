@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from data_pipelines import progress
+from mmprompt_jax.engine.hardware import Hardware
 
 
 class CompilationTarget(Protocol):
@@ -92,8 +93,10 @@ def jit_briefly(static: Sequence[str] = ()) -> Callable[[Callable], Callable]:
     def decorate(function: Callable) -> Callable:
         @functools.cache  # Made on the first call, since importing must not touch a device.
         def jitted() -> Callable:
-            is_cpu = jax.default_backend() == "cpu"
-            options = {"xla_backend_optimization_level": 0} if is_cpu else {}
+            options = {}
+            if jax.default_backend() == "cpu":
+                usual = Hardware.of_device(jax.local_devices()[0]).compiler_options
+                options = dict(usual, xla_backend_optimization_level=0)
             return jax.jit(function, static_argnames=static, compiler_options=options)
 
         @functools.wraps(function)
