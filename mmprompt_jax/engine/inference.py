@@ -7,6 +7,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import NamedTuple, Protocol
@@ -15,23 +16,30 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
-from data_pipelines import progress, seeding
+from data_pipelines import parallel, progress, seeding
 from data_pipelines.batching import shape_selection
 from data_pipelines.batching.batches import MicroBatch
 from data_pipelines.batching.bin_packing import BinPacker
+from data_pipelines.batching.collate import Batch
 from data_pipelines.batching.example_sizes import possible_sizes, sizes_of_examples
 from data_pipelines.batching.shaping import ExampleSizes
 from data_pipelines.dataset import Split
 from mmprompt_jax.engine import compiling
 from mmprompt_jax.engine.engine import Engine, OutputFunction
+from mmprompt_jax.engine.example_digests import digest_of
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runtime import allocator, mesh
 
-# Examples are packed into micro-batches so many at a time: at least the first number in all, and
+# Shapes are chosen for batches of so many examples: at least the first number in all, and
 # at least the second for each device.
 MIN_BATCH_SIZE = 256
 MIN_BATCH_SIZE_PER_DEVICE = 32
+BATCHES_PACKED_TOGETHER = 4  # Each packing leaves one micro-batch partly empty.
 MAX_IN_FLIGHT = 4  # Micro-batches that the devices may be ahead of the host.
+# A CPU runs so many micro-batches at once. Each uses the cores while the other is between two
+# operations, or in one that is too small to share out.
+CPU_THREADS = 2
+MIN_EXAMPLES_IN_A_SHARE = 8  # Of the longest, in each one's share of the budget of tokens.
 MAX_SHAPES = 4
 MAX_PADDING_FRACTION = 0.3  # With more padding, compiling better-fitting shapes may pay.
 
@@ -149,11 +157,30 @@ def shapes_for_splits(engine: Engine, splits: Iterable[Split]) -> BinPacker:
 
 def shapes_for_sizes(engine: Engine, sizes: ExampleSizes) -> BinPacker:
     """Returns the shapes for running once over examples of these sizes."""
+    return _choose_shapes(engine, _HashableSizes(digest_of(sizes).tobytes(), sizes))
+
+
+@dataclasses.dataclass(frozen=True)
+class _HashableSizes:
+    """Holds the sizes of examples, and compares them by their digest."""
+
+    digest: bytes
+    sizes: ExampleSizes = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(maxsize=8)  # Each split of a run asks again for each encoder's shapes.
+def _choose_shapes(engine: Engine, hashable: _HashableSizes) -> BinPacker:
+    """Does the work of `shapes_for_sizes`."""
+    sizes = hashable.sizes
     batch_size = _batch_size(engine)
     steps = math.ceil(len(sizes.lengths) / batch_size)
-    return shape_selection.choose_shapes(
-        sizes, sizes, batch_size, steps, engine.cost_model, MAX_SHAPES
-    )
+    cost_model = engine.cost_model
+    if _runs_side_by_side(engine):
+        # The micro-batches share the budget of tokens, unless a share is too small to pack well.
+        longest = int((sizes.sequences * sizes.tokens).sum(1).max(initial=0))
+        share = max(cost_model.tokens // CPU_THREADS, MIN_EXAMPLES_IN_A_SHARE * longest)
+        cost_model = dataclasses.replace(cost_model, tokens=min(share, cost_model.tokens))
+    return shape_selection.choose_shapes(sizes, sizes, batch_size, steps, cost_model, MAX_SHAPES)
 
 
 class PlannedMicroBatch(NamedTuple):
@@ -217,9 +244,18 @@ class InferenceLoop:
         micro_batches = [planned.micro_batch for planned in self.micro_batches]
         loader = self.engine.load(self.split, micro_batches, training=False)
         keeping_memory = allocator.keeping_freed_memory(jax.default_backend())
-        with contextlib.closing(loader), keeping_memory:
-            for planned, (_, batch) in zip(self.micro_batches, loader, strict=True):
-                in_flight.append((planned, forward(params, batch, self.engine, self.output_fn)))
+
+        def start(loaded: tuple[MicroBatch, Batch]) -> PyTree:
+            _, batch = loaded
+            return forward(params, batch, self.engine, self.output_fn)
+
+        if _runs_side_by_side(self.engine):
+            outputs = parallel.ordered_map(start, loader, CPU_THREADS)
+        else:
+            outputs = (start(loaded) for loaded in loader)
+        with contextlib.closing(loader), keeping_memory, contextlib.closing(outputs):
+            for planned, output in zip(self.micro_batches, outputs, strict=True):
+                in_flight.append((planned, output))
                 allocator.limit_kept_memory()
                 if len(in_flight) > MAX_IN_FLIGHT:
                     yield _fetch(*in_flight.popleft())
@@ -253,7 +289,7 @@ def _plan_micro_batches(
     sizes = sizes_of_examples(engine.model.layout, split.index.take(positions), cases, cost_model)
     # The examples are shuffled, since the shapes suit a mixture and files are often sorted.
     order = np.argsort(seeding.draw(np.arange(len(cases), dtype=np.uint64), "pass"))
-    batch_size = _batch_size(engine)
+    batch_size = BATCHES_PACKED_TOGETHER * _batch_size(engine)
     batches = np.split(order, range(batch_size, len(cases), batch_size))
 
     def pack_with(packer: BinPacker) -> list[PlannedMicroBatch]:
@@ -281,6 +317,14 @@ def _plan_micro_batches(
     return in_new_shapes if work(in_new_shapes) + compiling_work < shared_work else in_shared_shapes
 
 
+def _runs_side_by_side(engine: Engine) -> bool:
+    """Returns whether `CPU_THREADS` micro-batches run at once.
+
+    Several devices must all be given their programs in one order, and so by one thread.
+    """
+    return not engine.accelerated and engine.mesh.size == 1
+
+
 def _batch_size(engine: Engine) -> int:
-    """Returns how many examples are packed into micro-batches at a time."""
+    """Returns the size of the batches that shapes are chosen for."""
     return max(MIN_BATCH_SIZE, MIN_BATCH_SIZE_PER_DEVICE * engine.mesh.size)
