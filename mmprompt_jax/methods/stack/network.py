@@ -15,6 +15,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
+from data_pipelines import parallel
 from mmprompt_jax.methods.stack.learner import (
     AnyArray,
     Arrays,
@@ -94,11 +95,16 @@ def fit(
     best_loss = np.inf
     best_round = 0
     for round_number in range(MAX_ROUNDS):
-        for fold, is_held_out in enumerate(held_out_sets):
+        calls = []
+        for state, is_held_out in zip(states, held_out_sets, strict=True):
             batches = _draw_batches(np.flatnonzero(~is_held_out), steps, rng)
             shown = _hide_at_random(present[batches], rng)
             seed = rng.integers(2**31, dtype=np.int32)
-            states[fold] = _train(states[fold], rows, batches, shown, seed, labels.task.kind)
+            calls.append((state, rows, batches, shown, seed, labels.task.kind))
+        if round_number == 0:  # Otherwise each thread would compile the same program.
+            _train.lower(*calls[0]).compile()
+        # A step is too small to share out among cores, so the folds train side by side.
+        states = list(parallel.ordered_map(lambda call: _train(*call), calls, len(calls)))
         networks = jax.device_get([state.averaged for state in states])
         loss, _ = labels.loss_and_gradient(labels.prior + held_out_scores(networks, present))
         if loss < best_loss:
