@@ -116,8 +116,7 @@ def fit(
     is_known = present.sum(0) >= MIN_ROWS
     present = present & is_known
 
-    fits = _fit_learners(examples.kinds, readings, present, labels, rng)
-    learners = dict(progress.Bar("Fitting the head", fits, unit="learners"))
+    learners = dict(_fit_learners(examples.kinds, readings, present, labels, rng))
     for name, learner_arrays in (earlier or {}).items():
         learners[name] = _taken_over(name, learner_arrays, readings)
     arrays = weighing.weigh(learners, present, labels, rng)
@@ -176,33 +175,49 @@ def _fit_learners(
     rng: np.random.Generator,
 ) -> Iterator[tuple[LearnerName, Learner]]:
     """Yields every learner that suits these inputs, fitted on the rows that have its input."""
+    names = []
     for number, (kind, has_input) in enumerate(zip(kinds, present.T, strict=True)):
-        input_labels = labels.take(has_input)
-        if len(input_labels.held_out_sets) < 2:  # Nothing could show how good a learner is.
-            continue
-        fits = _fit_on_one_input(kind, readings[number].take(has_input), input_labels, rng)
-        for learner_kind, fitted in fits.items():
-            if fitted:
-                yield LearnerName(learner_kind, number), _for_all_rows(fitted, has_input)
+        # With a single fold, nothing could show how good a learner is.
+        if len(np.unique(labels.folds[has_input])) > 1:
+            suitable = _learners_for(kind, readings[number], labels.task)
+            names += [LearnerName(learner_kind, number) for learner_kind in suitable]
     if np.count_nonzero(present.sum(1) > 1) >= MIN_ROWS:
-        arrays, held_out = network.fit(readings, present, labels, rng)
-        yield LearnerName("network", ALL_INPUTS), Learner(arrays, held_out)
+        names.append(LearnerName("network", ALL_INPUTS))
+
+    with progress.Bar("Fitting the head", names, unit="learners") as bar:
+        for name in bar:
+            if name.input == ALL_INPUTS:
+                yield name, Learner(*network.fit(readings, present, labels, rng))
+                continue
+            has_input = present[:, name.input]
+            reading = readings[name.input].take(has_input)
+            if fitted := _fit_on_one_input(name.kind, reading, labels.take(has_input), rng):
+                yield name, _for_all_rows(fitted, has_input)
+
+
+def _learners_for(kind: str, reading: Reading, task: Task) -> list[str]:
+    """Returns the kinds of learner that suit an input of this kind."""
+    learners = ["kernel"]
+    if kind == "text":
+        learners.append("words")
+    if kind == "table":
+        learners.append("categories")
+    is_narrow = reading.vectors.shape[1] <= MAX_FEATURES_FOR_TREES
+    has_columns = kind == "table" or (kind == "features" and is_narrow)
+    if has_columns and len(task.classes) <= trees.MAX_CLASSES:
+        learners.append("trees")
+    return learners
 
 
 def _fit_on_one_input(
-    kind: str, reading: Reading, labels: Labels, rng: np.random.Generator
-) -> dict[str, Fit | None]:
-    """Returns the learners for an input of this kind, by their own kinds."""
-    fits: dict[str, Fit | None] = {"kernel": kernel_ridge.fit(reading, labels, rng)}
-    if kind == "text":
-        fits["words"] = counts.fit(reading, labels, is_text=True)
-    if kind == "table":
-        fits["categories"] = counts.fit(reading, labels, is_text=False)
-    is_narrow = reading.vectors.shape[1] <= MAX_FEATURES_FOR_TREES
-    has_columns = kind == "table" or (kind == "features" and is_narrow)
-    if has_columns and len(labels.task.classes) <= trees.MAX_CLASSES:
-        fits["trees"] = trees.fit(reading, labels, rng)
-    return fits
+    learner_kind: str, reading: Reading, labels: Labels, rng: np.random.Generator
+) -> Fit | None:
+    """Fits one of the learners that `_learners_for` names. Returns None if it learns nothing."""
+    if learner_kind == "kernel":
+        return kernel_ridge.fit(reading, labels, rng)
+    if learner_kind == "trees":
+        return trees.fit(reading, labels, rng)
+    return counts.fit(reading, labels, is_text=learner_kind == "words")
 
 
 def _for_all_rows(fitted: Fit, has_input: Bool[np.ndarray, "N"]) -> Learner:
