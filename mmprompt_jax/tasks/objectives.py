@@ -69,7 +69,8 @@ def log_probabilities(task: Task, logits: Float[np.ndarray, "N C"]) -> Float[np.
     logits = logits.astype(np.float64)
     if task.kind == "multi_label":
         return -np.logaddexp(0, -logits)
-    return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
 def probabilities(task: Task, logits: Float[np.ndarray, "N C"]) -> Float[np.ndarray, "N C"]:
