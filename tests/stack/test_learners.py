@@ -46,6 +46,18 @@ def test_the_kernel_learner_is_a_weighted_ridge_on_nystroem_and_linear_features(
 
 
 @hypothesis.settings(max_examples=10)
+@hypothesis.given(seeds, st.integers(2, 40), st.integers(1, 60))
+def test_one_decomposition_solves_every_penalty_even_with_few_rows(seed, width, count):
+    rng = np.random.default_rng(seed)
+    features = rng.normal(size=(count, width)) / width**0.5
+    gram, moments = features.T @ features, features.T @ rng.normal(size=(count, 3))
+    found = kernel_ridge._solutions(gram.astype(np.float32), moments.astype(np.float32))
+    for penalty, solution in zip(kernel_ridge.PENALTIES, found, strict=True):
+        expected = np.linalg.solve(gram + penalty * np.eye(width), moments)
+        assert np.linalg.norm(solution - expected) < 1e-2 * np.linalg.norm(expected)
+
+
+@hypothesis.settings(max_examples=10)
 @hypothesis.given(seeds, st.integers(5, 40), st.integers(1, 6))
 def test_a_landmark_is_the_mean_of_five_different_rows_that_no_other_has(seed, count, copies):
     """Each row is an axis of its own, so a landmark shows which rows it was made of."""
@@ -114,6 +126,18 @@ def test_stored_trees_predict_as_scikit_learn_does(classes):
     found = found[:, classes[-expected.shape[1] :] or [0]]
     assert expected.std(0).min() > 0.3
     np.testing.assert_allclose(found - found[0], expected - expected[0], atol=1e-5)
+
+
+def test_folds_that_are_boosted_side_by_side_get_the_same_trees(monkeypatch):
+    vectors = np.random.default_rng(0).normal(size=(120, 3)).astype(np.float32)
+    arguments = Reading(vectors), labels_of(vectors[:, 0] ** 2)
+    monkeypatch.setattr(trees, "MAX_ROUNDS", 8)
+    in_turn = trees.fit(*arguments, np.random.default_rng(0))
+    monkeypatch.setattr(trees, "MIN_CELLS_FOR_THREADS", 0)
+    monkeypatch.setattr(trees.parallel, "cores", lambda: 3)
+    side_by_side = trees.fit(*arguments, np.random.default_rng(0))
+    assert in_turn.held_out.std() > 0.1
+    np.testing.assert_equal(side_by_side, in_turn)
 
 
 def test_the_mixture_finds_the_weights_that_made_the_labels():

@@ -5,7 +5,9 @@ near rows, and not a row itself. No row is in two landmarks, since means of over
 be solved for the rows.
 """
 
+import contextlib
 import functools
+import importlib
 
 import numpy as np
 import scipy
@@ -29,6 +31,7 @@ MAX_LINEAR_WIDTH = 1024  # Of a wider vector, the linear term reads so many prin
 LINEAR_SHARE = 0.75  # The length of the linear features, where the kernel's have about 1.
 PENALTIES = np.geomspace(1e-3, 1e4, 15, dtype=np.float32)
 SMALLEST_EIGENVALUE = 1e-3  # Of the landmarks' kernel. Smaller ones would magnify rounding.
+LAPACK_BLOCK = 64  # With a workspace for so many columns, LAPACK takes its faster, blocked way.
 
 
 def fit(reading: Reading, labels: Labels, rng: np.random.Generator) -> Fit:
@@ -39,7 +42,8 @@ def fit(reading: Reading, labels: Labels, rng: np.random.Generator) -> Fit:
 
     # In these coordinates, a plain ridge penalty is that of kernel ridge regression.
     among_landmarks = _kernel(landmarks, landmarks).astype(float)
-    eigenvalues, eigenvectors = _eigendecomposition(among_landmarks)
+    with _on_one_thread():
+        eigenvalues, eigenvectors = scipy.linalg.eigh(among_landmarks, driver="evd")
     is_kept = eigenvalues > SMALLEST_EIGENVALUE
     whitening = (eigenvectors[:, is_kept] / np.sqrt(eigenvalues[is_kept])).astype(np.float32)
     directions = LINEAR_SHARE * _linear_directions(vectors)
@@ -75,7 +79,11 @@ def predict(arrays: Arrays, reading: Reading) -> Float[AnyArray, "N C"]:
 def _squared_distances(
     rows: Float[AnyArray, "N D"], others: Float[AnyArray, "L D"]
 ) -> Float[AnyArray, "N L"]:
-    return (rows**2).sum(1)[:, None] + (others**2).sum(1) - 2 * rows @ others.T
+    distances = -2 * rows @ others.T
+    # NumPy adds in place, which saves two more arrays of this size.
+    distances += (rows**2).sum(1)[:, None]
+    distances += (others**2).sum(1)
+    return distances
 
 
 def _kernel(rows: Float[AnyArray, "N D"], others: Float[AnyArray, "L D"]) -> Float[AnyArray, "N L"]:
@@ -87,7 +95,7 @@ def _landmarks(
 ) -> Float[np.ndarray, "L D"]:
     """Returns the means of disjoint groups of `MIN_ROWS` near rows, and the centre."""
     sample = vectors[rng.permutation(len(vectors))[: MAX_LANDMARKS * MIN_ROWS]]
-    distances = in_chunks(lambda rows: _squared_distances(sample[rows], sample), len(sample))
+    distances = _squared_distances(sample, sample)
     # Five copies of a row, such as one image under five questions, would have that row as a mean.
     is_free = ~np.tril(distances < 1e-4, -1).any(1)
     # The groups leave so many rows over, or the mean of all rows would give those few away.
@@ -147,27 +155,50 @@ def _cross_validated_ridge(
 def _solutions(
     gram: Float[np.ndarray, "F F"], moments: Float[np.ndarray, "F C"]
 ) -> list[Float[np.ndarray, "F C"]]:
-    """Solves (gram + penalty I) w = moments for each of `PENALTIES`, with one decomposition."""
-    eigenvalues, eigenvectors = _eigendecomposition(gram)
-    rotated = eigenvectors.T @ moments
-    eigenvalues = eigenvalues.clip(min=0)[:, None]
-    return [eigenvectors @ (rotated / (eigenvalues + penalty)) for penalty in PENALTIES]
+    """Solves (gram + penalty I) w = moments for each of `PENALTIES`, with one decomposition.
+
+    If gram = Q T Q' with Q orthogonal, then w = Q (T + penalty I)^-1 Q' moments. A tridiagonal T
+    is quick to solve, and takes half as long to find as a diagonal one.
+    """
+    basis, diagonal, off_diagonal = _tridiagonal_form(gram)
+    (least_eigenvalue,) = scipy.linalg.eigvalsh_tridiagonal(diagonal, off_diagonal, "i", (0, 0))
+    diagonal -= min(least_eigenvalue, 0)  # Rounding can make it negative, and cancel a penalty.
+    above = np.pad(off_diagonal, (1, 0))
+    below = np.pad(off_diagonal, (0, 1))
+    rotated = basis.T @ moments
+    solutions = [
+        scipy.linalg.solve_banded((1, 1), [above, diagonal + penalty, below], rotated)
+        for penalty in PENALTIES
+    ]
+    return np.hsplit(basis @ np.hstack(solutions), len(PENALTIES))
 
 
-def _eigendecomposition(
+def _tridiagonal_form(
     matrix: Float[np.ndarray, "F F"],
-) -> tuple[Float[np.ndarray, "F"], Float[np.ndarray, "F F"]]:
-    """Returns the eigenvalues and eigenvectors of a symmetric matrix, computed on one thread.
+) -> tuple[Float[np.ndarray, "F F"], Float[np.ndarray, "F"], Float[np.ndarray, "F-1"]]:
+    """Returns an orthogonal Q, and the diagonal and off-diagonal of Q' matrix Q.
+
+    The matrix must be symmetric. `scipy.linalg.hessenberg` would make no use of that.
+    """
+    reduce, multiply_out = scipy.linalg.get_lapack_funcs(("sytrd", "orghr"), [matrix])
+    workspace = LAPACK_BLOCK * len(matrix)
+    with _on_one_thread():
+        reflectors, diagonal, off_diagonal, scales, _ = reduce(matrix, lower=True, lwork=workspace)
+        basis, _ = multiply_out(reflectors, scales, lwork=workspace)
+    return basis, diagonal, off_diagonal
+
+
+def _on_one_thread() -> contextlib.AbstractContextManager:
+    """Returns a context in which a decomposition uses a single thread.
 
     NumPy and SciPy each bring a BLAS whose idle threads spin for a while. Where their calls
-    alternate, more threads only take the cores from one another, and this takes twice as long.
+    alternate, more threads only take the cores from one another, and it takes twice as long.
     """
-    eigh = scipy.linalg.eigh  # Loaded first, since only then can its threads be limited.
-    with _thread_pools().limit(limits=1, user_api="blas"):
-        return eigh(matrix, driver="evd")
+    return _thread_pools().limit(limits=1, user_api="blas")
 
 
 @functools.cache
 def _thread_pools() -> threadpoolctl.ThreadpoolController:
-    """Returns the controller of the libraries that are loaded, which takes a while to find."""
+    """Returns the controller of both libraries' threads, which takes a while to make."""
+    importlib.import_module("scipy.linalg")  # It finds only the libraries that have been loaded.
     return threadpoolctl.ThreadpoolController()

@@ -4,12 +4,14 @@ scikit-learn grows the trees, once for each fold, and the model is the mean of t
 is stored as plain arrays, so predicting needs no scikit-learn.
 """
 
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 import threadpoolctl
 from jaxtyping import Bool, Float, Int
 
+from data_pipelines import parallel
 from data_pipelines.dataset import MIN_ROWS
 from mmprompt_jax.methods.stack.learner import AnyArray, Arrays, Fit, Labels, Reading, in_chunks
 
@@ -20,7 +22,7 @@ MAX_TREES = 900  # For each fold. With many classes there are thus fewer rounds,
 PATIENCE = 10  # Boosting stops once so many trees have not lowered the held-out loss.
 # A column matters if its splits gain this many times what those of the median column do.
 GAIN_OVER_MEDIAN = 5
-MIN_CELLS_FOR_THREADS = 1_000_000  # On a smaller table, threads cost more than they save.
+MIN_CELLS_FOR_THREADS = 200_000  # On a smaller table, threads cost more than they save.
 
 
 class _Tree(NamedTuple):
@@ -36,15 +38,11 @@ def fit(reading: Reading, labels: Labels, rng: np.random.Generator) -> Fit | Non
     class_count = labels.values.shape[1]
     held_out = np.zeros((len(labels), class_count), np.float32)
     all_trees: list[_Tree] = []
-    # Made first, since only the threads of a library that has been loaded can be limited.
-    model = _unfitted_model(labels, int(rng.integers(2**31)))
-    threads = 1 if reading.vectors.size < MIN_CELLS_FOR_THREADS else None
-    with threadpoolctl.threadpool_limits(threads, "openmp"):
-        for rows in labels.held_out_sets:
-            trees = _fit_fold(model, reading.vectors, labels, rows)
-            if trees:
-                held_out[rows] = _scores(trees, class_count, reading.take(rows))
-            all_trees += trees
+    trees_by_fold = _fit_folds(reading.vectors, labels, int(rng.integers(2**31)))
+    for rows, trees in zip(labels.held_out_sets, trees_by_fold, strict=True):
+        if trees:
+            held_out[rows] = _scores(trees, class_count, reading.take(rows))
+        all_trees += trees
     if not all_trees:
         return None
     arrays = _arrays(all_trees, class_count)
@@ -67,6 +65,24 @@ def predict(arrays: Arrays, reading: Reading) -> Float[AnyArray, "N C"]:
 def _scores(trees: list[_Tree], class_count: int, reading: Reading) -> Float[np.ndarray, "N C"]:
     arrays = _arrays(trees, class_count)
     return in_chunks(lambda rows: predict(arrays, reading.take(rows)), len(reading.vectors))
+
+
+def _fit_folds(vectors: Float[np.ndarray, "N D"], labels: Labels, seed: int) -> list[list[_Tree]]:
+    """Returns each fold's trees. Whole folds share the cores better than a tree's nodes do."""
+    folds = [(_unfitted_model(labels, seed), rows) for rows in labels.held_out_sets]
+    cores = parallel.cores() if vectors.size >= MIN_CELLS_FOR_THREADS else 1
+    folds_at_once = min(cores, len(folds))
+    # Made after the models, since it finds only the libraries that have been loaded.
+    thread_pools = threadpoolctl.ThreadpoolController().select(user_api="openmp")
+
+    def fit_one(fold: tuple[Any, Bool[np.ndarray, "N"]]) -> list[_Tree]:
+        model, is_held_out = fold
+        with thread_pools.limit(limits=cores // folds_at_once):  # It holds for this thread alone.
+            return _fit_fold(model, vectors, labels, is_held_out)
+
+    # scikit-learn saves and restores the filters of warnings, which threads may do out of turn.
+    with warnings.catch_warnings():
+        return list(parallel.ordered_map(fit_one, folds, folds_at_once))
 
 
 def _fit_fold(
