@@ -82,9 +82,10 @@ def fetch(name: str, commit: str, filename: str, setting: str) -> epath.Path | N
         raise UserError(f"{name} is neither a folder nor a hub id: {error}") from error
     if isinstance(cached, str):
         return epath.Path(cached)
-    if cached is not None or _is_unlisted(name, commit, filename):
+    if cached is not None:
         return None
-    path = _download(name, commit, filename, setting)
+    is_unlisted = _is_unlisted(name, commit, filename)
+    path = None if is_unlisted else _download(name, commit, filename, setting)
     if path is None:
         _remember_absence(name, commit, filename)
     return path
@@ -135,9 +136,9 @@ def _is_unlisted(name: str, commit: str, filename: str) -> bool:
 
 
 def _remember_absence(name: str, commit: str, filename: str) -> None:
-    """Notes a 404 in the cache, as the library does for the hub itself but not for a mirror.
+    """Notes an absent file in the cache, as the library does only after a 404 of the hub itself.
 
-    The model can then be opened offline.
+    The model can then be opened offline, and without the slower reading of a list of its files.
     """
     folder = _cache_folder(name)
     if not (folder / "snapshots" / commit).is_dir():  # The 404 may be about the commit itself.

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image
 
+from data_pipelines import parallel
 from data_pipelines.errors import UserError
 from data_pipelines.modalities.images import ImageRule, ImageShape
 from data_pipelines.settings import DataSettings
@@ -172,10 +173,11 @@ def encoder(tensors: Tensors, spec: EncoderSpec, prefix: str, names: Mapping[str
 
     `names` gives the checkpoint's name for each part of a layer, after `prefix.<number>.`.
     """
-    return {
-        f"layer_{number}": layer(tensors, spec, f"{prefix}.{number}", names)
-        for number in range(spec.depth)
-    }
+
+    def read(number: int) -> tuple[str, Params]:
+        return f"layer_{number}", layer(tensors, spec, f"{prefix}.{number}", names)
+
+    return dict(parallel.ordered_map(read, range(spec.depth), parallel.cores()))
 
 
 def layer(tensors: Tensors, spec: EncoderSpec, prefix: str, names: Mapping[str, str]) -> Params:
