@@ -24,7 +24,8 @@ def main() -> NoReturn:
     """Runs the command in `sys.argv`, and ends the process with its exit status."""
     _configure_logging()
     allocator.allow_tuning()  # The process is ours alone.
-    gc.set_threshold(20_000)  # At Python's 700, a short run spends a tenth of its time collecting.
+    # At Python's 700 and 10, a short run spends a tenth of its time collecting.
+    gc.set_threshold(20_000, 100)
     try:
         status = run(sys.argv[1:])
     except Exception:

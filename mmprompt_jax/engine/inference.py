@@ -175,9 +175,9 @@ def _choose_shapes(engine: Engine, hashable: _HashableSizes) -> BinPacker:
     batch_size = _batch_size(engine)
     steps = math.ceil(len(sizes.lengths) / batch_size)
     cost_model = engine.cost_model
-    if _runs_side_by_side(engine):
+    longest = int((sizes.sequences * sizes.tokens).sum(1).max(initial=0))  # 0 if none is packed.
+    if longest and _runs_side_by_side(engine):
         # The micro-batches share the budget of tokens, unless a share is too small to pack well.
-        longest = int((sizes.sequences * sizes.tokens).sum(1).max(initial=0))
         share = max(cost_model.tokens // CPU_THREADS, MIN_EXAMPLES_IN_A_SHARE * longest)
         cost_model = dataclasses.replace(cost_model, tokens=min(share, cost_model.tokens))
     return shape_selection.choose_shapes(sizes, sizes, batch_size, steps, cost_model, MAX_SHAPES)
