@@ -32,9 +32,9 @@ class OnnxGraph:
         """
         self._path = export.folder.path / name
         graph = export.read(name)
-        weights = export.read(name + DATA_SUFFIX)
+        self._weights = export.read(name + DATA_SUFFIX)  # The session points into these bytes.
         try:
-            self._session = _open_session(graph, name + DATA_SUFFIX, weights)
+            self._session = _open_session(graph, name + DATA_SUFFIX, self._weights)
         except Exception as error:  # ONNX Runtime's errors have no base class of their own.
             raise self._refusal(root_cause(error)) from error
         self._input_names = [entry.name for entry in self._session.get_inputs()]
@@ -78,9 +78,15 @@ class OnnxGraph:
 
 
 def _open_session(graph: bytes, weights_name: str, weights: bytes) -> onnxruntime.InferenceSession:
-    """Returns a session on the CPU for a graph, and for the one file that its tensors may name."""
+    """Returns a session on the CPU for a graph, and for the one file that its tensors may name.
+
+    The weights are not copied, so the caller must keep them for as long as it uses the session.
+    """
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _LOG_ONLY_FATAL_ERRORS
+    # An export's graph is simplified already. Fusing its nodes would add a tenth of a second to
+    # each start, and save no more than a fiftieth of a pass.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # By itself it would count all the machine's cores, and not those that this process may use.
     options.intra_op_num_threads = parallel.cores()
     # Between two passes, threads that spin would take the cores from decoding and from HTTP.
@@ -89,6 +95,7 @@ def _open_session(graph: bytes, weights_name: str, weights: bytes) -> onnxruntim
     options.add_external_initializers_from_files_in_memory(
         [weights_name], [np.frombuffer(weights, np.uint8)], [len(weights)]
     )
+    options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     # It would look for any other file in the working directory. No file lies under this path.
     options.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", os.devnull
