@@ -221,7 +221,7 @@ def add_serve(commands: Subparsers) -> None:
 
 def serve(args: argparse.Namespace) -> None:
     """Loads a run or an export, and answers HTTP requests for predictions until it is stopped."""
-    if not all(importlib.util.find_spec(package) for package in ("fastapi", "uvicorn")):
+    if not all(importlib.util.find_spec(package) for package in ("starlette", "uvicorn")):
         raise UserError("Serving needs: pip install 'mmprompt-jax[serve]'")
     is_port_valid = 0 <= args.port < 2**16
     limits_in_millions = args.max_body_mb, args.max_megapixels, args.max_memory_mb

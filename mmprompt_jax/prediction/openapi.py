@@ -1,4 +1,4 @@
-"""Describes `/predict` for the OpenAPI document, from which the page also learns of the model."""
+"""Writes the server's OpenAPI document, from which the page also learns of the model."""
 
 from typing import Any
 
@@ -15,9 +15,30 @@ from mmprompt_jax.prediction.protocol import Limits
 from mmprompt_jax.tasks import objectives
 
 _OFFERED_COVERAGES = (0.5, 0.8, 0.9, 0.95, 0.99)
+_HEALTH_OPERATION = {
+    "summary": "Health",
+    "description": "Says whether the model has been compiled, and so can answer requests.",
+    "operationId": "health_health_get",
+    "responses": {
+        "200": {"description": "Ready.", "content": {"application/json": {"schema": {}}}},
+        "503": {"description": "Still compiling."},
+    },
+}
 
 
-def predict_operation(predictor: Predictor, limits: Limits) -> dict[str, Any]:
+def document(predictor: Predictor, limits: Limits) -> dict[str, Any]:
+    """Returns the content of `/openapi.json` for one model."""
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "mmprompt", "version": "0.1.0"},
+        "paths": {
+            "/health": {"get": _HEALTH_OPERATION},
+            "/predict": {"post": _predict_operation(predictor, limits)},
+        },
+    }
+
+
+def _predict_operation(predictor: Predictor, limits: Limits) -> dict[str, Any]:
     """Returns the OpenAPI description of `/predict` for one model."""
     description = predictor.description
     refusal_causes = {
@@ -36,6 +57,9 @@ def predict_operation(predictor: Predictor, limits: Limits) -> dict[str, Any]:
     request_model = schema.request_model(description, schema.row_model(description), limits.rows)
     request_body = _body("An empty or absent cell is missing.", request_model)
     return {
+        "summary": "Predict",
+        "description": "Predicts each row, and if asked says how sure, why, and what to collect.",
+        "operationId": "predict_predict_post",  # Generated clients name their methods by these.
         "requestBody": request_body | {"required": True},
         "responses": responses,
         "x-model": _model_for_page(predictor, limits),

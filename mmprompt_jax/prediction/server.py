@@ -10,10 +10,12 @@ from collections.abc import AsyncIterator
 from concurrent import futures
 
 import uvicorn
-from fastapi import FastAPI, Request
-from fastapi.responses import FileResponse, JSONResponse
 from PIL import Image
-from starlette.requests import ClientDisconnect
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import FileResponse, JSONResponse
+from starlette.routing import Route
 
 from mmprompt_jax.prediction import openapi, protocol
 from mmprompt_jax.prediction.answers import Answer
@@ -43,19 +45,20 @@ _PAGE_HEADERS = {
 }
 
 
-def make_app(predictor: Predictor, limits: Limits, ready: threading.Event) -> FastAPI:
+def make_app(predictor: Predictor, limits: Limits, ready: threading.Event) -> Starlette:
     """Returns the application, which refuses to predict until `ready` is set."""
     # Each has a thread for the model, so that a small request waits for no large one's pass.
     small_batcher = Batcher(predictor)
     large_batcher = Batcher(predictor)
     budget = MemoryBudget(limits.memory_bytes)
     request_reader = protocol.RequestReader(predictor, limits)
+    api_document = openapi.document(predictor, limits)
     active_requests = 0
     # One for each request, so that one that decodes or waits for memory holds up no other.
     threads = futures.ThreadPoolExecutor(limits.requests)
 
     @contextlib.asynccontextmanager
-    async def run_batchers(_: FastAPI) -> AsyncIterator[None]:
+    async def run_batchers(_: Starlette) -> AsyncIterator[None]:
         tasks = [asyncio.create_task(batcher.run()) for batcher in (small_batcher, large_batcher)]
         yield
         for task in tasks:
@@ -80,39 +83,15 @@ def make_app(predictor: Predictor, limits: Limits, ready: threading.Event) -> Fa
         finally:
             watcher.cancel()
 
-    # FastAPI's own pages load their scripts from the internet.
-    app = FastAPI(title="mmprompt", lifespan=run_batchers, docs_url=None, redoc_url=None)
+    async def describe_api(_: Request) -> JSONResponse:
+        return JSONResponse(api_document)
 
-    @app.exception_handler(Refusal)
-    async def send_refusal(_: Request, refusal: Refusal) -> JSONResponse:
-        headers = {"Retry-After": "1"} if refusal.status == 503 else {}
-        return JSONResponse(refusal.body, refusal.status, headers)
-
-    @app.exception_handler(Exception)  # The server logs the exception as well.
-    async def send_failure(_: Request, error: Exception) -> JSONResponse:
-        return JSONResponse(Refusal(500, "The server failed. Its log says why.").body, 500)
-
-    @app.get("/", include_in_schema=False)
-    async def index() -> FileResponse:
-        return await page_file("index.html")
-
-    @app.get("/page/{name}", include_in_schema=False)
-    async def page_file(name: str) -> FileResponse:
-        if name not in _PAGE_FILES:
-            raise Refusal(404, "The page has no such file.")
-        return FileResponse(_PAGE_FILES[name], headers=_PAGE_HEADERS)
-
-    @app.get("/health", responses={503: {"description": "Still compiling."}})
-    async def health() -> JSONResponse:
-        """Says whether the model has been compiled, and so can answer requests."""
+    async def health(_: Request) -> JSONResponse:
         if ready.is_set():
             return JSONResponse({"status": "ready"})
         return JSONResponse({"status": "starting"}, 503)
 
-    # The body is no parameter, since FastAPI would read all of it before any limit could apply.
-    @app.post("/predict", openapi_extra=openapi.predict_operation(predictor, limits))
     async def predict(request: Request) -> JSONResponse:
-        """Predicts each row, and if asked says how sure that is, why, and what to collect."""
         nonlocal active_requests
         if not ready.is_set():
             raise Refusal(503, "The model is still being compiled.")
@@ -127,7 +106,34 @@ def make_app(predictor: Predictor, limits: Limits, ready: threading.Event) -> Fa
             memory.release()
             active_requests -= 1
 
-    return app
+    routes = [
+        Route("/predict", predict, methods=["POST"]),
+        Route("/health", health),
+        Route("/openapi.json", describe_api),
+        Route("/", _send_page_file),
+        Route("/page/{name}", _send_page_file),
+    ]
+    # Starlette lets a handler of `Exception` answer, and then raises it for the server to log.
+    handlers = dict.fromkeys([Refusal, HTTPException, Exception], _send_error)
+    return Starlette(routes=routes, exception_handlers=handlers, lifespan=run_batchers)
+
+
+async def _send_page_file(request: Request) -> FileResponse:
+    """Answers with the page, or with the one of its files that the path names."""
+    name = request.path_params.get("name", "index.html")
+    if name not in _PAGE_FILES:
+        raise Refusal(404, "The page has no such file.")
+    return FileResponse(_PAGE_FILES[name], headers=_PAGE_HEADERS)
+
+
+async def _send_error(_: Request, error: Exception) -> JSONResponse:
+    """Answers in JSON to a refusal, to an unknown path or method, and to a failure of ours."""
+    if isinstance(error, HTTPException):
+        return JSONResponse({"detail": error.detail}, error.status_code, error.headers)
+    if not isinstance(error, Refusal):
+        error = Refusal(500, "The server failed. Its log says why.")
+    headers = {"Retry-After": "1"} if error.status == 503 else {}
+    return JSONResponse(error.body, error.status, headers)
 
 
 async def _abandon_on_disconnect(request: Request, memory: RequestMemory) -> None:
