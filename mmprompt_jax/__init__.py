@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from mmprompt_jax.estimators.estimators import Classifier, Regressor
     from mmprompt_jax.evaluation.evaluate import evaluate
     from mmprompt_jax.experiments.runner import sweep
+    from mmprompt_jax.exporting.export import export
     from mmprompt_jax.models.context import Context, Problem
     from mmprompt_jax.models.method import ForwardPass, Method
     from mmprompt_jax.models.tokens import Tokens, Tuning
@@ -51,6 +52,7 @@ __all__ = [
     "UserError",
     "default_config",
     "evaluate",
+    "export",
     "load",
     "load_config",
     "report",
@@ -75,6 +77,7 @@ _MODULE_OF_NAME = {
     "Tower": ".models.towers",
     "Tuning": ".models.tokens",
     "evaluate": ".evaluation.evaluate",
+    "export": ".exporting.export",
     "load": ".prediction.opening",
     "report": ".reporting.report",
     "sweep": ".experiments.runner",

@@ -20,9 +20,13 @@ def layer_norm(
     return module(epsilon, dtype=dtype, use_fast_variance=False, name=name)
 
 
-@jax.jit
 def gelu(x: Array) -> Array:
     """Returns the exact GELU that the backbones were trained with; JAX's default approximates."""
+    return _exact_gelu(x)
+
+
+@jax.jit  # It then keeps its name in a trace, by which an ONNX export makes it one operator.
+def _exact_gelu(x: Array) -> Array:
     return x * 0.5 * (1 + jax.lax.erf(x * 0.5**0.5))
 
 

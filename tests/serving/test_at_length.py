@@ -118,9 +118,12 @@ def effects_of(model, rows, output):
     return pd.read_csv(output).filter(like="effect_").to_numpy()
 
 
+@pytest.mark.parametrize(("format", "tolerance"), [("jax", 1e-5), ("onnx", 1e-4)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_familys_export_gives_its_runs_predictions(
     family,
+    format,
+    tolerance,
     table,
     listings,  # noqa: F811
     tmp_path,
@@ -133,7 +136,8 @@ def test_each_familys_export_gives_its_runs_predictions(
     mmprompt_jax.train(config, run)
     flags = f"--workdir={run}", "--trust-code"
     assert main.run(["predict", *flags, f"--input={rows}", f"--output={tmp_path}/run.csv"]) == 0
-    assert main.run(["export", *flags, f"--output={export}", "--keep-rows"]) == 0
+    export_flags = f"--output={export}", f"--format={format}", "--keep-rows"
+    assert main.run(["export", *flags, *export_flags]) == 0
     from_run = mmprompt_jax.load(run, trust_code=True)
     effects = [effects_of(from_run, rows, tmp_path / "effects.csv")]
     assert getattr(from_run.tower_reuse, "inputs", None) == REUSED.get(family)
@@ -151,14 +155,14 @@ def test_each_familys_export_gives_its_runs_predictions(
         x[is_answered][1:, first:-1].astype(float) / scale for x in (found, expected)
     )
     print(f"\n{family}: {np.abs(found - expected).max():.1e}")
-    assert np.abs(found - expected).max() <= 1e-5 < expected.std(0).max()
+    assert np.abs(found - expected).max() <= tolerance < expected.std(0).max()
     assert ("holds training data" in (export / "README.md").read_text()) == ("ragpt" in family)
     assert not any(str(tmp_path.parent).encode() in x.read_bytes() for x in export.iterdir())
 
     model = mmprompt_jax.load(export)
     effects.append(effects_of(model, rows, tmp_path / "effects.csv"))
     assert np.nanmax(np.abs(plain_effects)) > 1e-3
-    np.testing.assert_allclose(effects, [plain_effects] * 2, atol=1e-5 * scale)
+    np.testing.assert_allclose(effects, [plain_effects] * 2, atol=tolerance * scale)
     model.warm_up = lambda: None  # Compiling every shape would take minutes more.
     with using.serving(model) as port:
         request = as_request(pathlib.Path(rows))
@@ -167,7 +171,10 @@ def test_each_familys_export_gives_its_runs_predictions(
         _, reply = using.ask(port, body={"rows": request})
     answers = [answer for answer in reply["predictions"] if answer["case"] != "skipped"]
     served = [[*answer["probabilities"].values()] or [answer["prediction"]] for answer in answers]
-    np.testing.assert_allclose(np.array(served) / scale, expected, atol=1e-5)
+    np.testing.assert_allclose(np.array(served) / scale, expected, atol=tolerance)
+    if format == "onnx":
+        assert json.loads((export / "export.json").read_text())["onnx"]["any_length"]
+        return
 
     foreign = using.replace_programs(shutil.copytree(export, tmp_path / "foreign"), b"unreadable")
     if family == "towers_own_method":

@@ -31,6 +31,7 @@ def convert(forward: Forward, weights: Weights, batch: Named, outputs: Sequence[
         results = forward(dict(zip(shapes, arrays, strict=True)), outputs)
         return [results[name] for name in outputs]
 
+    _let_nnx_be_imported()
     with _contained_side_effects():
         import jax2onnx
 
@@ -76,6 +77,20 @@ def _read_each_shape_once(graph: ir.Graph) -> None:
             first_read = first_reads.setdefault(key, node.outputs[0])
             if first_read is not node.outputs[0]:
                 node.outputs[0].replace_all_uses_with(first_read)
+
+
+class _PytreeClasses:
+    """Stands for the set of the classes that JAX treats as pytrees."""
+
+    def __contains__(self, cls: type) -> bool:
+        return jax.tree_util.default_registry.is_node(cls)
+
+
+def _let_nnx_be_imported() -> None:
+    """Gives JAX 0.12.2 back a private name that Flax's NNX imports, and so the converter too."""
+    from jax._src import tree_util
+
+    vars(tree_util).setdefault("_registry", _PytreeClasses())
 
 
 @contextlib.contextmanager

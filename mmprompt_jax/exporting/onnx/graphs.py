@@ -58,9 +58,13 @@ class Graphs:
         return graphs
 
     def quantise(self) -> None:
-        """Makes the encoders multiply in int8."""
-        for model in self.models.values():
-            quantising.quantise(model)
+        """Makes the encoders multiply in int8.
+
+        Raises:
+            UserError: If there is none.
+        """
+        if not sum(quantising.quantise(model) for model in self.models.values()):
+            raise UserError("This model has no transformer to quantise. Export it without --int8.")
 
     def files(self) -> Iterator[tuple[str, bytes]]:
         """Yields the name and the content of each graph, and of the file with its weights.

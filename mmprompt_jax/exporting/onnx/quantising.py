@@ -1,4 +1,4 @@
-"""Makes the encoders' layers multiply in int8, which a CPU does faster.
+"""Makes the encoders' layers multiply in int8, which a CPU does faster. All else stays float32.
 
 A kernel gets one scale for each of its columns, and its input one for each token. ONNX Runtime's
 own `quantize_dynamic` has one scale for the whole input. A row's answer would then depend on the
@@ -20,13 +20,16 @@ TINY = 1e-20  # The least scale, so that zeros are not divided by zero.
 _ENCODER_KERNEL = re.compile(r"(backbone|consulted)/(.+/)?layer_\d+/.*kernel|merged/.*")
 
 
-def quantise(model: ir.Model) -> None:
-    """Replaces each product with the kernel of an encoder's layer. All else stays float32."""
+def quantise(model: ir.Model) -> int:
+    """Quantises the kernels of the encoders' layers, and returns how many there were."""
+    count = 0
     for kernel in list(model.graph.initializers.values()):
         if _ENCODER_KERNEL.fullmatch(str(kernel.name)) and kernel.const_value:
             products = [node for node, at in kernel.uses() if node.op_type == "MatMul" and at == 1]
             if products:
                 _quantise_products(model.graph, kernel.const_value.numpy(), kernel.name, products)
+                count += 1
+    return count
 
 
 def _column_scales(kernel: Float[np.ndarray, "D E"]) -> Float[np.ndarray, "E"]:

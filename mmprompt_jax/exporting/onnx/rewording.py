@@ -21,7 +21,7 @@ from flax import linen as nn
 from jax import lax
 from jax.export import is_symbolic_dim
 from jax.extend import core
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 Size = Any  # An integer, or a symbolic expression of the inputs' lengths.
 
@@ -50,85 +50,75 @@ def _apply(equation: core.JaxprEqn, operands: Sequence[Array]) -> Any:
     primitive = equation.primitive
     params = equation.params
     if primitive.name in _CALLS:
-        program = params.get("jaxpr") or params["call_jaxpr"]
-        name = params.get("name")
-        if name == "searchsorted" and operands[0].ndim == 1 and " le_to " in str(program):
-            return _search_sorted(*operands)  # "le_to" is the comparison of the side "left".
-        if name in _FUNCTIONS:
-            return _FUNCTIONS[name](*operands)
-        return replay(program, *operands)
+        if params.get("name") in _FUNCTIONS:
+            return _FUNCTIONS[params["name"]](*operands)
+        return replay(params.get("jaxpr") or params["call_jaxpr"], *operands)
     if primitive.name in _PRIMITIVES:
         return _PRIMITIVES[primitive.name](*operands, **params)
     return primitive.bind(*operands, **primitive.get_bind_params(params))
 
 
-def _matrix_product(
-    left: Array, right: Array, *, dimension_numbers: Any, preferred_element_type: Any, **_: Any
-) -> Array:
-    """Returns `lax.dot_general` as a MatMul. The converter's Einsum is slow, and is not int8."""
-    (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
-    left_free = [axis for axis in range(left.ndim) if axis not in (*left_summed, *left_batch)]
-    right_free = [axis for axis in range(right.ndim) if axis not in (*right_summed, *right_batch)]
-    batch_shape = _sizes(left, left_batch)
-    left_shape = _sizes(left, left_free)
-    right_shape = _sizes(right, right_free)
-    summed_size = math.prod(_sizes(left, left_summed))
-    # A MatMul applies one matrix to any leading axes, so those need not be joined.
-    rows = left_shape if left_shape and not batch_shape else [math.prod(left_shape)]
+def _matrix_product(left: Array, right: Array, **params: Any) -> Array:
+    """Returns `lax.dot_general`, as a MatMul where it is `left @ right`.
 
-    dtype = preferred_element_type or jnp.result_type(left, right)
-    left = _transposed(
-        lax.convert_element_type(left, dtype), [*left_batch, *left_free, *left_summed]
-    )
-    right = _transposed(
-        lax.convert_element_type(right, dtype), [*right_batch, *right_summed, *right_free]
-    )
-    left = lax.reshape(left, (*batch_shape, *rows, summed_size))
-    right = lax.reshape(right, (*batch_shape, summed_size, math.prod(right_shape)))
-    return lax.reshape(jnp.matmul(left, right), (*batch_shape, *left_shape, *right_shape))
+    The converter would give an Einsum, which is slower, and has no form in int8.
+    """
+    leading_axes = tuple(range(right.ndim - 2))
+    summed_axes = (left.ndim - 1,), (right.ndim - 2,)
+    is_matmul = params["dimension_numbers"] == (summed_axes, (leading_axes, leading_axes))
+    if is_matmul and right.ndim in (2, left.ndim) and left.dtype == right.dtype == np.float32:
+        return jnp.matmul(left, right)
+    return lax.dot_general_p.bind(left, right, **params)
 
 
 def _gather(
-    table: Array, indices: Array, *, dimension_numbers: Any, slice_sizes: Sequence[Size], **_: Any
+    table: Array,
+    indices: Array,
+    *,
+    dimension_numbers: lax.GatherDimensionNumbers,
+    slice_sizes: Sequence[Size],
+    mode: lax.GatherScatterMode,
+    fill_value: Any,
+    **_: Any,
 ) -> Array:
-    """Returns `lax.gather` as a lookup of rows. Indices that are out of range are clipped."""
+    """Returns `lax.gather` as a lookup of rows, since the converter's needs fixed sizes."""
     numbers = dimension_numbers
     indices = lax.convert_element_type(indices, np.int32)
     batch_shape = indices.shape[:-1]
+    # Each of the table's axes is either indexed or taken from its start. An indexed axis gives a
+    # window if its slices are longer than 1.
     indexed = [*numbers.operand_batching_dims, *numbers.start_index_map]
     windows = [axis for axis in numbers.start_index_map if slice_sizes[axis] != 1]
     others = [axis for axis in range(table.ndim) if axis not in indexed]
-    window_shape = [slice_sizes[axis] for axis in windows]
-    other_shape = [slice_sizes[axis] for axis in others]
+    shape = (*batch_shape, *[slice_sizes[axis] for axis in windows])
 
     # The indexed axes are joined into one. `rows` says where each result is along it.
-    shape = (*batch_shape, *window_shape)
-    rows = lax.full((), 0, np.int32)
+    rows = None
+    is_inside: Any = np.True_
     for axis in indexed:
         if axis in numbers.operand_batching_dims:
             batch_axis = numbers.start_indices_batching_dims[indexed.index(axis)]
             index = lax.broadcasted_iota(np.int32, shape, batch_axis)
         else:
-            column = numbers.start_index_map.index(axis)
-            index = lax.slice_in_dim(indices, column, column + 1, axis=len(batch_shape))
-            index = lax.min(
-                lax.max(index, np.int32(0)), _int32(table.shape[axis] - slice_sizes[axis])
-            )
-            index = lax.reshape(index, (*batch_shape, *[1] * len(windows)))
+            start = lax.index_in_dim(indices, numbers.start_index_map.index(axis), -1, False)
+            last_start = _int32(table.shape[axis] - slice_sizes[axis])
+            clipped = lax.min(lax.max(start, np.int32(0)), last_start)
+            is_inside = lax.bitwise_and(is_inside, lax.eq(start, clipped))
+            index = lax.reshape(clipped, (*batch_shape, *[1] * len(windows)))
         if axis in windows:
             window_axis = len(batch_shape) + windows.index(axis)
             index = lax.add(index, lax.broadcasted_iota(np.int32, shape, window_axis))
-        rows = (
-            index
-            if axis == indexed[0]
-            else lax.add(lax.mul(rows, _int32(table.shape[axis])), index)
-        )
+        rows = index if rows is None else lax.add(lax.mul(rows, _int32(table.shape[axis])), index)
 
     for axis in others:
         table = _cut(table, axis, slice_sizes[axis])
-    row_count = math.prod(_sizes(table, indexed))
-    table = lax.reshape(_transposed(table, [*indexed, *others]), (row_count, *other_shape))
+    row_count = math.prod(table.shape[axis] for axis in indexed)
+    row_shape = [table.shape[axis] for axis in others]
+    table = lax.reshape(_transposed(table, [*indexed, *others]), (row_count, *row_shape))
     result = jnp.take(table, broadcast_to(rows, shape), axis=0)
+    if mode == lax.GatherScatterMode.FILL_OR_DROP:
+        is_inside = lax.reshape(is_inside, (*batch_shape, *[1] * (len(windows) + len(others))))
+        result = jnp.where(is_inside, result, np.array(fill_value, result.dtype))
 
     # The slices' axes go back in the table's order, and then to their places among the others.
     sliced = [*windows, *others]
@@ -172,11 +162,6 @@ def _add(left: Array, right: Array, **_: Any) -> Array:
     return lax.add(left, right)
 
 
-def _remainder(x: Array, y: Array) -> Array:
-    """Returns `lax.rem`, which the converter takes for integers only in fixed shapes."""
-    return x - lax.div(x, y) * y if jnp.issubdtype(x.dtype, np.integer) else lax.rem(x, y)
-
-
 def _pad(x: Array, value: Array, *, padding_config: Sequence[tuple[Size, Size, int]]) -> Array:
     """Returns `lax.pad` by concatenating and cutting, since the converter pads only fixed sizes."""
     if any(
@@ -213,26 +198,6 @@ def _sort(*operands: Array, dimension: int, num_keys: int, **_: Any) -> Sequence
     return [_cut(x, dimension, length) for x in lax.sort(padded, dimension, num_keys=num_keys)]
 
 
-def _search_sorted(known: Int[Array, "V"], values: Int[Array, "..."]) -> Int[Array, "..."]:
-    """Returns how many known values are below each value, in two steps and not in a loop.
-
-    The first step finds the block of about the square root of V values, and the second the place.
-    """
-    count = len(known)
-    side = math.isqrt(count) + 1
-    padded = lax.pad(known, _largest(known.dtype), [(0, side * side - count, 0)])
-    blocks = lax.reshape(padded, (side, side))
-    last_of_blocks = lax.slice_in_dim(blocks, side - 1, side, axis=1)
-    last_axis = values.ndim
-
-    def count_below(candidates: Array) -> Array:
-        is_below = lax.lt(candidates, lax.reshape(values, (*values.shape, 1)))
-        return lax.reduce_sum(lax.convert_element_type(is_below, np.int32), [last_axis])
-
-    block = count_below(lax.reshape(last_of_blocks, (*[1] * last_axis, side)))
-    return block * side + count_below(jnp.take(blocks, block, axis=0))
-
-
 @dataclasses.dataclass(frozen=True)
 class _Spectrum:
     """Stands for a complex array of which only the two parts are read. ONNX has no such type."""
@@ -242,7 +207,10 @@ class _Spectrum:
 
 
 def _fourier_transform(x: Array, *, fft_type: lax.FftType, fft_lengths: Sequence[int]) -> Any:
-    """Returns `lax.fft`, and that of short real frames as products with cosines and sines."""
+    """Returns `lax.fft`, and that of real frames as products with cosines and sines.
+
+    ONNX Runtime refuses the converter's own transform of real numbers.
+    """
     if fft_type != lax.FftType.RFFT or len(fft_lengths) != 1:
         return lax.fft(x, fft_type, fft_lengths)
     matrix = np.fft.rfft(np.eye(fft_lengths[0]))
@@ -257,11 +225,6 @@ def _layer_norm(
     module = nn.LayerNorm(float(epsilon), parent=None)
     result: Any = module.apply({"params": {"scale": scale, "bias": bias}}, x)
     return result
-
-
-def _sizes(x: Array, axes: Sequence[int]) -> list[Size]:
-    """Returns the sizes of some of an array's axes."""
-    return [x.shape[axis] for axis in axes]
 
 
 def _transposed(x: Array, axes: Sequence[int]) -> Array:
@@ -290,7 +253,7 @@ def _largest(dtype: Any) -> Any:
 # By the names of functions that were traced under `jax.jit`. The lambdas look theirs up late, when
 # the converter has replaced them.
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
-    "gelu": lambda x: jax.nn.gelu(x, approximate=False),
+    "_exact_gelu": lambda x: jax.nn.gelu(x, approximate=False),
     "softmax_of_last_axis": lambda x: jax.nn.softmax(x),
     "layer_norm_of_last_axis": _layer_norm,
 }
@@ -303,7 +266,5 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "imag": lambda x: x.imag,
     "pad": _pad,
     "real": lambda x: x.real,
-    "rem": _remainder,
     "sort": _sort,
-    "stop_gradient": lambda x: x,
 }

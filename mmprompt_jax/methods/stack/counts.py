@@ -20,6 +20,7 @@ from mmprompt_jax.methods.stack.learner import (
     Reading,
     in_chunks,
 )
+from mmprompt_jax.methods.stack.search import search_sorted
 
 MAX_TERMS = 40_000  # Of single terms, and of pairs. Its square must fit a 32-bit integer.
 MAX_WEIGHTS = 2**21  # With many classes, fewer terms are kept, so that the model stays small.
@@ -96,7 +97,7 @@ def _common_values(values: Int[np.ndarray, "N T"], limit: int) -> Int[np.ndarray
 def _positions(known: Int[AnyArray, "V"], values: Int[AnyArray, "N T"]) -> Int[AnyArray, "N T"]:
     """Returns where each value is among the sorted `known` ones, or `NO_TERM`."""
     xp = values.__array_namespace__()
-    positions = xp.searchsorted(known, values).clip(max=len(known) - 1).astype(np.int32)
+    positions = search_sorted(known, values).clip(max=len(known) - 1).astype(np.int32)
     return xp.where(known[positions] == values, positions, NO_TERM)
 
 
