@@ -94,8 +94,8 @@ class TorchPredictor(Predictor):
             key_mask = None
             if mask is not None:
                 key_mask = F.pad(mask, (k.shape[1] - q.shape[1], 0), value=True)[:, None, None]
-            heads = [part.unflatten(-1, (HEADS[tower], -1)).transpose(1, 2) for part in (q, k, v)]
-            attended = F.scaled_dot_product_attention(*heads, key_mask).transpose(1, 2).flatten(2)
+            q, k, v = (part.unflatten(-1, (HEADS[tower], -1)).transpose(1, 2) for part in (q, k, v))
+            attended = F.scaled_dot_product_attention(q, k, v, key_mask).transpose(1, 2).flatten(2)
             x = x + self._dense(f"{layer}/output", attended)
             x = x if pre_norm else self._norm(f"{layer}/attention_norm", x, epsilon)
             source = self._norm(f"{layer}/mlp_norm", x, epsilon) if pre_norm else x

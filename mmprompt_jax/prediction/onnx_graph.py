@@ -111,7 +111,7 @@ def _open_session(graph: bytes, weights_name: str, weights: bytes) -> onnxruntim
 
 def _by_path(nested: Mapping[str, Any], prefix: str = "") -> dict[str, np.ndarray]:
     """Returns the arrays in nested dicts, each under its keys joined by "/"."""
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for key, value in nested.items():
         if isinstance(value, Mapping):
             arrays |= _by_path(value, f"{prefix}{key}/")

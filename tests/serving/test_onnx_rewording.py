@@ -23,6 +23,7 @@ FUNCTIONS = {
     "padded_and_cut": lambda x, n: lax.pad(x, 3.0, [(1, 2, 0), (0, -2, 0), (2, -1, 0)]),
     "padded_between": lambda x, n: lax.pad(x, 3.0, [(-1, 0, 0), (0, 0, 1), (0, 0, 0)]),
     "bias": lambda x, n: x + x[0, 0] + jnp.broadcast_to(n[:, :1, None], x.shape),
+    "remainder": lambda x, n: n % 3 + lax.rem(n, 5),
     "spectrum": lambda x, n: jnp.fft.rfft(x).real + 2 * jnp.fft.rfft(x).imag,
 }
 

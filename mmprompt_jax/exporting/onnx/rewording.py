@@ -162,6 +162,11 @@ def _add(left: Array, right: Array, **_: Any) -> Array:
     return lax.add(left, right)
 
 
+def _remainder(x: Array, y: Array) -> Array:
+    """Returns `lax.rem`, which the converter takes for integers only in fixed shapes."""
+    return x - lax.div(x, y) * y if jnp.issubdtype(x.dtype, np.integer) else lax.rem(x, y)
+
+
 def _pad(x: Array, value: Array, *, padding_config: Sequence[tuple[Size, Size, int]]) -> Array:
     """Returns `lax.pad` by concatenating and cutting, since the converter pads only fixed sizes."""
     if any(
@@ -266,5 +271,6 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "imag": lambda x: x.imag,
     "pad": _pad,
     "real": lambda x: x.real,
+    "rem": _remainder,
     "sort": _sort,
 }
