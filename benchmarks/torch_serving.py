@@ -21,6 +21,8 @@ from mmprompt_jax.prediction.predictor import Outputs, Predictor
 from mmprompt_jax.runs.folder import RunFolder
 
 HEADS = {"text": 12, "image": 6}
+DEPTH = {"text": 6, "image": 12}
+PROMPT_SCALE = 10
 EPSILON = {"text": 1e-12, "image": 1e-6}
 MEAN = torch.tensor([0.485, 0.456, 0.406])
 STD = torch.tensor([0.229, 0.224, 0.225])
@@ -78,17 +80,17 @@ class TorchPredictor(Predictor):
         return self._norm("backbone/image/encoder/final_norm", x[:, 0], EPSILON["image"])
 
     def _encode(self, tower: str, x: Tensor, case: Tensor, mask: Tensor | None) -> Tensor:
-        """Runs a tower's layers, the first half with prompts in front of the keys and values."""
-        prompts = self.weights[f"prompts/{tower}"][case]
-        prompted_layers = prompts.shape[1]
+        """Runs a tower's layers, the last ones with prompts in front of the keys and values."""
+        prompts = PROMPT_SCALE * self.weights[f"prompts/{tower}"][case]
+        first_prompted = DEPTH[tower] - prompts.shape[1]
         epsilon = EPSILON[tower]
         pre_norm = tower == "image"
-        for number in range(2 * prompted_layers):
+        for number in range(DEPTH[tower]):
             layer = f"backbone/{tower}/encoder/layer_{number}"
             source = self._norm(f"{layer}/attention_norm", x, epsilon) if pre_norm else x
             q, k, v = (self._dense(f"{layer}/{name}", source) for name in ("query", "key", "value"))
-            if number < prompted_layers:
-                keys, values = prompts[:, number].chunk(2, 1)
+            if number >= first_prompted:
+                keys, values = prompts[:, number - first_prompted].chunk(2, 1)
                 k = torch.cat([keys, k], 1)
                 v = torch.cat([values, v], 1)
             key_mask = None
