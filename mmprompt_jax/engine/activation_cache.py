@@ -42,7 +42,7 @@ from mmprompt_jax.engine import (
 )
 from mmprompt_jax.engine.cache_filling import Computed, DoesNotFit
 from mmprompt_jax.engine.cache_rule import Activation
-from mmprompt_jax.engine.cache_store import CacheStore, Entry, key_of
+from mmprompt_jax.engine.cache_store import CacheStore, Entry, digest_of, key_of
 from mmprompt_jax.engine.cached_batches import CachedLayout, CachedSplit, Lookup
 from mmprompt_jax.engine.engine import Engine
 from mmprompt_jax.engine.example_digests import ExampleDigests
@@ -253,7 +253,7 @@ class ActivationCache:
 
         def compute(_: Sequence[int]) -> Computed:
             arrays = (unsharded(weights[path]) for path in activation.weights)
-            yield 0, {"digest": example_digests.digest_of(arrays)}
+            yield 0, {"digest": digest_of(arrays)}
 
         cache_filling.fill(store, [key], compute, title="Hashing the weights")
         return store.array(key, "digest").tobytes()

@@ -18,12 +18,13 @@ import math
 import os
 import re
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 from etils import epath
+from jaxtyping import UInt8
 
 from data_pipelines import atomic
 from data_pipelines.formats import files, safetensors_file
@@ -48,6 +49,15 @@ Tensors = dict[str, np.ndarray]  # Of one file.
 def key_of(*parts: object) -> bytes:
     """Returns a key for some values, each of which must have a `repr` that shows all of it."""
     return hashlib.sha256(repr(parts).encode()).digest()[:KEY_BYTES]
+
+
+def digest_of(arrays: Iterable[Any]) -> UInt8[np.ndarray, "16"]:
+    """Returns a digest of the arrays' dtypes, shapes and values."""
+    digest = hashlib.sha256()
+    for array in map(np.ascontiguousarray, arrays):
+        digest.update(f"{array.dtype} {array.shape}".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return np.frombuffer(digest.digest()[:KEY_BYTES], np.uint8)
 
 
 class CacheStore:

@@ -1,31 +1,19 @@
 """Caches a digest of each example's inputs, so that finding its activations decodes nothing."""
 
 import dataclasses
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
-from jaxtyping import UInt8
 
 from data_pipelines import missing
 from data_pipelines.dataset import Dataset, Example, Index
 from mmprompt_jax.engine import cache_filling
-from mmprompt_jax.engine.cache_store import KEY_BYTES, CacheStore, Entry, key_of
+from mmprompt_jax.engine.cache_store import CacheStore, Entry, digest_of, key_of
 
 # A table's row or a text is kept whole, since that is quicker to read than a prepared record.
 MAX_SMALL_BYTES = 4096
 _DIGESTS = "digests"  # In an entry: uint8 [modalities, KEY_BYTES].
 _SMALL_PREFIX = "small/"  # In an entry: begins the name of each of the example's small arrays.
-
-
-def digest_of(arrays: Iterable[Any]) -> UInt8[np.ndarray, "16"]:
-    """Returns a digest of the arrays' dtypes, shapes and values."""
-    digest = hashlib.sha256()
-    for array in map(np.ascontiguousarray, arrays):
-        digest.update(f"{array.dtype} {array.shape}".encode())
-        digest.update(array.reshape(-1).view(np.uint8).data)
-    return np.frombuffer(digest.digest()[:KEY_BYTES], np.uint8)
 
 
 def store_key(dataset: Dataset, split_name: str) -> bytes:

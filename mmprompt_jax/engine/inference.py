@@ -25,8 +25,8 @@ from data_pipelines.batching.example_sizes import possible_sizes, sizes_of_examp
 from data_pipelines.batching.shaping import ExampleSizes
 from data_pipelines.dataset import Split
 from mmprompt_jax.engine import compiling
+from mmprompt_jax.engine.cache_store import digest_of
 from mmprompt_jax.engine.engine import Engine, OutputFunction
-from mmprompt_jax.engine.example_digests import digest_of
 from mmprompt_jax.pretrained.parts import Params
 from mmprompt_jax.runtime import allocator, mesh
 

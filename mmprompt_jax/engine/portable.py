@@ -77,12 +77,13 @@ class _MergingContext(Context):
 
 
 def apply(
-    model: Model, weights: Weights, batch: Batch, mode: Mode = _PLAIN
+    model: Model, weights: Weights, batch: Batch, mode: Mode = _PLAIN, tower: str | None = None
 ) -> tuple[Outputs, Weights]:
     """Runs the model with merged kernels, and returns its outputs and those kernels.
 
-    The outputs are those of `named_outputs`. The merging comes from intercepting the modules'
-    calls, so that the model need know nothing of exports.
+    The outputs are those of `named_outputs`, or given `tower` just the output of that input's
+    tower. The merging comes from intercepting the modules' calls, so that the model need know
+    nothing of exports.
     """
     merged_kernels = {
         path: weight for path, weight in weights.items() if path.startswith(f"{MERGED}/")
@@ -99,7 +100,11 @@ def apply(
     with nn.intercept_methods(intercept), jax.default_matmul_precision("highest"):
         if "consulted" in batch:
             batch = batch | {"consulted": _run_auxiliary_encoder(model, params[CONSULTED], batch)}
-        function = named_outputs.function_for(model, batch, reuse_gives_features=True)
+        function: Callable[..., Any]
+        if tower is None:
+            function = named_outputs.function_for(model, batch, reuse_gives_features=True)
+        else:
+            function = named_outputs.OneTower(tower)
         outputs: Any = model.module.apply({"params": params}, batch, mode, method=function)[0]
     return outputs, merged_kernels
 
@@ -126,7 +131,7 @@ def _run_auxiliary_encoder(model: Model, params: Params, batch: Batch) -> dict[s
 
 
 def forward_pass(
-    model: Model, unused: Weights, mode: Mode = _PLAIN
+    model: Model, unused: Weights, mode: Mode = _PLAIN, tower: str | None = None
 ) -> Callable[[Weights, Batch], Outputs]:
     """Returns the function from an export's weights and a batch of any size to `apply`'s outputs.
 
@@ -134,6 +139,7 @@ def forward_pass(
         model: The model.
         unused: The shapes and dtypes of the weights that the export leaves out.
         mode: How the pass is carried out.
+        tower: The input whose tower is to run alone, if any.
     """
 
     def forward(weights: Weights, batch: Batch) -> Outputs:
@@ -143,7 +149,7 @@ def forward_pass(
         # The model sees one row, so neither it nor a user's method has to allow symbolic shapes.
         def forward_row(row: Batch) -> Outputs:
             batch_of_one = jax.tree.map(lambda array: array[None], row)
-            outputs, _ = apply(model, weights | placeholders, batch_of_one, mode)
+            outputs, _ = apply(model, weights | placeholders, batch_of_one, mode, tower)
             return jax.tree.map(jnp.ravel, outputs)
 
         return jax.vmap(forward_row)(batch)

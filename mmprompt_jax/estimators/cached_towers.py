@@ -17,7 +17,7 @@ from mmprompt_jax.engine.cache_rule import Activation
 from mmprompt_jax.engine.cache_store import CacheStore, Entry
 from mmprompt_jax.prediction.tower_reuse import TowerOutputs
 from mmprompt_jax.prediction.tower_runner import TowerRunner, digests_by_row
-from mmprompt_jax.runs.folder import Manifest
+from mmprompt_jax.runs.trained import TrainedRun
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,13 +33,14 @@ class CachedTowerRunner(TowerRunner):
 
     @classmethod
     def of(
-        cls, towers: TowerRunner, activations: Sequence[Activation], manifest: Manifest
+        cls, towers: TowerRunner, activations: Sequence[Activation], run: TrainedRun
     ) -> "CachedTowerRunner":
-        """Returns a runner of the same towers, which caches these of their outputs."""
+        """Returns a runner of a run's towers, which caches these of their outputs."""
+        manifest = run.manifest
         no_data = Dataset(manifest.task, manifest.modalities, {}, "", {})
         cache = ActivationCache(manifest.settings, manifest.backbone_fingerprint, no_data)
-        stores = {each: cache.store_of(towers.engine, towers.params, each) for each in activations}
-        return cls(towers.description, towers.engine, towers.params, towers.widths, stores)
+        stores = {each: cache.store_of(run.engine, run.params, each) for each in activations}
+        return cls(**vars(towers), stores=stores)
 
     def outputs(self, examples: Sequence[Example], is_warm: bool) -> TowerOutputs:
         """Returns what `TowerRunner.outputs` does, up to rounding."""

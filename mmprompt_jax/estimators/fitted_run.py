@@ -55,7 +55,7 @@ class FittedRun:
         if not (uses_cache and model.towers):
             return model
         with_cache = copy.copy(model)
-        with_cache.towers = CachedTowerRunner.of(model.towers, self._cacheable_outputs, manifest)
+        with_cache.towers = CachedTowerRunner.of(model.towers, self._cacheable_outputs, model.run)
         return with_cache
 
     @functools.cached_property

@@ -125,16 +125,10 @@ def _trials(exported: Predictor) -> Iterator[_Trial]:
     logits, reused = exported.first_pass(split)
     yield np.arange(len(cases)), logits
 
-    # A program is tried on the longest row that it holds, among those of its own group if any.
-    groups, lengths = description.layout.sizes(split.index, cases)
-    for group, length in description.lengths:
-        in_group = groups == group
-        fitting = np.flatnonzero((lengths <= length) & (in_group | (group == missing.COMPLETE)))
-        if len(fitting):
-            chosen = fitting[np.lexsort((lengths[fitting], in_group[fitting]))[-1]]
-            exported.shapes = [Shape(group, 1, length)]
-            alone = MemorySplit.of([split.examples[chosen]], split.modalities)
-            yield np.array([chosen]), _logits(exported, alone)
+    if exported.towers:
+        yield from _trials_of_towers(exported, split)
+    else:
+        yield from _trials_of_whole_model(exported, split)
 
     if reuse := exported.tower_reuse:
         # Each row is made from the complete row that leads its size, as explaining would make it.
@@ -143,10 +137,39 @@ def _trials(exported: Predictor) -> Iterator[_Trial]:
         groups, lengths = reuse.sizes(description.layout, split.index)
         for group, length in reuse.lengths:
             fitting = np.flatnonzero((lengths <= length) & (groups == group))
-            if len(fitting):
+            if len(fitting) and exported.is_worth_trying(group, length):
                 exported.reuse_shapes = [Shape(group, 1, length)]
                 logits = exported.logits_in_cases(split, sources[fitting], cases[fitting], reused)
                 yield fitting, logits
+
+
+def _trials_of_whole_model(exported: Predictor, split: MemorySplit) -> Iterator[_Trial]:
+    """Tries each program on the longest row that it holds, among those of its own group if any."""
+    groups, lengths = exported.description.layout.sizes(split.index, split.index.cases)
+    for group, length in exported.description.lengths:
+        in_group = groups == group
+        fitting = np.flatnonzero((lengths <= length) & (in_group | (group == missing.COMPLETE)))
+        if len(fitting) and exported.is_worth_trying(group, length):
+            chosen = fitting[np.lexsort((lengths[fitting], in_group[fitting]))[-1]]
+            exported.shapes = [Shape(group, 1, length)]
+            alone = MemorySplit.of([split.examples[chosen]], split.modalities)
+            yield np.array([chosen]), _logits(exported, alone)
+
+
+def _trials_of_towers(exported: Predictor, split: MemorySplit) -> Iterator[_Trial]:
+    """Tries each tower's programs on the longest row that they hold and that has only its input."""
+    towers = exported.towers
+    assert towers and exported.tower_reuse
+    _, lengths = exported.description.layout.sizes(split.index, split.index.cases)
+    for group, length in exported.tower_reuse.tower_lengths:
+        fitting = np.flatnonzero((lengths <= length) & (split.index.cases == group))
+        if len(fitting) and exported.is_worth_trying(group, length):
+            chosen = fitting[np.argmax(lengths[fitting])]
+            shapes = [Shape(group, 1, length)]
+            exported.towers = dataclasses.replace(towers, shapes=shapes, shapes_on_demand=shapes)
+            alone = MemorySplit.of([split.examples[chosen]], split.modalities)
+            logits, _ = exported.first_pass(alone)
+            yield np.array([chosen]), logits
 
 
 def _made_up_rows(description: ModelDescription) -> MemorySplit:

@@ -17,7 +17,7 @@ from mmprompt_jax.runs.folder import RunFolder
 # Only an export in progress leaves such files: its lock, a draft, or a program.
 _SIGN_OF_EXPORTING = re.compile(
     rf"{re.escape(lock.LOCK)}|\.[0-9a-f]+{re.escape(atomic.DRAFT_SUFFIX)}"
-    r"|(forward|reuse)-\d+-\d+\.jaxexport"
+    r"|(forward|tower|reuse)-\d+-\d+\.jaxexport"
 )
 # An export has these too, but so may the folder of any model.
 _COMMON_NAMES = (

@@ -229,17 +229,17 @@ def _program_files(
     """Yields the name and the content of each file that only an export for JAX has."""
     run = predictor.run
     model = run.engine.model
-    shapes = [Shape(group, 1, length) for group, length in description.lengths]
-    weights, unused = programs.final_weights(model, run.params, description.blank(shapes[0]))
+    reuse = predictor.tower_reuse
+    group, length = description.lengths[0]
+    any_batch = description.blank(Shape(group, 1, length))
+    weights, unused = programs.final_weights(model, run.params, any_batch)
     yield export_format.WEIGHTS, safetensors.numpy.save(weights)
-    for shape in progress.Bar("Exporting", shapes, unit="programs"):
-        program = programs.program(model, weights, unused, description.blank(shape))
-        yield export_format.program_name(shape.group, shape.length), program
-    if reuse := predictor.tower_reuse:
-        for group, length in reuse.lengths:
-            batch = reuse.with_outputs(description.blank(Shape(group, 1, length)))
-            program = programs.program(model, weights, unused, batch)
-            yield export_format.program_name(group, length, reuses_towers=True), program
+    all_programs = export_format.programs_of(description, reuse)
+    for program in progress.Bar("Exporting", all_programs, unit="programs"):
+        batch = description.blank(Shape(program.group, 1, program.length))
+        if reuse and program.reuses_towers:
+            batch = reuse.with_outputs(batch)
+        yield program.file_name, programs.program(model, weights, unused, batch, program.tower)
     if stored_architecture := architecture.to_json(run.manifest.settings, backbone, model, unused):
         yield export_format.ARCHITECTURE, stored_architecture
 

@@ -66,7 +66,9 @@ def _which_are_read(model: Model, weights: Weights, batch: Batch) -> dict[str, b
     return jax.tree.unflatten(jax.tree.structure(weights), is_read)
 
 
-def program(model: Model, weights: Weights, unused: Weights, batch: Batch) -> bytes:
+def program(
+    model: Model, weights: Weights, unused: Weights, batch: Batch, tower: str | None
+) -> bytes:
     """Returns the serialized forward pass, which takes the weights and a batch of any size.
 
     Args:
@@ -74,6 +76,7 @@ def program(model: Model, weights: Weights, unused: Weights, batch: Batch) -> by
         weights: The stored arrays, from `final_weights`.
         unused: The shapes of the weights that `final_weights` left out.
         batch: A micro-batch whose rows have the shapes that the program will take.
+        tower: The input whose tower is all that the program runs, if any.
     """
 
     (any_rows,) = jax_export.symbolic_shape("rows")
@@ -86,9 +89,8 @@ def program(model: Model, weights: Weights, unused: Weights, batch: Batch) -> by
     }
     batch_shapes = jax.tree.map(with_any_rows, batch)
     with _without_source_paths():
-        export = jax_export.export(
-            jax.jit(portable.forward_pass(model, unused)), platforms=PLATFORMS
-        )
+        forward = portable.forward_pass(model, unused, tower=tower)
+        export = jax_export.export(jax.jit(forward), platforms=PLATFORMS)
         return bytes(export(weight_shapes, batch_shapes).serialize())
 
 

@@ -86,6 +86,15 @@ class ModelDescription:
         """The columns that a table has each input in."""
         return {name: tuple(columns) for name, (_, columns) in self.reader.inputs.items()}
 
+    def group_with_only(self, name: str) -> int:
+        """Returns the group of the micro-batches that hold only this input."""
+        names = self.preprocessor.names
+        return sum(1 << bit for bit, other in enumerate(names) if other != name)
+
+    def only_input_of(self, group: int) -> str:
+        """Undoes `group_with_only`."""
+        return next(name for name in self.preprocessor.names if self.group_with_only(name) == group)
+
     def collate(self, shape: Shape, split: MemorySplit, positions: Int[np.ndarray, "n"]) -> Batch:
         """Returns the examples at these positions as one micro-batch, padded to `shape`."""
         micro_batch = batches.MicroBatch(shape, positions, split.index.cases[positions])

@@ -10,7 +10,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 from etils import epath
@@ -39,9 +39,44 @@ REQUIREMENTS = "requirements.txt"
 _STORED_BY_NAME = {stored.name: stored for stored in STORED_CLASSES}
 
 
-def program_name(group: int, length: int, reuses_towers: bool = False) -> str:
-    """Returns the name of the file with a forward pass for one group of cases and one length."""
-    return f"{'reuse' if reuses_towers else 'forward'}-{group}-{length}.jaxexport"
+class Program(NamedTuple):
+    """Names one of an export's programs, each of which is for one group of cases and one length.
+
+    Attributes:
+        group: The bits of the inputs that its batches leave out.
+        length: What its batches are padded to.
+        tower: The input whose tower is all that it runs, if any.
+        reuses_towers: Whether it starts from the towers' outputs.
+    """
+
+    group: int
+    length: int
+    tower: str | None = None
+    reuses_towers: bool = False
+
+    @property
+    def file_name(self) -> str:
+        """The name of the file that holds it."""
+        kind = "forward"
+        if self.reuses_towers:
+            kind = "reuse"
+        elif self.tower is not None:
+            kind = "tower"
+        return f"{kind}-{self.group}-{self.length}.jaxexport"
+
+
+def programs_of(description: ModelDescription, reuse: TowerReuse | None) -> list[Program]:
+    """Returns the programs that an export for JAX has of a model."""
+    if reuse and reuse.tower_lengths:
+        programs = [
+            Program(group, length, tower=description.only_input_of(group))
+            for group, length in reuse.tower_lengths
+        ]
+    else:
+        programs = [Program(group, length) for group, length in description.lengths]
+    for group, length in reuse.lengths if reuse else ():
+        programs.append(Program(group, length, reuses_towers=True))
+    return programs
 
 
 def names_in(folder: epath.Path) -> list[str]:

@@ -86,7 +86,7 @@ STORED_CLASSES = (
         Calibration,
         "temperatures thresholds unweighted_temperatures checkpoint class_weights",
     ),
-    StoredClass("TowerReuse", TowerReuse, "inputs widths unread skipped lengths"),
+    StoredClass("TowerReuse", TowerReuse, "inputs widths unread skipped lengths tower_lengths"),
     # How rows are read.
     StoredClass(
         "DataSettings",

@@ -13,23 +13,25 @@ from typing import Any
 
 import jax
 import safetensors.numpy
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from data_pipelines.batching.collate import Batch
 from data_pipelines.batching.shaping import CostModel, Shape
 from data_pipelines.errors import UserError
 from mmprompt_jax.prediction import export_format
-from mmprompt_jax.prediction.export_format import Export
+from mmprompt_jax.prediction.description import shapes_of
+from mmprompt_jax.prediction.export_format import Export, Program
 from mmprompt_jax.prediction.export_overrides import with_overrides
 from mmprompt_jax.prediction.export_programs import StoredPrograms
 from mmprompt_jax.prediction.predictor import Outputs, Predictor
 from mmprompt_jax.prediction.row_statistics import RowStatistics
 from mmprompt_jax.prediction.tower_reuse import TowerReuse
+from mmprompt_jax.prediction.tower_runner import TowerRunner
 from mmprompt_jax.runs.folder import root_cause
 
 logger = logging.getLogger(__name__)
 
-ForwardPass = Callable[[dict[str, Array], Batch], Outputs]  # From weights and a batch.
+ForwardPass = Callable[[dict[str, Array], Batch], Any]  # From weights and a batch.
 
 # The tokens in a micro-batch, and the cost of launching one in tokens, as in `DeviceProfile`.
 CPU_BUDGET = (2048, 48)
@@ -68,7 +70,7 @@ class ExportPredictor(Predictor):
         budget = CostModel(tokens, overhead, 1, description.layout.row_tokens)
         super().__init__(dataclasses.replace(description, data=data), budget, not is_cpu)
         self.weights = jax.device_put(safetensors.numpy.load(export.read(export_format.WEIGHTS)))
-        self._compiled: dict[tuple[Shape, bool], jax.stages.Compiled] = {}
+        self._compiled: dict[tuple[Program, int], jax.stages.Compiled] = {}
         self._compiles_one_row_quickly = is_cpu
         self._rebuilt = self._rebuild(read_error) if read_error else None
 
@@ -82,43 +84,63 @@ class ExportPredictor(Predictor):
         """The towers that the export has programs for reusing."""
         return self._export.tower_reuse
 
+    @functools.cached_property
+    def towers(self) -> TowerRunner | None:
+        """What runs each tower's programs, or None if the export has those of the whole model."""
+        reuse = self.tower_reuse
+        if not (reuse and reuse.tower_lengths):
+            return None
+        widths = dict(zip(reuse.inputs, reuse.widths, strict=True))
+        shapes = shapes_of(reuse.tower_lengths, self._cost_model, self._accelerated)
+        return TowerRunner(
+            self.description, widths, self._forward_tower, self._cost_model, shapes, shapes
+        )
+
     def warm_up(self) -> None:
-        """Compiles every shape with full optimisation, in place of any that was compiled before."""
+        """Compiles the shapes with full optimisation, in place of any that was compiled before."""
         self._compiled = {}
         self._compiles_one_row_quickly = False
         super().warm_up()
 
     def _forward(self, shape: Shape, batch: Batch) -> Outputs:
-        key = shape, "tower_outputs" in batch
+        program = Program(shape.group, shape.length, reuses_towers="tower_outputs" in batch)
+        return self._start(program, batch)
+
+    def _forward_tower(self, name: str, shape: Shape, batch: Batch) -> Float[Array, "B width"]:
+        """Starts one input's tower on a micro-batch."""
+        return self._start(Program(shape.group, shape.length, tower=name), batch)
+
+    def _start(self, program: Program, batch: Batch) -> Any:
+        """Starts a program on a micro-batch, after compiling it if that number of rows is new."""
+        key = program, len(batch["case"])
         if key not in self._compiled:
-            self._compiled[key] = self._compile(shape, batch)
+            self._compiled[key] = self._compile(program, batch)
         return self._compiled[key](self.weights, batch)
 
     def _read_error(self) -> Exception | None:
         """Returns the error with which this JAX fails to read the first program, if it does."""
         try:
-            self._programs.load(export_format.program_name(*self._export.description.lengths[0]))
+            self._programs.load(self._programs.first)
         except UserError:
             raise
         except Exception as error:
             return error
         return None
 
-    def _compile(self, shape: Shape, batch: Batch) -> jax.stages.Compiled:
-        """Compiles the stored program of a shape's group and length, or else the rebuilt model."""
+    def _compile(self, program: Program, batch: Batch) -> jax.stages.Compiled:
+        """Compiles a stored program for a batch's shapes, or else the rebuilt model."""
         if not self._rebuilt:
-            name = export_format.program_name(shape.group, shape.length, "tower_outputs" in batch)
-            stored = functools.partial(self._programs.call, name)
+            stored = functools.partial(self._programs.call, program)
             try:
-                return self._compile_function(stored, shape, batch)
+                return self._compile_function(stored, batch)
             except Exception as error:
                 if isinstance(error, UserError) or self._export.jax_version == jax.__version__:
                     raise
                 self._rebuilt = self._rebuild(error)
-        return self._compile_function(self._rebuilt, shape, batch)
+        return self._compile_function(self._rebuilt(tower=program.tower), batch)
 
-    def _rebuild(self, error: Exception) -> ForwardPass:
-        """Returns the forward pass of the Flax model, since the stored programs gave `error`.
+    def _rebuild(self, error: Exception) -> Callable[..., ForwardPass]:
+        """Returns `portable.forward_pass` for the Flax model, since the programs gave `error`.
 
         Raises:
             UserError: If the model cannot be rebuilt here. The message names both versions of JAX.
@@ -151,13 +173,11 @@ class ExportPredictor(Predictor):
                 f"Its model could not be rebuilt from its weights. {obstacle}"
             ) from obstacle
         logger.info("%s Its model has been rebuilt from its weights.", problem)
-        return portable.forward_pass(model, unused)
+        return functools.partial(portable.forward_pass, model, unused)
 
-    def _compile_function(
-        self, forward: ForwardPass, shape: Shape, batch: Batch
-    ) -> jax.stages.Compiled:
+    def _compile_function(self, forward: ForwardPass, batch: Batch) -> jax.stages.Compiled:
         """Compiles a forward pass for one shape, with the options that suit this platform."""
         lowered = jax.jit(forward).lower(self.weights, batch)
-        if self._compiles_one_row_quickly and shape.rows == 1:
+        if self._compiles_one_row_quickly and len(batch["case"]) == 1:
             return lowered.compile(_QUICK_COMPILE_OPTIONS)
         return lowered.compile(_COMPILER_OPTIONS.get(self._platform))

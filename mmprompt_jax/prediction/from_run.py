@@ -2,14 +2,13 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-from numpy.typing import ArrayLike
+from jaxtyping import Array, Float
 
 from data_pipelines.batching.collate import Batch
-from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.shaping import Shape
 from data_pipelines.dataset import Task
 from data_pipelines.errors import UserError
@@ -19,10 +18,10 @@ from mmprompt_jax.engine.resources import Resources
 from mmprompt_jax.evaluation.conformal import Conformal
 from mmprompt_jax.evaluation.gains import GainModel
 from mmprompt_jax.evaluation.held_out import HeldOut
-from mmprompt_jax.prediction.description import ModelDescription, standard_lengths
+from mmprompt_jax.prediction.description import ModelDescription, shapes_of, standard_lengths
 from mmprompt_jax.prediction.predictor import Outputs, Predictor
 from mmprompt_jax.prediction.row_statistics import RowStatistics
-from mmprompt_jax.prediction.tower_reuse import TowerOutputs, TowerReuse
+from mmprompt_jax.prediction.tower_reuse import TowerReuse
 from mmprompt_jax.prediction.tower_runner import TowerRunner
 from mmprompt_jax.runs import trained
 from mmprompt_jax.runs.folder import RunFolder
@@ -30,6 +29,10 @@ from mmprompt_jax.runs.training_rows import TrainingRows
 from mmprompt_jax.runtime import processes
 
 logger = logging.getLogger(__name__)
+
+# The most lengths for a tower whose shapes are compiled only as they are needed. A sound's lengths
+# span three powers of ten, so that with fewer, much of the work would be padding.
+MAX_LENGTHS_ON_DEMAND = 32
 
 
 class RunPredictor(Predictor):
@@ -70,7 +73,7 @@ class RunPredictor(Predictor):
     @functools.cached_property
     def tower_reuse(self) -> TowerReuse | None:
         """Which towers need run only once for a row, whatever else of it is hidden."""
-        towers = self._reusable_towers
+        towers = named_outputs.reusable_towers(self.run.engine.model, self.run.params)
         if not towers:
             return None
         runs_encoder = bool(named_outputs.encoder_names(self.run.engine.model) - towers.keys())
@@ -79,24 +82,26 @@ class RunPredictor(Predictor):
     @functools.cached_property
     def towers(self) -> TowerRunner | None:
         """What runs each tower apart from the head, or None if the model must run as a whole."""
-        towers = self._reusable_towers
-        if not self._reuses_every_encoder or any(each.are_weights_read for each in towers.values()):
+        reuse = self.tower_reuse
+        if not (reuse and reuse.tower_lengths):
             return None
-        widths = {name: tower.width for name, tower in towers.items()}
-        return TowerRunner(self.description, self.run.engine, self.run.params, widths)
+        lengths_on_demand = reuse.lengths_of_towers(self.description, MAX_LENGTHS_ON_DEMAND)
+        return TowerRunner(
+            self.description,
+            dict(zip(reuse.inputs, reuse.widths, strict=True)),
+            self._forward_tower,
+            self._cost_model,
+            shapes_of(reuse.tower_lengths, self._cost_model, self._accelerated),
+            shapes_of(lengths_on_demand, self._cost_model, self._accelerated),
+        )
 
-    @functools.cached_property
-    def _reusable_towers(self) -> dict[str, named_outputs.ReusableTower]:
-        """The towers that depend only on their own input. Finding them traces the model."""
-        return named_outputs.reusable_towers(self.run.engine.model, self.run.params)
+    def _forward_tower(self, name: str, shape: Shape, batch: Batch) -> Float[Array, "B 1 width"]:
+        """Starts one input's tower on a micro-batch.
 
-    def _run_towers(self, split: MemorySplit) -> TowerOutputs:
-        return self.towers.outputs(split.examples, self._is_warm) if self.towers else {}
-
-    def _blank_passes(self) -> list[Callable[[], ArrayLike]]:
-        if not self.towers:
-            return super()._blank_passes()
-        return self.towers.blank_passes() + self._blank_reusing_passes()
+        Its program keeps only the parameters that it reads. So it is the same for every head, and
+        runs share it through JAX's cache of programs.
+        """
+        return forward(self.run.params, batch, self.run.engine, named_outputs.OneTower(name))
 
     def _forward(self, shape: Shape, batch: Batch) -> Outputs:
         """Starts the forward pass on one micro-batch, reusing its "tower_outputs" if it has any."""

@@ -16,7 +16,6 @@ from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.batching.shaping import CostModel, Shape, Sizes
 from data_pipelines.dataset import Example
 from data_pipelines.formats import files
-from data_pipelines.inputs import TOWERS
 from data_pipelines.modalities.images import ImageSource
 from data_pipelines.modalities.preprocess import EncodedRow
 from data_pipelines.sources.row_reader import InputCells
@@ -31,11 +30,15 @@ from mmprompt_jax.tasks import objectives
 
 if TYPE_CHECKING:
     from mmprompt_jax.config import Settings
+    from mmprompt_jax.prediction.tower_runner import TowerRunner
 
 logger = logging.getLogger(__name__)
 
 # The rows of a micro-batch in which only the head runs, which costs little more than one row does.
 HEAD_ROWS = (1, 64)
+# A row of more tokens, such as a sound of over a minute, takes a CPU gigabytes, and ten times as
+# long to run as to compile.
+MAX_TRIAL_TOKENS = 4096
 
 # The "logits", the "features" that the head reads, and the "tower_outputs" by input.
 Outputs = dict[str, Any]
@@ -78,14 +81,15 @@ class Predictor:
             return shapes_of(lengths, self._cost_model, self._accelerated)
         return [Shape(group, rows, length) for group, length in lengths for rows in HEAD_ROWS]
 
+    @functools.cached_property
+    def towers(self) -> "TowerRunner | None":
+        """What runs each tower apart from the head, or None if the model runs as a whole."""
+        return None
+
     @property
     def _reuses_every_encoder(self) -> bool:
         """Whether only the head is left to run once the towers' outputs are reused."""
-        data = self.description.data
-        if not self.tower_reuse or data.template:  # A template is for a language model.
-            return False
-        encoded = {entry.name for entry in data.modalities if entry.kind in TOWERS}
-        return encoded == set(self.tower_reuse.inputs)
+        return self.tower_reuse is not None and self.tower_reuse.leaves_only_head(self.description)
 
     @property
     def highest_coverage(self) -> float:
@@ -206,7 +210,7 @@ class Predictor:
         return encoding.encode_cells(self.description, cells_by_input, choices, subtitles)
 
     def warm_up(self) -> None:
-        """Compiles and runs every shape, so that no later call waits for the compiler."""
+        """Compiles and runs every shape that `is_worth_trying`, so that later calls do not wait."""
         description = self.description
         threads = 1 if self._accelerated else parallel.cores()
         list(parallel.ordered_map(lambda run: np.asarray(run()), self._blank_passes(), threads))
@@ -214,6 +218,11 @@ class Predictor:
         # One whole prediction also loads the tokenizers and the decoders.
         example = encoding.encode_made_up(description, samples.random_row(description, size=2))
         self._output("logits", MemorySplit.of([example], self.preprocessor.names))
+
+    def is_worth_trying(self, group: int, length: int) -> bool:
+        """Returns whether a row of this size is cheap enough to run before anyone asks for it."""
+        row_tokens = self.description.layout.row_tokens(group, length)
+        return self._accelerated or row_tokens <= MAX_TRIAL_TOKENS
 
     def first_pass(self, split: MemorySplit) -> tuple[Float[np.ndarray, "N C"], TowerOutputs]:
         """Returns the examples' logits, and the towers' outputs that later passes can reuse."""
@@ -263,7 +272,7 @@ class Predictor:
 
     def _run_towers(self, split: MemorySplit) -> TowerOutputs:
         """Returns the towers' outputs if they run apart from the head, and otherwise none."""
-        return {}
+        return self.towers.outputs(split.examples, self._is_warm) if self.towers else {}
 
     def _output_reusing(
         self, split: MemorySplit, name: str, reused: TowerOutputs
@@ -274,16 +283,21 @@ class Predictor:
         return self._run_micro_batches(split, sizes, [name], reused)[name]
 
     def _blank_passes(self) -> list[Callable[[], ArrayLike]]:
-        """Returns, for each program that predicting can use, a function that runs it on padding."""
-        whole_model = [functools.partial(self._run_blank, shape, None) for shape in self.shapes]
-        return whole_model + self._blank_reusing_passes()
+        """Returns, for each shape that warming up compiles, a function that runs it on padding."""
+        passes: list[tuple[Callable[[Shape], ArrayLike], Shape]]
+        if self.towers:
+            passes = [(self.towers.run_blank, shape) for shape in self.towers.shapes]
+        else:
+            passes = [(self._run_blank, shape) for shape in self.shapes]
+        run_blank_reusing = functools.partial(self._run_blank, reuse=self.tower_reuse)
+        passes += [(run_blank_reusing, shape) for shape in self.reuse_shapes]
+        return [
+            functools.partial(run, shape)
+            for run, shape in passes
+            if self.is_worth_trying(shape.group, shape.length)
+        ]
 
-    def _blank_reusing_passes(self) -> list[Callable[[], ArrayLike]]:
-        """Returns those of `_blank_passes` that reuse the towers' outputs."""
-        reuse = self.tower_reuse
-        return [functools.partial(self._run_blank, shape, reuse) for shape in self.reuse_shapes]
-
-    def _run_blank(self, shape: Shape, reuse: TowerReuse | None) -> ArrayLike:
+    def _run_blank(self, shape: Shape, reuse: TowerReuse | None = None) -> ArrayLike:
         """Starts the forward pass on a micro-batch of padding, and returns its logits."""
         batch = self.description.blank(shape)
         return self._forward(shape, reuse.with_outputs(batch) if reuse else batch)["logits"]

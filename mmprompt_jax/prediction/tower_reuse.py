@@ -10,6 +10,7 @@ from data_pipelines import missing
 from data_pipelines.batching.collate import Batch, Collator
 from data_pipelines.batching.shaping import Sizes
 from data_pipelines.dataset import Index
+from data_pipelines.inputs import TOWERS
 from mmprompt_jax.prediction.description import ModelDescription, length_buckets
 
 TowerOutputs = dict[str, Float[np.ndarray, "N width"]]  # By input.
@@ -25,6 +26,8 @@ class TowerReuse:
         unread: The bits of those of them that nothing else reads, so that batches leave them out.
         skipped: The bits of the other inputs whose towers are skipped where they are absent.
         lengths: Each (group, length) that rows are padded to, as in `ModelDescription`.
+        tower_lengths: Each (group, length) that a tower's input is padded to, where the towers run
+            apart from the head and this pass follows them. It is empty if the model runs whole.
     """
 
     inputs: tuple[str, ...]
@@ -32,6 +35,7 @@ class TowerReuse:
     unread: int
     skipped: int
     lengths: tuple[tuple[int, int], ...]
+    tower_lengths: tuple[tuple[int, int], ...] = ()
 
     @classmethod
     def of(
@@ -59,7 +63,28 @@ class TowerReuse:
             buckets = length_buckets(layout, group) if has_arrays else [0]
             lengths += [(group, length) for length in (buckets if runs_encoder else buckets[-1:])]
         widths = tuple(width for width, _, _ in towers.values())
-        return cls(tuple(towers), widths, unread, skipped, tuple(lengths))
+        reuse = cls(tuple(towers), widths, unread, skipped, tuple(lengths))
+        shares_weights = any(are_weights_read for _, _, are_weights_read in towers.values())
+        if shares_weights or not reuse.leaves_only_head(description):
+            return reuse
+        return dataclasses.replace(reuse, tower_lengths=reuse.lengths_of_towers(description))
+
+    def leaves_only_head(self, description: ModelDescription) -> bool:
+        """Returns whether no encoder is left to run once the towers' outputs are reused."""
+        data = description.data
+        encoded = {entry.name for entry in data.modalities if entry.kind in TOWERS}
+        # A template is for a language model.
+        return not data.template and encoded == set(self.inputs)
+
+    def lengths_of_towers(
+        self, description: ModelDescription, most: int | None = None
+    ) -> tuple[tuple[int, int], ...]:
+        """Returns (group, length) pairs for each input alone, with at most so many for each."""
+        return tuple(
+            (group, length)
+            for group in map(description.group_with_only, self.inputs)
+            for length in length_buckets(description.layout, group, most)
+        )
 
     def sizes(self, layout: Collator, index: Index) -> Sizes:
         """Returns the group and the length of each example in that pass."""

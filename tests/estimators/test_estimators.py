@@ -18,7 +18,7 @@ from sklearn.utils import estimator_checks
 
 import mmprompt_jax
 from mmprompt_jax import Classifier, Regressor, Stopped, UserError
-from mmprompt_jax.prediction.tower_runner import TowerRunner
+from mmprompt_jax.prediction import from_run
 from mmprompt_jax.pretrained import backbones
 from mmprompt_jax.runs.folder import RunFolder
 from mmprompt_jax.runs.training_rows import TrainingRows
@@ -233,8 +233,14 @@ def test_folds_share_the_backbone_and_the_encoders_outputs(table, tmp_path, monk
     new = X.assign(text=[[text, f"{text} cat", None][row % 3] for row, text in enumerate(X.text)])
     direct = classifier.model_.predict(new, folder=table).probabilities
     np.testing.assert_allclose(classifier.predict_proba(new), direct, atol=1e-5)
+    forward = from_run.forward
+
+    def only_the_head(params, batch, *arguments):
+        assert "tower_outputs" in batch, "It was encoded again."
+        return forward(params, batch, *arguments)
+
     with monkeypatch.context() as patch:
-        patch.setattr(TowerRunner, "_forward", lambda *_: pytest.fail("It was encoded again."))
+        patch.setattr(from_run, "forward", only_the_head)
         np.testing.assert_allclose(classifier.predict_proba(new), direct, atol=1e-5)
     assert not list(tmp_path.glob("outputs/contents-*"))
     cached = set(tmp_path.rglob("*.safetensors"))

@@ -141,7 +141,7 @@ def test_each_familys_export_gives_its_runs_predictions(
     from_run = mmprompt_jax.load(run, trust_code=True)
     effects = [effects_of(from_run, rows, tmp_path / "effects.csv")]
     assert getattr(from_run.tower_reuse, "inputs", None) == REUSED.get(family)
-    from_run.tower_reuse = None
+    from_run.tower_reuse = from_run.towers = None
     plain_effects = effects_of(from_run, rows, tmp_path / "effects.csv")
     for name in "run", "mine", "model":
         shutil.rmtree(tmp_path / name, ignore_errors=True)

@@ -6,6 +6,7 @@ import dataclasses
 import datetime
 import functools
 import json
+import shutil
 import types
 
 import numpy as np
@@ -23,9 +24,9 @@ from data_pipelines.reading import open_source, row_reader
 from data_pipelines.settings import DataSettings
 from mmprompt_jax import UserError
 from mmprompt_jax.cli import main
+from mmprompt_jax.exporting import check
 from mmprompt_jax.exporting.export import export
-from mmprompt_jax.prediction import description, opening, prediction_table
-from mmprompt_jax.prediction.tower_runner import TowerRunner
+from mmprompt_jax.prediction import description, opening, prediction_table, predictor
 from tests import tiny
 from tests.data_pipelines.samples import write_csv, write_json_lines, write_workbook
 from tests.serving import using
@@ -284,25 +285,62 @@ def test_explaining_runs_the_text_tower_once_and_equals_the_sum_over_orders(mode
         np.testing.assert_allclose(effects, expected, atol=1e-6)
 
 
-def test_a_run_encodes_each_distinct_text_once_and_equals_its_whole_model(models, monkeypatch):
-    run = models["run"]
+def test_each_distinct_text_is_encoded_once_and_equals_the_whole_model(models, model, monkeypatch):
     notes = ["rain", None, "a farm, rain", "rain", "a farm", None, "a farm, rain"]
     rows = [FULL_ROW | {"note": note, "load": number} for number, note in enumerate(notes)]
-    whole = copy.copy(run)
+    whole = copy.copy(models["run"])
     whole.towers = None
-    assert run.towers
-    forward, texts_read = TowerRunner._forward, []
+    forward, texts_read = model.towers.forward, []
 
-    def counting(self, name, batch):
+    def counting(name, shape, batch):
         texts_read.extend(batch["inputs"][name]["length"].tolist())
-        return forward(self, name, batch)
+        return forward(name, shape, batch)
 
-    monkeypatch.setattr(TowerRunner, "_forward", counting)
-    found = run.predict(rows).probabilities
+    monkeypatch.setattr(model, "towers", dataclasses.replace(model.towers, forward=counting))
+    found = model.predict(rows).probabilities
     assert sorted(length for length in texts_read if length > 1) == [3, 4, 6]  # Padding has 1.
     np.testing.assert_allclose(found, whole.predict(rows).probabilities, atol=1e-6)
-    np.testing.assert_allclose(run.embed(rows), whole.embed(rows), atol=1e-5)
+    np.testing.assert_allclose(model.embed(rows), whole.embed(rows), atol=1e-5)
     assert len(np.unique(found[:, 0])) == len(rows)
+
+
+def test_an_exports_towers_are_rebuilt_under_another_jax(trained, tmp_path):
+    folder = shutil.copytree(trained.folder / "export", tmp_path / "copy")
+    assert {path.name.split("-")[0] for path in folder.glob("*.jaxexport")} == {"tower", "reuse"}
+    rebuilt = mmprompt_jax.load(using.replace_programs(folder, b"of another JAX"))
+    expected = trained.models["run"].predict([FULL_ROW]).probabilities
+    np.testing.assert_allclose(rebuilt.predict([FULL_ROW]).probabilities, expected, atol=1e-6)
+
+
+def test_the_check_finds_a_fault_in_a_towers_program(trained):
+    exported = mmprompt_jax.load(trained.folder / "export")
+    forward = exported.towers.forward
+
+    def slightly_off(name, shape, batch):
+        return forward(name, shape, batch).at[:, 0].add(0.1)
+
+    exported.towers = dataclasses.replace(exported.towers, forward=slightly_off)
+    with pytest.raises(UserError, match="differ from the run's"):
+        check.checked_difference(mmprompt_jax.load(trained.folder / "run"), exported)
+
+
+def test_warming_up_leaves_out_only_the_shapes_that_are_costly_to_run(model, monkeypatch):
+    shapes, shapes_run = model.towers.shapes, []
+    costly = shapes[-1]._replace(length=shapes[-1].length + 1)
+    monkeypatch.setattr(predictor, "MAX_TRIAL_TOKENS", costly.length - 1)
+    monkeypatch.setattr(
+        type(model.description.layout), "row_tokens", lambda self, group, length: length
+    )
+    forward = model.towers.forward
+
+    def recording(name, shape, batch):
+        shapes_run.append(shape)
+        return forward(name, shape, batch)
+
+    model = copy.copy(model)
+    model.towers = dataclasses.replace(model.towers, forward=recording, shapes=[*shapes, costly])
+    model.warm_up()
+    assert set(shapes_run) == set(shapes)
 
 
 def test_a_drawn_table_gets_the_same_answers_and_notes_on_every_route(models, model, tmp_path):
