@@ -18,36 +18,13 @@ from data_pipelines.errors import UserError
 from data_pipelines.formats import files, spreadsheet
 from data_pipelines.store import prepare
 from mmprompt_jax.config import Settings
-from mmprompt_jax.experiments.cell_runs import FAILURE
-from mmprompt_jax.experiments.sweep_file import SWEEP
-from mmprompt_jax.prediction import export_format, prediction_files
-from mmprompt_jax.runs import folder as run_files
+from mmprompt_jax.prediction import prediction_files
+from mmprompt_jax.prediction.reserved_paths import NAMES_IN_A_RUN, check_outside_runs
 from mmprompt_jax.runs.folder import RunFolder
-from mmprompt_jax.runs.lock import LOCK
-
-_NAMES_IN_A_RUN = (
-    *run_files.RUN_FILES,
-    *run_files.REPORT_FILES,
-    run_files.EVENTS,
-    FAILURE,
-    SWEEP,
-    LOCK,
-)
 
 # How the output of the other commands than `predict` and `explain` is recognised.
 _START_OF_RESULTS = b'{\n  "format_version"'
 _MEMBERS_OF_EMBEDDINGS = {"ids.npy", "embeddings.npy"}
-
-
-def check_outside_runs(output: str) -> None:
-    """Raises a UserError if `output` is, or lies within, a file of any run, sweep or export."""
-    target = files.resolve(output)
-    for spelling in target, _follow_links(target):
-        for path in spelling, *spelling.parents:
-            if path.name in _NAMES_IN_A_RUN and _is_run_or_sweep(path.parent):
-                raise UserError(f"--output would overwrite {path}, which belongs to a run.")
-        if spelling.name in export_format.names_in(spelling.parent):
-            raise UserError(f"--output would overwrite {spelling}, which belongs to an export.")
 
 
 def check_file(output: str, workdir: str | None, inputs: Iterable[files.Location] = ()) -> None:
@@ -69,7 +46,7 @@ def check_file(output: str, workdir: str | None, inputs: Iterable[files.Location
     files_of_the_run = []
     if workdir is not None:
         folder = RunFolder(workdir).path
-        files_of_the_run = [folder / name for name in _NAMES_IN_A_RUN]
+        files_of_the_run = [folder / name for name in NAMES_IN_A_RUN]
     _check_is_none_of(target, [*inputs, *files_of_the_run])
     if not _is_earlier_output(target):
         raise UserError(
@@ -140,16 +117,3 @@ def _is_same_file(target: epath.Path, other: files.Location) -> bool:
         return os.path.samefile(target, os.path.expanduser(other))
     except (OSError, ValueError):  # It does not exist, or is a cell's text and no path at all.
         return False
-
-
-def _is_run_or_sweep(folder: epath.Path) -> bool:
-    """Returns whether the folder holds the manifest of a run or of a sweep."""
-    for name in run_files.MANIFEST, SWEEP:
-        with contextlib.suppress(UserError, OSError):
-            return bool(RunFolder(folder).read_json(name))
-    return False
-
-
-def _follow_links(path: epath.Path) -> epath.Path:
-    """Returns the path with its symbolic links resolved. A bucket has none."""
-    return epath.Path(os.path.realpath(path)) if files.is_local(path) else path

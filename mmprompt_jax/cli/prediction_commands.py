@@ -184,10 +184,8 @@ def add_export(commands: Subparsers) -> None:
 def export(args: argparse.Namespace) -> None:
     """Exports a run to a new folder, and prints how closely the export's predictions match."""
     overrides = arguments.config_overrides(args)
-    from mmprompt_jax.cli import output
     from mmprompt_jax.exporting import export as exporting
 
-    output.check_outside_runs(args.output)
     report = exporting.export(
         args.workdir,
         args.output,

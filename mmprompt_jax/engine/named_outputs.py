@@ -45,9 +45,9 @@ class ReusableTower(NamedTuple):
     are_weights_read: bool  # Whether it also reads the tower's weights elsewhere.
 
 
-def function_for(model: Model, batch: Batch, reuse_gives_features: bool = False) -> ForwardFunction:
+def function_for(model: Model, batch: Batch) -> ForwardFunction:
     """Returns the forward pass for a batch: one that reuses its "tower_outputs", if it has any."""
-    return ReusingTowers(model, reuse_gives_features) if "tower_outputs" in batch else all_outputs
+    return ReusingTowers(model) if "tower_outputs" in batch else all_outputs
 
 
 def all_outputs(network: Network, batch: Batch, mode: Mode) -> tuple[Outputs, None]:
@@ -97,14 +97,13 @@ def _outputs_with_tokens(network: Network, batch: Batch, mode: Mode) -> tuple[Ou
 
 @dataclasses.dataclass(frozen=True)
 class ReusingTowers:
-    """Computes "logits" from a batch whose "tower_outputs" take the place of those towers' work.
+    """Computes "logits" and "features" from a batch whose "tower_outputs" replace towers' work.
 
     They are some of those of `all_outputs`, for the same rows with as many inputs or more. The
     batch may leave out an input whose tower is replaced, if nothing else reads that input.
     """
 
     model: Model
-    gives_features: bool = False  # Whether it computes the "features" too.
 
     def __call__(self, network: Network, batch: Batch, mode: Mode) -> tuple[Outputs, None]:
         batch = dict(batch)
@@ -126,8 +125,7 @@ class ReusingTowers:
 
         with nn.intercept_methods(replace):
             outputs, _ = _outputs_with_tokens(network, batch, mode)
-        names = ("logits", "features") if self.gives_features else ("logits",)
-        return {name: outputs[name] for name in names}, None
+        return {name: outputs[name] for name in ("logits", "features")}, None
 
 
 def _towers_of(backbone: Fusion) -> Towers:

@@ -102,7 +102,7 @@ def apply(
             batch = batch | {"consulted": _run_auxiliary_encoder(model, params[CONSULTED], batch)}
         function: Callable[..., Any]
         if tower is None:
-            function = named_outputs.function_for(model, batch, reuse_gives_features=True)
+            function = named_outputs.function_for(model, batch)
         else:
             function = named_outputs.OneTower(tower)
         outputs: Any = model.module.apply({"params": params}, batch, mode, method=function)[0]

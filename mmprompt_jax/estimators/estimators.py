@@ -80,9 +80,14 @@ class _Estimator(BaseEstimator):
         """Writes the fitted model into a new folder, as a run without the rows' inputs."""
         self._fitted_run().save(workdir)
 
-    def export(self, output: str | os.PathLike[str], keep_rows: bool = False) -> None:
-        """Writes the fitted model as the command `export` does, with its backbone."""
-        self._fitted_run().export(output, keep_rows)
+    def export(
+        self, output: str | os.PathLike[str], keep_rows: bool = False, format: str = "jax"
+    ) -> None:
+        """Writes the fitted model with its backbone, as an export for "jax" or for "onnx".
+
+        It cannot quantise, since that is scored on validation rows, whose inputs it does not keep.
+        """
+        self._fitted_run().export(output, keep_rows, format)
 
     def _fitted_run(self) -> FittedRun:
         """Returns the run that `fit` trained, or raises scikit-learn's `NotFittedError`."""

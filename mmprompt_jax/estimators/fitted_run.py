@@ -73,12 +73,12 @@ class FittedRun:
             raise UserError(f"Give a new or empty folder on this machine, and not {folder.path}.")
         _unpack(self._archive, folder)
 
-    def export(self, output: str | os.PathLike[str], keep_rows: bool) -> None:
+    def export(self, output: str | os.PathLike[str], keep_rows: bool, format: str) -> None:
         """Writes the run as an export."""
         from mmprompt_jax.exporting import export  # Fitting need not wait for it to load.
 
         with _unpacked(self._archive) as folder:
-            export.export(folder.path, output, trust_code=True, keep_rows=keep_rows)
+            export.export(folder.path, output, trust_code=True, keep_rows=keep_rows, format=format)
 
 
 class _ArchivePredictor(RunPredictor):

@@ -77,7 +77,7 @@ def evaluate(
         )
     if dataset.splits[split].index.labels is None:
         raise UserError(prepare.unlabelled_help(settings.data, split))
-    if not _is_data_of(run, dataset):
+    if not is_data_of(run, dataset):
         logger.info("This is not the data that the run was trained on.")
 
     def save_if_finished(logits: CaseLogits, folder: RunFolder, split: str) -> None:
@@ -165,7 +165,7 @@ def case_logits(
     index = relabelling.index_for_run(manifest, dataset, split)
     logits = CaseLogits(index, table, origin, run.checkpoint, leave_one_out, combinations)
     # Scores on other data must not replace those that the run's report rests on.
-    if _is_data_of(run, dataset):
+    if is_data_of(run, dataset):
         processes.on_leader(lambda: save_logits(logits, run.folder, split))
     return logits
 
@@ -231,7 +231,7 @@ def dataset_to_score(run: TrainedRun, split: str, resources: Resources) -> Datas
         if not has_other_path:
             raise
         return all_rows_as_split()  # It need not be fit to train on.
-    if _is_data_of(run, dataset) or split not in dataset.drawn:
+    if is_data_of(run, dataset) or split not in dataset.drawn:
         return dataset
     if has_other_path and {"val", "test"} <= set(dataset.drawn):
         logger.info("A drawn %s split would be arbitrary here, so every row is scored.", split)
@@ -243,7 +243,7 @@ def dataset_to_score(run: TrainedRun, split: str, resources: Resources) -> Datas
     )
 
 
-def _is_data_of(run: TrainedRun, dataset: Dataset) -> bool:
+def is_data_of(run: TrainedRun, dataset: Dataset) -> bool:
     """Returns whether the run was trained on this data. For an imported run, any data counts."""
     return run.manifest.data_fingerprint in (None, dataset.fingerprint)
 

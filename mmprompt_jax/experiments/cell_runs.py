@@ -11,6 +11,7 @@ from mmprompt_jax.config import Settings, schema, sections, user_code
 from mmprompt_jax.config.settings import CalibrationSettings
 from mmprompt_jax.experiments.grid import Cell, keys_of
 from mmprompt_jax.runs.folder import (
+    FAILURE,
     MANIFEST,
     RESULTS,
     Manifest,
@@ -18,8 +19,6 @@ from mmprompt_jax.runs.folder import (
     may_change,
     with_absolute_paths,
 )
-
-FAILURE = "failure.json"  # It lies in the folder of a run whose last attempt failed.
 
 # Limits in characters on a run's folder name, which file systems keep under 256.
 _LONGEST_VALUE = 48

@@ -148,7 +148,10 @@ def expand(
                     "Make what sets them apart an axis."
                 )
     cells = _repeats_together(list(cell_by_axes.values()))
-    return Grid(cells, definitions.get("LAYOUT", Layout()))
+    layout = definitions.get("LAYOUT", Layout())
+    if not isinstance(layout, Layout):
+        raise UserError("The config's LAYOUT must be a mmprompt_jax.experiments.Layout.")
+    return Grid(cells, layout)
 
 
 def _check_axes(axes: Mapping[str, Sequence[Any]], overrides: Values) -> None:

@@ -19,11 +19,11 @@ from data_pipelines.dataset import DataRules
 from data_pipelines.errors import UserError
 from mmprompt_jax.errors import Stopped
 from mmprompt_jax.experiments import cell_runs, former_runs, sweep_file, workers
-from mmprompt_jax.experiments.cell_runs import FAILURE, Run
+from mmprompt_jax.experiments.cell_runs import Run
 from mmprompt_jax.experiments.grid import Grid, describe, expand
 from mmprompt_jax.pretrained.revisions import StoredBackbone
 from mmprompt_jax.runs import lock
-from mmprompt_jax.runs.folder import MANIFEST, RESULTS, RunFolder
+from mmprompt_jax.runs.folder import FAILURE, MANIFEST, RESULTS, RunFolder
 
 if TYPE_CHECKING:
     from mmprompt_jax.engine.resources import Resources

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from data_pipelines.errors import UserError
 from mmprompt_jax.config import schema
 from mmprompt_jax.experiments.grid import Cell, Grid, Layout
-from mmprompt_jax.runs.folder import RunFolder, with_absolute_paths
-
-SWEEP = "sweep.json"
+from mmprompt_jax.runs.folder import SWEEP, RunFolder, with_absolute_paths
 
 
 def write(workdir: RunFolder, grid: Grid, runs: Sequence[RunFolder]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from data_pipelines import atomic
 from data_pipelines.errors import UserError
-from mmprompt_jax.prediction import export_format
+from mmprompt_jax.prediction import export_format, reserved_paths
 from mmprompt_jax.runs import lock
 from mmprompt_jax.runs.folder import RunFolder
 
@@ -63,6 +63,7 @@ class Draft:
 
 def check(folder: RunFolder) -> None:
     """Raises a `UserError` unless the folder is absent, empty, or a killed export's leftovers."""
+    reserved_paths.check_outside_runs(folder.path)
     names = folder.names_in()
     is_leftover = any(map(_SIGN_OF_EXPORTING.fullmatch, names)) and all(map(_is_ours, names))
     if folder.path.is_file() or (names and not is_leftover):

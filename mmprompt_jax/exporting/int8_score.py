@@ -4,6 +4,7 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from data_pipelines.batching.memory import MemorySplit
 from data_pipelines.dataset import Dataset
@@ -12,6 +13,7 @@ from mmprompt_jax.engine.resources import Resources
 from mmprompt_jax.evaluation import evaluate
 from mmprompt_jax.prediction.predictor import Predictor
 from mmprompt_jax.runs import masks
+from mmprompt_jax.runs.calibration import task_for_decisions
 from mmprompt_jax.runs.trained import TrainedRun
 from mmprompt_jax.tasks import scoring
 
@@ -37,15 +39,19 @@ def validation_data(run: TrainedRun, resources: Resources) -> Dataset:
     """Returns the run's dataset.
 
     Raises:
-        UserError: If it cannot be read.
+        UserError: If it cannot be read, or is other data than the run was trained on.
     """
+    remedy = (
+        "--int8 scores the export on the run's validation rows. If the data has moved, give "
+        "--config.data.path."
+    )
     try:
-        return evaluate.dataset_to_score(run, "val", resources)
+        dataset = resources.dataset(run.manifest.settings.data, run.preprocessor)
     except UserError as error:
-        raise UserError(
-            "--int8 scores the export on the run's validation rows. If the data has moved, give "
-            f"--config.data.path. {error}"
-        ) from error
+        raise UserError(f"{remedy} {error}") from error
+    if not evaluate.is_data_of(run, dataset):
+        raise UserError(f"{remedy} This is not the data that the run was trained on.")
+    return dataset
 
 
 def measure(run: TrainedRun, dataset: Dataset, quantised: Predictor) -> Int8Score:
@@ -60,10 +66,19 @@ def measure(run: TrainedRun, dataset: Dataset, quantised: Predictor) -> Int8Scor
         split = MemorySplit.of(chunk, manifest.modalities)
         parts.append(quantised.outputs(split, ["logits"])["logits"])
 
-    def score(logits: np.ndarray) -> float:
+    task = manifest.task
+    metric = task.metric
+    # With several labels, the export decides by the calibrated thresholds and not by 0.5.
+    calibration = run.calibration if task.kind == "multi_label" else None
+    if calibration:
+        task = task_for_decisions(task)
+        metric = f"the calibrated {task.metric}"
+
+    def score(logits: Float[np.ndarray, "N C"]) -> float:
+        if calibration:
+            logits = calibration.margins(logits, cases)
         labels = np.asarray(stored.index.labels)
-        summary = scoring.summarize(manifest.task, manifest.modalities, logits, labels, cases)
-        return summary["scores"]["all"]
+        return scoring.summarize(task, manifest.modalities, logits, labels, cases)["scores"]["all"]
 
     of_run = score(stored.select(cases))
-    return Int8Score(manifest.task.metric, len(cases), of_run, score(np.concatenate(parts)))
+    return Int8Score(metric, len(cases), of_run, score(np.concatenate(parts)))

@@ -89,6 +89,11 @@ class Dpl(Method):
                 "calibration.priors needs log-odds, and DPL's scores are cosines. Set "
                 "dpl.scale_scores=true, or calibration.priors=false."
             )
+        if settings.loss.balance and not self.scale_scores:
+            raise UserError(
+                "The class weights of loss.balance are undone in log-odds, and DPL's scores are "
+                "cosines. Set dpl.scale_scores=true, or loss.balance=0."
+            )
         return PrototypeHead(
             scales=(self.scale_complete, self.scale_missing_first, self.scale_missing_second),
             margins=(self.margin_complete, self.margin_missing_first, self.margin_missing_second),

@@ -210,10 +210,11 @@ class Ragpt(Method):
 
     def tune(self, encoder: str, tokens: Tokens, context: Context) -> dict[int, Tuning]:
         """Returns the function that adds the label token and the prompts before one layer."""
-        # Counted from the end, since other methods' prompts may join the sequence in front.
-        cls_position = -context.entered(tokens).mask.shape[1]
+        own_length = context.entered(tokens).mask.shape[1]
 
         def add_tokens(x: Tokens) -> Tokens:
+            # Other methods' prompts may have joined the sequence in front.
+            cls_position = x.mask.shape[1] - own_length
             # The head reads the position of [CLS], so the label token goes there and [CLS] moves
             # to the front with the prompts. Attention does not depend on the order.
             cls_token = x.states[:, cls_position, None]

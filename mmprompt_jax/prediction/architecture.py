@@ -94,8 +94,7 @@ def rebuild(export: Export) -> tuple[Model, Weights]:
             "It was trained with your own method or tower, whose code it does not hold."
         )
     content = json.loads(export.read(export_format.ARCHITECTURE))
-    # A released export with a pool of prompts names no start, and is not to get today's default.
-    values = {"prompt.start": "paper", **content["settings"]}
+    values = content["settings"]
     with tempfile.TemporaryDirectory() as temporary:
         # The configs become folders, so that the models are read just as a run's are.
         for number, (key, configs) in enumerate(content["models"].items()):

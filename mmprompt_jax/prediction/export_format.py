@@ -32,6 +32,7 @@ ARCHITECTURE = "architecture.json"  # From version 2, unless the model has code 
 STATISTICS = "statistics.json"  # From version 2. It is read only to explain, or for a coverage.
 GRAPH = "model.onnx"
 REUSE_GRAPH = "reuse.onnx"  # From the towers' outputs on. It is read only to explain.
+TOWER_OUTPUTS = "tower_outputs/"  # In a graph, it begins the name of a tower's output.
 DATA_SUFFIX = ".data"  # Added to a graph's name, for the file that holds its weights.
 CARD = "README.md"
 REQUIREMENTS = "requirements.txt"

@@ -38,7 +38,7 @@ class OnnxPredictor(Predictor):
         self._export = export
         self._graph = OnnxGraph(export, export_format.GRAPH)
         reused_inputs = export.tower_reuse.inputs if export.tower_reuse else ()
-        tower_outputs = [f"tower_outputs/{name}" for name in reused_inputs]
+        tower_outputs = [export_format.TOWER_OUTPUTS + name for name in reused_inputs]
         self._graph.check_outputs(["logits", "features", *tower_outputs])
 
     @functools.cached_property
@@ -60,6 +60,7 @@ class OnnxPredictor(Predictor):
 
     def warm_up(self) -> None:
         """Loads the tokenizers, the decoders and both graphs, by predicting a made-up row."""
+        self._is_warm = True
         description = self.description
         example = encoding.encode_made_up(description, samples.random_row(description, size=2))
         split = MemorySplit.of([example], self.preprocessor.names)

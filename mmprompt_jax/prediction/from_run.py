@@ -106,7 +106,7 @@ class RunPredictor(Predictor):
     def _forward(self, shape: Shape, batch: Batch) -> Outputs:
         """Starts the forward pass on one micro-batch, reusing its "tower_outputs" if it has any."""
         engine = self.run.engine
-        function = named_outputs.function_for(engine.model, batch, reuse_gives_features=True)
+        function = named_outputs.function_for(engine.model, batch)
         return forward(self.run.params, batch, engine, function)
 
 

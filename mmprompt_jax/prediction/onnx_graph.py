@@ -18,7 +18,7 @@ from mmprompt_jax.prediction.export_format import DATA_SUFFIX, Export
 from mmprompt_jax.prediction.predictor import Outputs
 from mmprompt_jax.runs.folder import root_cause
 
-_LOG_ONLY_FATAL_ERRORS = 4  # The others are raised as well.
+LOG_ONLY_FATAL_ERRORS = 4  # The others are raised as well.
 
 
 class OnnxGraph:
@@ -83,7 +83,7 @@ def _open_session(graph: bytes, weights_name: str, weights: bytes) -> onnxruntim
     The weights are not copied, so the caller must keep them for as long as it uses the session.
     """
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = _LOG_ONLY_FATAL_ERRORS
+    options.log_severity_level = LOG_ONLY_FATAL_ERRORS
     # An export's graph is simplified already. Fusing its nodes would add a tenth of a second to
     # each start, and save no more than a fiftieth of a pass.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

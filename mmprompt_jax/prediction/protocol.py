@@ -74,7 +74,10 @@ class Refusal(Exception):
 
     def __init__(self, status: int, cause: str, row: int | None = None):
         self.status = status
-        detail = cause if row is None else f"Row {row}: {cause}."
+        detail = cause
+        if row is not None:
+            full_stop = "" if cause.endswith((".", "?")) else "."
+            detail = f"Row {row}: {cause}{full_stop}"
         # A quoted name may hold half an emoji, which UTF-8 cannot encode.
         detail = detail.encode(errors="replace").decode()
         self.body = schema.RefusalBody(detail=detail, row=row).model_dump()

@@ -24,10 +24,22 @@ def folds(groups: Sequence[SeedGroup]) -> list[str]:
     counts = [group.folds for group in groups if group.folds]
     if not counts:
         return []
+    finished = [group for group in groups if group.finished]
+    subject = "Scores" if len(counts) == len(finished) else "Scores with folds"
     return [
-        "Scores are cross-validated: the test examples are the held-out rows of "
+        f"{subject} are cross-validated: the test examples are the held-out rows of "
         f"{wording.listed(counts, 'or')} folds, scored together."
     ]
+
+
+def use_of_hidden_inputs(groups: Sequence[SeedGroup], names: AxisNames) -> list[str]:
+    """Returns the sentence that names any methods which trained on what the missing rule hid."""
+    titles = [
+        f"“{names.value(wording.METHOD, wording.method_of(group.settings))}”"
+        for group in groups
+        if group.trained_on_hidden_inputs
+    ]
+    return [f"{wording.listed(titles)} also trained on the hidden inputs."] if titles else []
 
 
 def method(groups: Sequence[SeedGroup], names: AxisNames) -> list[str]:
@@ -74,9 +86,11 @@ def _common_clause(
     else:
         clause = clauses.pop()
 
-    resamples = split == "train" and all(settings.missing.resample for settings in cell_settings)
-    if not resamples or len(modalities) == 1:
+    resamples = [settings.missing.resample for settings in cell_settings]
+    if split != "train" or not any(resamples) or len(modalities) == 1:
         return clause
+    if not all(resamples):
+        return f"{clause}, except that resampling also hides inputs at random, anew in each epoch"
     if all(rule.rate == 0 for rule in rules):
         return "inputs are hidden at random, anew in each epoch"
     return f"{clause}, and the others lose inputs at random, anew in each epoch"

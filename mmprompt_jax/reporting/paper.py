@@ -107,6 +107,8 @@ def _paper_method(settings: Settings) -> str | None:
         and prompt.sharing == "case"
         and prompt.first_layer == 0
         and prompt.last_layer in (None, 5)
+        and prompt.start == "paper"
+        and prompt.scale == 1
     )
     return prompt.kind if is_papers_prompt and method_count == 1 else None
 

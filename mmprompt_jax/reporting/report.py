@@ -26,7 +26,7 @@ from mmprompt_jax.reporting.axis_names import AxisNames
 from mmprompt_jax.reporting.figures import Figure
 from mmprompt_jax.reporting.report_table import ReportTable
 from mmprompt_jax.reporting.results import FinishedCell, SeedGroup, UnfinishedCell
-from mmprompt_jax.runs.folder import MANIFEST, PAGE, RunFolder
+from mmprompt_jax.runs.folder import MANIFEST, PAGE, SWEEP, RunFolder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +60,7 @@ def report(
       The path of report.html. Beside it are results.csv, figures/ and tables/.
     """
     folder = RunFolder(workdir)
-    if folder.has(sweep_file.SWEEP):
+    if folder.has(SWEEP):
         if overrides:
             raise UserError("A sweep's report reads only its own folder, and takes no settings.")
         content = of_sweep(folder, against, names)
@@ -72,8 +72,7 @@ def report(
         content = of_run(folder, overrides or {}, trust_code)
     else:
         raise UserError(
-            f"{folder.path} is neither a run nor a sweep: it has no {MANIFEST} or "
-            f"{sweep_file.SWEEP}."
+            f"{folder.path} is neither a run nor a sweep: it has no {MANIFEST} or {SWEEP}."
         )
     page.write(folder, content.facts, content.parts)
     results_csv.write(folder, content.cells)

@@ -17,11 +17,14 @@ from mmprompt_jax.reporting.wording import METHOD, METHOD_AXES
 from mmprompt_jax.runs import calibration, masks, training_rows
 from mmprompt_jax.runs.calibration import Calibration
 from mmprompt_jax.runs.case_logits import CaseLogits
-from mmprompt_jax.runs.folder import Manifest, RunFolder, may_change
+from mmprompt_jax.runs.folder import FAILURE, Manifest, RunFolder, may_change_on_resuming
 from mmprompt_jax.tasks import metrics, scoring
 
 # Scores on different data, or by different metrics, never share a panel.
 DATA_AXES = ("data.name", "data.path", "train.metric")
+# The coordinate of a setting that is None, and so leaves the choice to the code. A coordinate of
+# None means that the axis does not apply.
+AUTOMATIC = "auto"
 ALL_FOLDS = "all"  # The fold of a cell that pools those of a cross-validation.
 
 
@@ -113,6 +116,11 @@ class SeedGroup:
         return all(cell.split == "test" for cell in self.finished)
 
     @property
+    def trained_on_hidden_inputs(self) -> bool:
+        """Returns whether its method read, in training, the inputs that the missing rule hid."""
+        return any(cell.results_json.get("trained_on_hidden_inputs") for cell in self.finished)
+
+    @property
     def folds(self) -> int:
         """Returns the number of folds that each of its scores pools, or 0 if none are pooled."""
         is_pooled = self.finished and self.finished[0].cell.axes.get(FOLD) == ALL_FOLDS
@@ -135,7 +143,7 @@ def read(cell: Cell, folder: RunFolder) -> FinishedCell | UnfinishedCell:
     """Returns a cell's scores from its run's folder, or the reason why that has none for it."""
     state = cell_runs.state_of(folder)
     if state == "failed":
-        cause = folder.read_json(cell_runs.FAILURE).get("cause", "")
+        cause = folder.read_json(FAILURE).get("cause", "")
         return UnfinishedCell(cell, folder, state, str(cause))
     if state != "finished":
         return UnfinishedCell(cell, folder, state)
@@ -233,35 +241,43 @@ def group_by_seed(cells: Sequence[FinishedCell | UnfinishedCell]) -> list[SeedGr
         coordinates = {axis: point[axis] for axis in varied}
         key = tuple(coordinates.values())
         group = groups.setdefault(key, SeedGroup(coordinates, entry.cell.settings))
-        if (key, entry.folder.path) in counted:
-            continue  # A grid may reach the same run by two ways, and that is not a second seed.
-        counted.add((key, entry.folder.path))
+        # A grid may reach one model by two ways, as by a switch that has no effect on some method.
+        seed = entry.cell.settings.seed
+        if (key, seed) in counted:
+            continue
+        counted.add((key, seed))
         group.seeds += 1
         if isinstance(entry, FinishedCell):
             group.finished.append(entry)
     return list(groups.values())
 
 
-def value_on(axis: str, cell: Cell) -> Any:
+def value_on(axis: str, cell: Cell, if_automatic: Any = None) -> Any:
     """Returns a cell's value on an axis of its sweep, or None if the axis does not apply to it.
 
     A cell that was not declared with this axis has the value in its settings. The axis does not
     apply if it is a setting of a method that is switched off, as `prompt.length` is in a baseline
-    without prompts.
+    without prompts. For a setting that applies and is None, it returns `if_automatic`.
     """
     if axis in cell.axes:
-        return cell.axes[axis]
-    settings = cell.settings
-    if axis in sections.idle_keys(settings):
+        value = cell.axes[axis]
+    elif _applies(axis, cell.settings):
+        # An axis such as `missing.rate` sets one key for each split. The first is that of training.
+        value = schema.values_of(cell.settings)[keys_of(axis)[0]]
+    else:
         return None
+    return if_automatic if value is None else value
+
+
+def _applies(axis: str, settings: Settings) -> bool:
+    """Returns whether an axis names a setting that exists, and whose method is switched on."""
+    if axis in sections.idle_keys(settings) or keys_of(axis)[0] not in schema.values_of(settings):
+        return False
     # A key can have an effect though its method is off: the enlarged head sizes itself by
     # `prompt.length`. That cell has no prompts all the same, and so no prompt length.
     section = axis.partition(".")[0]
     is_off = section in defaults.METHODS and not sections.methods(settings, [section])
-    if is_off and axis not in sections.switches():
-        return None
-    # An axis such as `missing.rate` sets one key for each split. The first is that of training.
-    return schema.values_of(settings).get(keys_of(axis)[0])
+    return not is_off or axis in sections.switches()
 
 
 def _axes_of_group(cell: Cell) -> list[str]:
@@ -273,7 +289,8 @@ def _axes_of_group(cell: Cell) -> list[str]:
 
 def _coordinates(cell: Cell, axes: Iterable[str]) -> dict[str, Any]:
     """Returns a cell's value on each axis, with those that choose methods merged into `METHOD`."""
-    coordinates = {axis: value_on(axis, cell) for axis in axes if axis not in METHOD_AXES}
+    other_axes = [axis for axis in axes if axis not in METHOD_AXES]
+    coordinates = {axis: value_on(axis, cell, AUTOMATIC) for axis in other_axes}
     for section in sections.user_sections(cell.settings):
         if not section.title:  # It is off, so the cell is a baseline for all of its values.
             coordinates |= {axis: None for axis in axes if axis.startswith(f"{section.name}.")}
@@ -299,7 +316,7 @@ def _first_differing_key(requested: Settings, trained: Settings) -> str | None:
     """Returns a key by which a run was trained otherwise than requested, if there is one."""
     trained_values = cell_runs.training_values(trained)
     for key, value in cell_runs.training_values(requested).items():
-        if value != trained_values.get(key) and not may_change(key):
+        if value != trained_values.get(key) and not may_change_on_resuming(key):
             return key
     return None
 

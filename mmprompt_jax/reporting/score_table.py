@@ -96,7 +96,8 @@ def _caption_sentences(groups: Sequence[SeedGroup], names: AxisNames) -> list[st
             f"The {_INTERVAL} is from a bootstrap of the rows and the seeds, without training anew."
         )
     cell_settings = [group.settings for group in groups]
-    return [*sentences, captions.hidden_inputs(cell_settings, names.modalities)]
+    sentences.append(captions.hidden_inputs(cell_settings, names.modalities))
+    return sentences + captions.use_of_hidden_inputs(groups, names)
 
 
 def _baseline_phrase(comparisons: Sequence[Comparison], names: AxisNames) -> str:

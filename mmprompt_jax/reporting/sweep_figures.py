@@ -12,7 +12,7 @@ from mmprompt_jax.experiments.grid import Layout, keys_of
 from mmprompt_jax.reporting import captions, paper, sweep_tables, wording
 from mmprompt_jax.reporting.axis_names import AxisNames
 from mmprompt_jax.reporting.figures import Figure, Panel, Series, SeriesForm
-from mmprompt_jax.reporting.results import DATA_AXES, FinishedCell, SeedGroup
+from mmprompt_jax.reporting.results import AUTOMATIC, DATA_AXES, FinishedCell, SeedGroup
 from mmprompt_jax.reporting.wording import METHOD
 
 # A robustness figure with more lines than the first is split up. If that leaves more lines or
@@ -59,6 +59,7 @@ def scores(groups: Sequence[SeedGroup], layout: Layout, names: AxisNames) -> Fig
             *captions.folds(groups),
             captions.seeds(finished, "and a band or a bar shows one standard deviation each way"),
             captions.hidden_inputs([group.settings for group in groups], names.modalities),
+            *captions.use_of_hidden_inputs(groups, names),
         ]
     )
     every_series = [series for panel in panels for series in panel.series]
@@ -256,14 +257,15 @@ def _measured_and_published(
 
 
 def _numeric_axes(groups: Sequence[SeedGroup], axes: Sequence[str]) -> list[str]:
-    """Returns the axes on which the groups have at least two different numbers.
+    """Returns the axes on which the groups have at least two different numbers, and no text.
 
     The test's missing rate comes first, and then the axes with the most numbers.
     """
     lengths = {}
     for axis in axes:
         values = [group.coordinates[axis] for group in groups]
-        lengths[axis] = len({value for value in values if type(value) in (int, float)})
+        numbers = {value for value in values if type(value) in (int, float)}
+        lengths[axis] = 0 if AUTOMATIC in values else len(numbers)
     numeric = [axis for axis in axes if lengths[axis] > 1]
     return sorted(numeric, key=lambda axis: (axis != "missing.test.rate", -lengths[axis]))
 

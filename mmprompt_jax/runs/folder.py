@@ -45,6 +45,9 @@ RUN_FILES = (MANIFEST, TOKENIZER, CHECKPOINTS, BACKBONE, HISTORY, TRAINING_ROWS,
 RECORD = "progress/metadata"  # Within a checkpoint, where Orbax puts the JSON item "progress".
 FRAMES_FOLDER = re.compile("data-[0-9a-f]{12}")  # Holds the frames that `train` was given.
 
+SWEEP = "sweep.json"
+FAILURE = "failure.json"  # It lies in the folder of a run whose last attempt failed.
+
 PAGE = "report.html"
 CSV = "results.csv"
 REPORTED = ".report.json"  # Lists a report's files, so that they can be told from the user's.
@@ -138,6 +141,11 @@ def may_change(key: str) -> bool:
     return key.startswith("runtime.") or key == "train.test" or may_differ_by_host(key)
 
 
+def may_change_on_resuming(key: str) -> bool:
+    """Returns whether a setting may differ from a stored run's, if its data turns out the same."""
+    return may_change(key) or key.startswith(_FREE_ON_RESUMING)
+
+
 def differences(stored: Settings, requested: Settings) -> list[str]:
     """Returns a line for each changed setting, or edited file of code, that forbids resuming."""
     old = schema.values_of(stored)
@@ -147,7 +155,7 @@ def differences(stored: Settings, requested: Settings) -> list[str]:
     for key in old | new:
         there = repr(old[key]) if key in old else "absent"
         here = repr(new[key]) if key in new else "absent"
-        if there == here or may_change(key) or key.startswith(_FREE_ON_RESUMING) or key in unused:
+        if there == here or may_change_on_resuming(key) or key in unused:
             continue
         if not key.endswith(".sha256"):
             lines.append(f"{key}: {there} there, {here} here")

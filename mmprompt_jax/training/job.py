@@ -152,6 +152,7 @@ def _train_and_test(
         "steps": setup.steps,
         "train_seconds": round(progress.seconds, 1),
         "parameters": trained.parameter_counts,
+        "trained_on_hidden_inputs": setup.engine.model.reads_unmasked,
         **forward_cost,
     }
     processes.on_every_host(check_lock)

@@ -130,6 +130,12 @@ def test_a_regression_is_refused_and_so_are_priors_on_cosines(kind, message):
         dpl.Dpl().head(None, problem, to_settings({"calibration.priors": True}))
 
 
+def test_class_weights_on_cosines_are_refused():
+    problem = Problem(Task("single_label", ("a", "b"), "accuracy"), IMAGE_TEXT, {})
+    with pytest.raises(UserError, match=r"loss\.balance=0"):
+        dpl.Dpl().head(None, problem, to_settings({"loss.balance": 1.0}))
+
+
 def test_its_config_has_dcp_and_each_datasets_margins():
     for dataset, margin in ("mmimdb", 0.15), ("food101", 0.15), ("hateful_memes", 0.25):
         for cell in grid.expand("methods/dpl", {"data.name": dataset}).cells:

@@ -235,3 +235,38 @@ def test_cross_validated_scores_are_called_so_and_have_their_intervals(tmp_path)
         assert "held-out rows of 3 folds" in part.caption
     y_labels = {figure.panels[0].y_label for figure in figures.values()}
     assert y_labels == {"Cross-validated accuracy (%)"}
+
+
+@pytest.mark.parametrize("layers", [[None, 11], [None, 3, 11]])
+def test_a_setting_left_at_none_is_a_row_of_its_own_and_no_further_seed(layers, tmp_path):
+    sweep = made_up.sweep("mmimdb", tmp_path, axes={"prompt.last_layer": layers, "seed": [0, 1]})
+    tables, figures = parts_of(sweep)
+    means = 100 * scores_of(sweep).reshape(len(layers), 2).mean(axis=1)
+    rows = tables["scores"].rows
+    assert [row[0] for row in rows] == ["auto", *map(str, layers[1:])]
+    for row, mean in zip(rows, means, strict=True):
+        assert any(cell.startswith(f"{mean:.2f} ±") for cell in row)
+    assert len(figures["scores"].panels[0].series[0].x) == len(layers)
+
+
+def test_a_switch_without_effect_adds_no_seed(tmp_path):
+    axes = {"head.experts": [False, True], "head.kernel": [False, True]}
+    tables, _ = parts_of(made_up.sweep("demo", tmp_path, {"prompt.kind": "none"}, axes))
+    assert "from one seed" in tables["scores"].caption
+    assert len(tables["scores"].rows) == 3
+
+
+def test_captions_name_a_method_that_trained_on_hidden_inputs(tmp_path):
+    sweep = made_up.sweep("demo", tmp_path, axes=KINDS)
+    folder = sweep.runs[1].folder
+    results = folder.read_json("results.json")
+    folder.write_json("results.json", results | {"trained_on_hidden_inputs": True})
+    tables, figures = parts_of(sweep)
+    for part in tables["scores"], figures["scores"]:
+        assert " “Attention-level” also trained on the hidden inputs." in part.caption
+
+
+def test_a_caption_owns_to_resampling_in_only_some_runs(tmp_path):
+    axes = {"missing.resample": [False, True]}
+    tables, _ = parts_of(made_up.sweep("demo", tmp_path, {"missing.train.rate": 0.0}, axes))
+    assert "no input is hidden, except that resampling" in tables["scores"].caption

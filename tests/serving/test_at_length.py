@@ -108,7 +108,7 @@ FAMILIES = {
 }
 # The towers that explaining runs only once. In the other families, methods rule that out.
 REUSED = {
-    "six_inputs_with_lora": ("photo", "sight", "sound", "words"),
+    "six_inputs_with_lora": ("photo", "words", "sight", "sound"),
     "language_with_towers": ("sight", "sound"),
 }
 

@@ -13,10 +13,12 @@ import onnxruntime
 import pandas as pd
 import pytest
 from scipy import special
+from sklearn import metrics, preprocessing
 
 import mmprompt_jax
 from mmprompt_jax.cli import main
-from mmprompt_jax.exporting import programs
+from mmprompt_jax.engine.resources import Resources
+from mmprompt_jax.exporting import int8_score, programs
 from mmprompt_jax.models import activations
 from tests import test_any_inputs, tiny
 from tests.test_any_inputs import TOWERS, listings  # noqa: F401
@@ -96,6 +98,42 @@ def test_int8_is_near_float32_and_prints_its_own_validation_score(stacked, listi
     initializers = onnx.load(folder / "int8/model.onnx").graph.initializer
     kernels = [x for x in initializers if "/layer_" in x.name and len(x.dims) == 2]
     assert {x.data_type for x in kernels} == {onnx.TensorProto.INT8}
+
+
+@pytest.mark.parametrize("kind", ["single_label", "multi_label"])
+def test_the_int8_score_is_of_the_exports_own_decisions(kind, tmp_path):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(300, 2)), columns=["x", "y"])
+    frame["label"] = np.where(frame.x + rng.normal(size=300) > 1.5, "rare", "usual")
+    if kind == "multi_label":
+        frame["label"] += np.where(frame.y > 0, "|high", "")
+    frame["split"] = ["train", "val", "test"] * 100
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    values = {"data.path": f"{tmp_path}/rows.csv", "data.inputs": "facts=table:x+y"}
+    mmprompt_jax.train(mmprompt_jax.load_config("recipes/fast", values), tmp_path / "run")
+    model = mmprompt_jax.load(tmp_path / "run")
+    dataset = int8_score.validation_data(model.run, Resources())
+
+    class Damaged:
+        def outputs(self, split, names):
+            return {"logits": -model.outputs(split, names)["logits"]}
+
+    score = int8_score.measure(model.run, dataset, Damaged())
+    rows = frame[frame.split == "val"]
+    predicted = model.predict(rows[["x", "y"]]).labels
+    if kind == "multi_label":
+        encode = preprocessing.MultiLabelBinarizer().fit([model.classes]).transform
+        truth = encode(rows.label.str.split("|"))
+        expected = metrics.f1_score(truth, encode(predicted), average="macro")
+    else:
+        expected = metrics.accuracy_score(rows.label, predicted)
+    assert score.of_run == pytest.approx(expected)
+    assert score.in_int8 < expected - 0.3
+
+    frame.assign(x=frame.x + 1).to_csv(tmp_path / "other.csv", index=False)
+    other = mmprompt_jax.load(tmp_path / "run", {"data.path": f"{tmp_path}/other.csv"})
+    with pytest.raises(mmprompt_jax.UserError, match="not the data that the run was trained on"):
+        int8_score.validation_data(other.run, Resources())
 
 
 def test_in_int8_a_row_gets_the_same_answer_in_any_company(stacked, listings):  # noqa: F811

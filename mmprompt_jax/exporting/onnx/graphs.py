@@ -19,12 +19,12 @@ from mmprompt_jax.exporting.onnx import converting, quantising, tracing
 from mmprompt_jax.prediction import export_format
 from mmprompt_jax.prediction.description import ModelDescription
 from mmprompt_jax.prediction.from_run import RunPredictor
+from mmprompt_jax.prediction.onnx_graph import LOG_ONLY_FATAL_ERRORS
 from mmprompt_jax.runs.folder import root_cause
 
 logger = logging.getLogger(__name__)
 
 SHORT_LENGTH = 3  # It holds the special tokens that stand for an empty text.
-_LOG_ONLY_FATAL_ERRORS = 4  # The others are raised as well.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +96,7 @@ def _convert(
     weights, unused = programs.final_weights(model, predictor.run.params, batches[-1])
     reuse = predictor.tower_reuse
     outputs = ["logits", "features"]
-    outputs += [tracing.TOWER_OUTPUTS + name for name in (reuse.inputs if reuse else ())]
+    outputs += [export_format.TOWER_OUTPUTS + name for name in (reuse.inputs if reuse else ())]
     batch = tracing.symbolic_batch(*batches)
     forward = tracing.skipping_absent_towers(model, weights, unused, batch)
     models = {export_format.GRAPH: converting.convert(forward, weights, batch, outputs)}
@@ -128,7 +128,7 @@ def _simplified(model: ir.Model, folder: pathlib.Path) -> ir.Model:
     ir.save(model, folder / "converted.onnx", external_data="converted.data")
 
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = _LOG_ONLY_FATAL_ERRORS
+    options.log_severity_level = LOG_ONLY_FATAL_ERRORS
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(folder / "simplified.onnx")
     options.add_session_config_entry(

@@ -22,8 +22,7 @@ from mmprompt_jax.engine.portable import Weights
 from mmprompt_jax.exporting.onnx import rewording
 from mmprompt_jax.models.attention import Keys, Lengths, Queries
 from mmprompt_jax.models.mode import Mode
-
-TOWER_OUTPUTS = "tower_outputs/"  # Begins the name of a tower's output.
+from mmprompt_jax.prediction.export_format import TOWER_OUTPUTS
 
 # Arrays, or just their shapes, by their paths in a nested dict, joined with "/".
 Named = dict[str, Any]
