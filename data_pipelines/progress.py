@@ -34,7 +34,7 @@ class Bar(tqdm.tqdm, Generic[Item]):
         title: What is being done, such as "Encoding".
         items: What iterating yields. Each counts as finished once the next is asked for.
         total: How many items there are; by default the length of `items`, if they have one. A
-            function that counts them is called only if the work turns out to be long.
+            function that counts them is called only if the work is long, and may give None.
         unit: What the items are, in the plural.
         done: How many were finished earlier, as when a run resumes.
         is_shown: False shows nothing at all, as on every host but the first.
@@ -48,7 +48,7 @@ class Bar(tqdm.tqdm, Generic[Item]):
         title: str,
         items: Iterable[Item] = (),
         *,
-        total: int | Callable[[], int] | None = None,
+        total: int | Callable[[], int | None] | None = None,
         unit: str = "rows",
         done: int = 0,
         is_shown: bool = True,
@@ -161,7 +161,8 @@ def _screen() -> TextIO | None:
     """Returns the stream on which a person would see a bar, or None for a file or a pipe."""
     if _is_notebook(sys.stdout):  # A notebook would show standard error in red.
         return sys.stdout
-    return sys.stderr if sys.stderr and sys.stderr.isatty() else None
+    # A program's own stand-in for the stream may have only `write` and `flush`.
+    return sys.stderr if hasattr(sys.stderr, "isatty") and sys.stderr.isatty() else None
 
 
 def _is_notebook(stream: TextIO | None) -> bool:

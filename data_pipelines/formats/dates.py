@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from data_pipelines.formats.numbers import MAX_LENGTH, Reading
+from data_pipelines.formats.numbers import MAX_LENGTH, Reading, cached_if_short
 
 _DAY = datetime.timedelta(days=1)
 _FIRST_DAY = datetime.datetime(1899, 12, 30, tzinfo=datetime.UTC)
@@ -23,7 +23,7 @@ _PLAUSIBLE_YEARS = {*range(1600, 2400), 9999}  # Databases write 9999 for "never
 _FROM_CHINESE = str.maketrans("年月日", "-- ")
 
 
-@functools.lru_cache(maxsize=4096)
+@cached_if_short
 def read(text: str) -> Reading:
     """Reads a text as a date, and returns its count of days by each convention that fits it.
 

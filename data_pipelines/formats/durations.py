@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from data_pipelines.formats.numbers import MAX_LENGTH, Reading
+from data_pipelines.formats.numbers import MAX_LENGTH, Reading, cached_if_short
 
 _SECONDS_IN_A_DAY = 86400
 _TWO_PART_CLOCK = re.compile(r"-?\d+:[0-5]\d")
@@ -20,7 +20,7 @@ _UNIT = re.compile(r"\d ?([a-z]+)")
 _WEEKS_OR_YEARS = re.compile(r"(w|wk|week|y|yr|year)s?")
 
 
-@functools.lru_cache(maxsize=4096)
+@cached_if_short
 def read(text: str) -> Reading:
     """Returns the seconds in a text such as "1:30:00", "1h 30m", "pt90m" or "1:30 pm", if any.
 

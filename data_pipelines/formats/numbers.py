@@ -3,11 +3,13 @@
 import functools
 import math
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Float
+
+Result = TypeVar("Result")
 
 # The ways in which one text can be two values: as an amount, a date and a duration.
 CONVENTIONS = {
@@ -85,7 +87,18 @@ class Reading(NamedTuple):
         return bool(re.search(_CURRENCY_SIGN, self.unit)) or _is_currency_code(self.unit)
 
 
-@functools.lru_cache(maxsize=4096)
+def cached_if_short(read_text: Callable[[str], Result]) -> Callable[[str], Result]:
+    """Remembers a function's results for cells that recur, but keeps no long text in memory."""
+    cached = functools.lru_cache(maxsize=4096)(read_text)
+
+    @functools.wraps(read_text)
+    def read_or_recall(text: str) -> Result:
+        return cached(text) if len(text) <= MAX_LENGTH else read_text(text)
+
+    return read_or_recall
+
+
+@cached_if_short
 def read(text: str) -> Reading:
     """Returns the values of a text as an amount by each decimal mark, or none if it is no amount.
 

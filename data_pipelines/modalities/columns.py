@@ -76,7 +76,7 @@ def texts_of(cells: Sequence[Any]) -> tuple[str, ...]:
     return tuple(map(text_of, cells))
 
 
-@functools.lru_cache(maxsize=4096)  # Categories recur.
+@numbers.cached_if_short
 def _in_one_spelling(written: str) -> str:
     """Returns a text in lower case, with single spaces and no typographic signs."""
     text = " ".join(unicodedata.normalize("NFC", written.casefold()).split())

@@ -7,7 +7,6 @@ to mend it. New runs read cells through `columns`.
 import contextlib
 import datetime
 import decimal
-import functools
 import math
 import numbers as number_types
 import re
@@ -20,7 +19,7 @@ import numpy as np
 from data_pipelines.errors import UserError
 from data_pipelines.formats import tables
 from data_pipelines.formats.cells import BadCell, require_scalar
-from data_pipelines.formats.numbers import PLAIN, Reading
+from data_pipelines.formats.numbers import PLAIN, Reading, cached_if_short
 from data_pipelines.modalities.columns import (
     Column,
     EncodedCell,
@@ -172,7 +171,7 @@ def _text_of(cell: Any) -> str:
     return re.sub(r"^(-?\d+)\.0$", r"\1", text)  # pandas writes 7.0 where a column has gaps.
 
 
-@functools.lru_cache(maxsize=4096)
+@cached_if_short
 def _read_number(text: str) -> Reading:
     """Returns the values of a text as a number or a date, or no values if it is neither.
 

@@ -50,7 +50,7 @@ class RowInputs(NamedTuple):
 
     values: dict[str, Any]  # By input, as a `Row` holds them. None is a missing input.
     notes: list[CellNote]
-    # These two are for a row to predict, as `Row.notes` and `Row.flaw` hold them.
+    # These two become `Row.notes`, for a row to predict, and `Row.flaw`.
     unreadable: tuple[str, ...] = ()
     flaw: str = ""
 
@@ -153,8 +153,8 @@ class RowReader:
         """Returns the value of each of the given inputs, and the notes on the row's cells.
 
         Raises:
-            BadCell: If a cell holds something that its kind of input cannot take. In a row to
-                predict that is a `flaw`, so that `data.bad_rows` can keep the other inputs.
+            BadCell: If a cell holds something that its kind of input cannot take, in training by
+                older rules. Otherwise that is a `flaw`, so `data.bad_rows` can keep other inputs.
         """
         values: dict[str, Any] = {}
         notes: list[CellNote] = []
@@ -179,7 +179,7 @@ class RowReader:
                 else:
                     values[name] = kind.read(cleaned, name, self.folder)
             except BadCell as error:
-                if not self.is_predicting:
+                if not self.is_predicting and self.rules_version < 3:
                     raise
                 flaws.append(str(error))
         return RowInputs(values, notes, tuple(unreadable), "; ".join(flaws))

@@ -8,9 +8,8 @@ import re
 from collections.abc import Mapping
 
 import numpy as np
-import tensorflow as tf
 
-from data_pipelines.input_pipeline import Decoded
+from data_pipelines.input_pipeline import Decoded, tf  # That module imports TensorFlow quietly.
 from data_pipelines.modalities.images import NO_PIXELS
 from data_pipelines.store.serialization import BAND_ROWS, input_field, size_field
 

@@ -92,14 +92,13 @@ class Scanner:
         batches = parallel.batched(numbered, self._rows_at_once)
         results = itertools.chain.from_iterable(parallel.ordered_map(read, batches, self._threads))
 
-        def count_rows() -> int:
-            return sum(1 for _ in self._source.rows(part))
+        def count_rows() -> int | None:
+            """Counts the rows in a second pass, if that is quick beside the files they name."""
+            names_files = 0 < len(self._source.files) < len(self.stamps)
+            return sum(1 for _ in self._source.rows(part)) if names_files else None
 
-        # Counting is worth a second pass where the files that the rows name take most of the time.
-        has_media = any(isinstance(modality, Media) for modality in self._modalities)
-        total = count_rows if has_media and self._source.files else None
         entries = []
-        for row, entry, token_counts in progress.Bar(f"Reading {split}", results, total=total):
+        for row, entry, token_counts in progress.Bar(f"Reading {split}", results, total=count_rows):
             self._bad_rows.add(row.where, row.problem)
             if not row.problem:
                 entries.append(entry)

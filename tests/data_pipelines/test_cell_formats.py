@@ -10,6 +10,7 @@ from scipy import stats
 
 from data_pipelines.dataset import DataRules
 from data_pipelines.errors import UserError
+from data_pipelines.formats import numbers
 from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.modalities.table import TableModality
 from tests.data_pipelines import samples
@@ -147,3 +148,11 @@ def test_a_message_spells_columns_as_the_user_did(tmp_path, prepared):
     samples.write(tmp_path / "train.csv", "sp_attack,Sp Def,label\n1,2,a\n3,4,b\n")
     with pytest.raises(UserError, match="no column 'sp_atack', only sp_attack, Sp Def, label"):
         prepared(tmp_path, FACTS, inputs="facts=table:sp_atack")
+
+
+def test_only_short_cells_are_remembered():
+    texts_read = []
+    read = numbers.cached_if_short(lambda text: texts_read.append(text) or len(text))
+    long = "1" * (numbers.MAX_LENGTH + 1)
+    assert [read(text) for text in ("12", long, "12", long)] == [2, len(long)] * 2
+    assert texts_read == ["12", long, long]

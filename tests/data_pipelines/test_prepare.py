@@ -9,6 +9,8 @@ import pytest
 
 from data_pipelines.dataset import DataRules, Task
 from data_pipelines.errors import UserError
+from data_pipelines.modalities.features import Features
+from data_pipelines.modalities.preprocess import Preprocessor
 from data_pipelines.reading import open_inputs, read_inputs
 from data_pipelines.settings import Columns, DataSettings
 from data_pipelines.store import prepare
@@ -259,3 +261,24 @@ def test_prepared_data_is_found_without_its_source(tmp_path, prepared):
     fingerprint = prepare.prepare(there, PREPROCESSOR).fingerprint
     assert prepare.find(settings, fingerprint).splits["test"].text(1) == "a farm 9"
     assert prepare.find(settings, "another") is None
+
+
+def test_a_cell_that_its_input_cannot_take_costs_only_that_input(tmp_path):
+    rows = [{"v": f"[{n}, 1]", "w": f"[{n}]", "label": "ab"[n % 2]} for n in range(40)]
+    rows[7]["v"] = "[1.0, oops]"
+    table = samples.write_csv(tmp_path / "all.csv", rows)
+
+    def cases(policy):
+        settings = DataSettings(
+            path=str(table), cache_dir=str(tmp_path / policy), inputs="v=features,w=features"
+        )
+        modalities = Features("v", frames=1), Features("w", frames=1)
+        dataset = prepare.prepare(
+            dataclasses.replace(settings, bad_rows=policy), Preprocessor(modalities)
+        )
+        return sorted(case for split in dataset.splits.values() for case in split.index.cases)
+
+    assert cases("missing") == [0] * 39 + [1]
+    assert cases("skip") == [0] * 39
+    with pytest.raises(UserError, match="row 9"):
+        cases("error")

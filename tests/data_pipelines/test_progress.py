@@ -160,3 +160,8 @@ warnings.warn("Mine.")
     command = [sys.executable, "-c", code]
     ended = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
     assert (ended.stdout, ended.stderr) == ("", "<string>:5: UserWarning: Mine.\n")
+
+
+def test_standard_error_may_be_replaced_by_anything_that_writes(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", types.SimpleNamespace(write=len, flush=lambda: None))
+    assert list(progress.Bar("Reading", range(3))) == [0, 1, 2]

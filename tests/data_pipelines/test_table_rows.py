@@ -211,9 +211,9 @@ def test_a_file_that_would_be_misread_is_refused(tmp_path, name, content, messag
     ids=range(5),
 )
 def test_a_bad_row_is_placed_and_explained(tmp_path, name, content, place, cause):
-    (row,) = [row for row in rows_of(write(tmp_path / name, content)) if row.problem]
+    (row,) = [row for row in rows_of(write(tmp_path / name, content)) if row.problem or row.flaw]
     assert row.where == f"{tmp_path / name}, {place}"
-    assert cause in row.problem
+    assert cause in row.problem + row.flaw
 
 
 def test_stray_quotes_in_a_tsv_file_do_not_merge_its_rows(tmp_path):
@@ -297,7 +297,7 @@ def test_an_image_may_be_base64(tmp_path, kind):
     path = write_csv(tmp_path / "a.csv", [{"image": cell} for cell in [*cells, repr(image)]])
     *good, bad = rows_of(path)
     assert [row.inputs["image"] for row in good] == [image] * 3
-    assert "too long for a path" in bad.problem and len(bad.problem) < 150
+    assert "too long for a path" in bad.flaw and len(bad.problem) < 150
 
 
 def test_what_counts_as_blank():
