@@ -14,7 +14,13 @@ from jaxtyping import Int
 from data_pipelines.dataset import BARE, DataRules, Example, Row, text_key
 from data_pipelines.errors import UserError
 from data_pipelines.formats.cells import text_in
-from data_pipelines.modalities.modality import Arrays, Interpretation, Modality, StorageForm
+from data_pipelines.modalities.modality import (
+    Arrays,
+    Interpretation,
+    Modality,
+    Sequences,
+    StorageForm,
+)
 from data_pipelines.modalities.templates import PADDING, Template
 
 MAX_CHARACTERS = 1_000_000
@@ -29,6 +35,8 @@ class Text(Modality):
     limit: int  # In tokens. Longer texts are truncated.
     # Whether every text is padded to the limit, as SigLIP needs.
     is_filled: bool = dataclasses.field(default=False, kw_only=True)
+    # The length to which the model then pads it further, whatever the limit. Only packing needs it.
+    encoded_length: int = dataclasses.field(default=0, kw_only=True, compare=False)
     # Goes before every text, for an encoder that was trained so, as e5 was with "query: ".
     prefix: str = dataclasses.field(default="", kw_only=True)
 
@@ -132,6 +140,11 @@ class Text(Modality):
     def tokens(self, length: int) -> int:
         """Returns the tokens that a text is padded to in a micro-batch of this length."""
         return self.limit if self.is_filled else max(1, min(length, self.limit))
+
+    def sequences(self, sizes: Int[np.ndarray, "N 2"]) -> Sequences:
+        """Returns one sequence for each text, with the tokens that its encoder reads."""
+        count, tokens = super().sequences(sizes)
+        return count, np.maximum(tokens, self.encoded_length)
 
     def collate(self, arrays: Sequence[np.ndarray | None], length: int) -> Arrays:
         """Returns "tokens" [B, T] and "length" [B]. An absent text is the single token 0."""

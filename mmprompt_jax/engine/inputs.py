@@ -54,9 +54,14 @@ def preprocessor(
         if kind == "text" and data.template:
             return TemplatedText(name, tokenizer, text_spec.positions, data.template, candidates)
         if kind == "text":
-            is_filled = bool(text_spec.fixed_length)
-            prefix = backbone.text_prefix
-            return Text(name, tokenizer, text_spec.positions, is_filled=is_filled, prefix=prefix)
+            return Text(
+                name,
+                tokenizer,
+                text_spec.positions,
+                is_filled=bool(text_spec.fixed_length),
+                encoded_length=text_spec.fixed_length,
+                prefix=backbone.text_prefix,
+            )
         if kind == "table":
             return TableModality(name, columns, data.decimal, category_columns)
         if kind == "audio":

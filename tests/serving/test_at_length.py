@@ -173,7 +173,8 @@ def test_each_familys_export_gives_its_runs_predictions(
     served = [[*answer["probabilities"].values()] or [answer["prediction"]] for answer in answers]
     np.testing.assert_allclose(np.array(served) / scale, expected, atol=tolerance)
     if format == "onnx":
-        assert json.loads((export / "export.json").read_text())["onnx"]["any_length"]
+        any_length = json.loads((export / "export.json").read_text())["onnx"]["any_length"]
+        assert any_length == (family != "deberta_choices")  # Its relative positions need a length.
         return
 
     foreign = using.replace_programs(shutil.copytree(export, tmp_path / "foreign"), b"unreadable")

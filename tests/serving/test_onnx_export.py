@@ -84,6 +84,34 @@ def test_the_stacked_head_on_every_kind_of_input_gives_the_logits_of_evaluate(st
     np.testing.assert_allclose(*features, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("kind", "tower"),
+    [
+        ("text", "siglip"),  # It pads its texts beyond data.max_text_length.
+        *(
+            pytest.param(kind, tower, marks=pytest.mark.slow)
+            for kind, towers in [
+                ("image", ["vit", "dinov2", "siglip", "clip"]),
+                ("text", ["mpnet", "modernbert", "roberta", "distilbert", "clip"]),
+            ]
+            for tower in towers
+        ),
+    ],
+)
+def test_a_model_of_one_tower_is_converted_for_any_length(kind, tower, table, tmp_path):
+    values = {"data.path": str(table), "data.inputs": f"{kind}={kind}", "data.image_size": 32}
+    values |= {f"backbone.{kind}": str(TOWERS / tower), "data.max_text_length": 16}
+    values |= {"data.max_unknown_share": 1.0, "head.stack": False, "train.epochs": 1}
+    mmprompt_jax.train(mmprompt_jax.load_config("recipes/fast", values), tmp_path / "run")
+    mmprompt_jax.export(tmp_path / "run", tmp_path / "export", format="onnx")
+    assert json.loads((tmp_path / "export/export.json").read_text())["onnx"]["any_length"]
+    rows = rows_of(table, "test")
+    models = map(mmprompt_jax.load, [tmp_path / "run", tmp_path / "export"])
+    expected, found = (model.embed(rows, folder=table) for model in models)
+    assert expected.std(axis=0).max() > 1e-3
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
 def test_int8_is_near_float32_and_prints_its_own_validation_score(stacked, listings):  # noqa: F811
     folder, printed = stacked
     rows = rows_of(listings, "val")

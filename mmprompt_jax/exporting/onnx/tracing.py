@@ -77,6 +77,7 @@ class Program:
 
         def named_outputs(arrays: Named) -> Named:
             inputs = traverse_util.unflatten_dict({name: arrays[name] for name in batch}, sep="/")
+            inputs.setdefault("inputs", {})  # A head may read nothing but the towers' outputs.
             with nn.intercept_methods(_mark_layer_norms):
                 outputs = forward({name: arrays[name] for name in weights}, inputs)
             return traverse_util.flatten_dict(outputs, sep="/")
