@@ -48,7 +48,7 @@ METHODS: list[tuple[dict, dict]] = [
         {"mora.enabled": True},
         {"mora.linear_head": False, "optimizer.adapters.learning_rate": 1e-2},  # Its authors' rate.
     ),
-    ({"dpl.enabled": True}, DPL),
+    ({"dpl.enabled": True}, DPL | {"train.epochs": 20}),  # Alone, it peaks later.
     ({"dpl.enabled": True, "prompt.kind": "attention"}, DPL),
     ({"generation.enabled": True}, {}),
 ]
