@@ -36,7 +36,7 @@ class Text(Modality):
     # Whether every text is padded to the limit, as SigLIP needs.
     is_filled: bool = dataclasses.field(default=False, kw_only=True)
     # The length to which the model then pads it further, whatever the limit. Only packing needs it.
-    encoded_length: int = dataclasses.field(default=0, kw_only=True, compare=False)
+    encoded_length: int = dataclasses.field(default=0, kw_only=True)
     # Goes before every text, for an encoder that was trained so, as e5 was with "query: ".
     prefix: str = dataclasses.field(default="", kw_only=True)
 

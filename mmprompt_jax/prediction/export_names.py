@@ -70,7 +70,7 @@ def _image_rule(**fields: Any) -> ImageRule:
 
 _LAYOUT_KEYS = "modalities added_tokens skipped candidates standardized"
 _JOINT_LAYOUT_KEYS = f"{_LAYOUT_KEYS} image_rule empty_text absent_image"
-_TEXT_KEYS = "name spec tokenizer limit is_filled prefix"
+_TEXT_KEYS = "name spec tokenizer limit is_filled encoded_length prefix"
 _FEATURES_KEYS = "name spec frames standardized"
 
 STORED_CLASSES = (
