@@ -13,7 +13,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # OUT names a benchmark's JSON file, or an existing folder for it.
 json_file = $(if $(wildcard $(or $(OUT),.)/.),$(or $(OUT),.)/$(1).json,$(OUT))
 
-.PHONY: demo test test-processes test-page lint bench bench-commands estimate check-accelerator
+.PHONY: demo test test-long test-page lint bench bench-commands estimate check-accelerator
 
 demo: .venv/runtime-$(JAX)
 	$(BIN)/python launch.py train --config=demo --config.prompt.kind=none --workdir=runs/no_prompts
@@ -23,9 +23,9 @@ demo: .venv/runtime-$(JAX)
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-# Runs on several hosts, and runs that are killed. They are too long for `make test`; CI runs both.
-test-processes: .venv/dev
-	$(BIN)/pytest -n 2 -m processes
+# The longest whole runs, such as those on several hosts and those that are killed. CI runs them too.
+test-long: .venv/dev
+	$(BIN)/pytest -n 2 --dist loadfile -m long
 
 # The server's page, in a real browser. It needs chromium on the PATH.
 test-page: .venv/dev

@@ -18,6 +18,8 @@ from mmprompt_jax.runs.folder import RunFolder
 from tests import media, tiny, tiny_language
 from tests.data_pipelines.samples import encoded, write, write_csv
 
+pytestmark = pytest.mark.long
+
 TOWERS = tiny.ROOT / "tests/reference/towers"
 INPUTS = (
     "photo=image,words=text:title+body,facts=table:price+brand,"

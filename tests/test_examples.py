@@ -14,6 +14,8 @@ from mmprompt_jax.cli import main
 from mmprompt_jax.config import files, sections, to_settings
 from tests import tiny
 
+pytestmark = pytest.mark.long
+
 EXAMPLES = tiny.ROOT / "examples"
 TOWER = """
 import jax.numpy as jnp

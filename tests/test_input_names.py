@@ -39,6 +39,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 def test_each_input_alone_predicts_the_label_from_a_run_and_from_its_export(folder, tmp_path):
     inputs = ",".join(["joint=text:words", *(f"{name}=table:x" for name in TABLES)])
     mmprompt_jax.train(config(folder, inputs), tmp_path / "run")

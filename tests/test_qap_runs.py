@@ -20,6 +20,8 @@ from mmprompt_jax.runs.folder import RunFolder
 from tests import tiny_language
 from tests.tiny_language import COLOURS, THINGS, write_csv
 
+pytestmark = pytest.mark.long
+
 MODALITIES = ("text", "audio", "visual")
 
 

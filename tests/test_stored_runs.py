@@ -12,6 +12,8 @@ from scipy import special
 
 import mmprompt_jax
 
+pytestmark = pytest.mark.long
+
 STORED = pathlib.Path(__file__).parent / "stored"
 # By the release's folder among the unpacked archives. The first release's files are at the top.
 EXPECTED = {

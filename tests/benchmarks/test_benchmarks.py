@@ -34,7 +34,7 @@ def check_accelerator(arguments):
     accelerator_check.main()
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_the_accelerator_check_passes_on_a_cpu_and_can_fail(tmp_path):
     # In a process of its own, since it turns the compilation cache off.
     arguments = ["--tiny", f"--out={tmp_path}/check.json"]

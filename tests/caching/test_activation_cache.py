@@ -511,7 +511,7 @@ def test_an_auxiliary_encoder_runs_once_on_this_thread_in_the_engines_precision(
     harness.assert_close(rounded, exact, tolerance=0.05)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_two_hosts_need_not_share_a_cache(towers, tmp_path):
     """The first has every output, and the second none, nor space for any."""
     run = towers.in_folder(tmp_path / "0")

@@ -10,7 +10,7 @@ from mmprompt_jax.cluster import bundle
 from tests import probes, tiny
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_two_hosts_train_one_model_in_a_workdir_with_spaces_and_quotes(world, table, monkeypatch):
     monkeypatch.setattr(bundle, "ROOT", tiny.ROOT)
     workdir = world.root / """it's a "first"  run"""

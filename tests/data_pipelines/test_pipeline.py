@@ -164,7 +164,7 @@ def test_packing_loses_nothing(height, width):
     np.testing.assert_array_equal(serialization.unpack_pixels(packed, [height, width]), image)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_process_exits_with_readers_still_open(dataset):
     code = """
 import itertools, sys

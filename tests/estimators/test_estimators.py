@@ -217,6 +217,7 @@ def test_several_labels_and_an_export(tmp_path):
     np.testing.assert_allclose(exported.probabilities, probabilities[:, [2, 0]], atol=1e-5)
 
 
+@pytest.mark.long
 def test_folds_share_the_backbone_and_the_encoders_outputs(table, tmp_path, monkeypatch):
     frame = pd.read_csv(table / "train.csv")
     settings = {

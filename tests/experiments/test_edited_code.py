@@ -182,7 +182,7 @@ def set_aside_in_a_bucket(config):
 
 
 @pytest.mark.slow
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_stale_run_is_set_aside_in_a_bucket_too(project, tmp_path):
     files = project.files_in(MINE)
     project.edit("weight > 0", "weight > 0.5")

@@ -100,7 +100,7 @@ def killed_sweep(flags):
     main.main()
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_sweep_that_is_killed_and_stopped_ends_with_the_same_tables(
     table, undisturbed, tmp_path, monkeypatch
 ):

@@ -60,6 +60,7 @@ def config_of(table, *methods, **changes):
     ],
     ids=["towers", "vilt"],
 )
+@pytest.mark.long
 def test_they_train_resume_and_predict_without_the_data(methods, changes, table, tmp_path):
     data, run = shutil.copytree(table, tmp_path / "data"), tmp_path / "run"
     config = config_of(table, *methods, **changes, **{"data.path": str(data), "aoept.centres": 4})

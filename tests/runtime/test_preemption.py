@@ -14,7 +14,7 @@ from tests.probes import LONG
 KILLS = int(os.environ.get("MMPROMPT_TEST_KILLS", "3"))
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_sigkill_at_random_moments_changes_no_bit(table, undisturbed, tmp_path):
     changes, workdir, rng = dict(LONG), tmp_path / "run", random.Random(0)
     if changes["train__epochs"] <= KILLS:  # A launch lasts for an epoch at most.
@@ -48,7 +48,7 @@ def train_twice(*arguments):
     forks.train(*arguments[:3])
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_two_hosts_in_a_bucket_survive_sigterm_and_the_death_of_one(table, undisturbed, tmp_path):
     with buckets.serve() as bucket:
         for path in filter(os.path.isfile, table.rglob("*")):

@@ -10,6 +10,7 @@ from tests import forks, probes, tiny
 from tests.probes import LONG
 
 
+@pytest.mark.long
 def test_four_devices_match_one_and_exchange_only_gradients(table, undisturbed, tmp_path):
     workdir, watch = tmp_path / "run", [probes.watch_devices]
     fork = forks.Fork(tmp_path / "log", forks.train, table, workdir, LONG, watch, devices=4)
@@ -25,6 +26,7 @@ def test_four_devices_match_one_and_exchange_only_gradients(table, undisturbed, 
     assert fork.noted("contacted") == []
 
 
+@pytest.mark.long
 def test_a_run_moves_from_one_device_to_four_with_fsdp_and_back(
     table, undisturbed, tmp_path, monkeypatch
 ):
@@ -45,7 +47,7 @@ def test_a_run_moves_from_one_device_to_four_with_fsdp_and_back(
     assert frozen["on_a_device"] < 0.51 * frozen["whole"]
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_two_hosts_fine_tune_with_fsdp_and_each_reads_only_its_rows(table, tmp_path):
     workdir, shallow = tmp_path / "run", tiny.write_backbone(tmp_path / "vilt", num_hidden_layers=1)
     tuned = LONG | {"backbone__trainable": True, "backbone__name": str(shallow)}

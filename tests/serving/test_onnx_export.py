@@ -71,6 +71,7 @@ def test_it_is_standard_onnx_for_any_length_and_holds_no_path(onnx_exported, tab
             assert str(secret).encode() not in file.read_bytes(), file.name
 
 
+@pytest.mark.long
 def test_the_stacked_head_on_every_kind_of_input_gives_the_logits_of_evaluate(stacked, listings):  # noqa: F811
     folder, _ = stacked
     model, rows = mmprompt_jax.load(folder / "float"), rows_of(listings, "test")
@@ -112,6 +113,7 @@ def test_a_model_of_one_tower_is_converted_for_any_length(kind, tower, table, tm
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+@pytest.mark.long
 def test_int8_is_near_float32_and_prints_its_own_validation_score(stacked, listings):  # noqa: F811
     folder, printed = stacked
     rows = rows_of(listings, "val")
@@ -164,6 +166,7 @@ def test_the_int8_score_is_of_the_exports_own_decisions(kind, tmp_path):
         int8_score.validation_data(other.run, Resources())
 
 
+@pytest.mark.long
 def test_in_int8_a_row_gets_the_same_answer_in_any_company(stacked, listings):  # noqa: F811
     model, rows = mmprompt_jax.load(stacked[0] / "int8"), rows_of(listings, "test")
     for shown in rows, rows.assign(clip=None):

@@ -120,7 +120,7 @@ def test_a_run_keeps_its_tokenizer_and_its_masks(finished_run, table, tmp_path):
     assert (finished_run / "tokenizer.json").read_text() == before
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_second_launch_compiles_nothing(finished_run, table, tmp_path):
     for launch in ("first", "second"):
         jax.clear_caches()  # All that a new process would not have.
