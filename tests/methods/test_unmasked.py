@@ -239,7 +239,7 @@ LAST_LAYER = {"prompt.first_layer": 1, "prompt.last_layer": 1}
         ("vilt", LAST_LAYER | {"runtime.packing": False}, ["joint/1"]),
         ("vilt", {"prompt.kind": "none"}, ["joint"]),
         ("towers", {"backbone.dropout": 0.1}, []),
-        ("towers", {"runtime.packing": False}, []),
+        ("towers", {"runtime.packing": False, "prompt.first_layer": 0}, []),
         ("towers", LAST_LAYER, ["image/1", "text/1"]),
         ("towers", {"prompt.kind": "none"}, ["image", "text"]),
         ("language", {}, []),
