@@ -211,9 +211,11 @@ def test_a_file_that_would_be_misread_is_refused(tmp_path, name, content, messag
     ids=range(5),
 )
 def test_a_bad_row_is_placed_and_explained(tmp_path, name, content, place, cause):
-    (row,) = [row for row in rows_of(write(tmp_path / name, content)) if row.problem or row.flaw]
+    # A cell that its input cannot take is a flaw, which spares the row's other inputs.
+    field = "flaw" if cause in ("web address", "its text is a list") else "problem"
+    (row,) = [row for row in rows_of(write(tmp_path / name, content)) if getattr(row, field)]
     assert row.where == f"{tmp_path / name}, {place}"
-    assert cause in row.problem + row.flaw
+    assert cause in getattr(row, field)
 
 
 def test_stray_quotes_in_a_tsv_file_do_not_merge_its_rows(tmp_path):
@@ -297,7 +299,7 @@ def test_an_image_may_be_base64(tmp_path, kind):
     path = write_csv(tmp_path / "a.csv", [{"image": cell} for cell in [*cells, repr(image)]])
     *good, bad = rows_of(path)
     assert [row.inputs["image"] for row in good] == [image] * 3
-    assert "too long for a path" in bad.flaw and len(bad.problem) < 150
+    assert "too long for a path" in bad.flaw and len(bad.flaw) < 150
 
 
 def test_what_counts_as_blank():
