@@ -159,6 +159,11 @@ def hide(example: Example, case: int, modalities: Sequence[str]) -> Example:
     return shown
 
 
+def case_with_only(bit: int, modalities: Sequence[str]) -> int:
+    """Returns the missing case in which all modalities are absent but number `bit`."""
+    return 2 ** len(modalities) - 1 - (1 << bit)
+
+
 def absent_in(case: int, modalities: Sequence[str]) -> list[str]:
     """Returns the names of the modalities that a case lacks."""
     return [name for bit, name in enumerate(modalities) if (case >> bit) & 1]

@@ -22,6 +22,7 @@ from jax.experimental import multihost_utils
 from jaxtyping import Int, PyTree
 
 import data_pipelines
+from data_pipelines import missing
 from data_pipelines.batching.collate import Collator
 from data_pipelines.batching.example_sizes import sizes_of_examples
 from data_pipelines.batching.pipelined import through_pipeline
@@ -279,7 +280,7 @@ class ActivationCache:
             # This includes the examples in which this seed hides it, since the next seed may not.
             positions = np.unique(request.positions)
             positions = positions[request.split.index.cases[positions] >> activation.bit & 1 == 0]
-            case = cache_rule.case_with_only(activation.bit, self.dataset.modalities)
+            case = missing.case_with_only(activation.bit, self.dataset.modalities)
             cases = np.full(len(positions), case)
             keys = {row: request.digests.digest(row, activation.bit) for row in positions.tolist()}
         backbone = cache_rule.backbone_alone(engine, activation.bit)
@@ -363,7 +364,7 @@ class ActivationCache:
         absent = request.cases | request.split.index.cases[request.positions]
         positions = np.unique(request.positions[absent >> bit & 1 == 0]).tolist()
         keys = {position: request.digests.digest(position, bit) for position in positions}
-        case = cache_rule.case_with_only(bit, self.dataset.modalities)
+        case = missing.case_with_only(bit, self.dataset.modalities)
 
         def embed(indices: Sequence[int]) -> Iterator[Entry]:
             examples = request.split.read([(positions[index], case) for index in indices])

@@ -24,6 +24,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from data_pipelines import missing
 from data_pipelines.batching.collate import Batch, Collator, collate_batch
 from data_pipelines.batching.shaping import Shape
 from mmprompt_jax.engine import inputs
@@ -122,11 +123,6 @@ def backbone_alone(engine: Engine, bit: int | None) -> Engine:
     module = engine.model.module.clone(methods=())
     model = dataclasses.replace(engine.model, module=module, layout=layout)
     return dataclasses.replace(engine, model=model)
-
-
-def case_with_only(bit: int, modalities: Sequence[str]) -> int:
-    """Returns the missing case in which all modalities are absent but number `bit`."""
-    return 2 ** len(modalities) - 1 - (1 << bit)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -272,7 +268,8 @@ def _trace_backbone(
     """Traces the backbone's program for one example's activation, and returns its batch too."""
     engine = on_one_device(backbone_alone(engine, bit))
     model = engine.model
-    group = 0 if bit is None else case_with_only(bit, model.modalities) & model.layout.skipped
+    case = missing.COMPLETE if bit is None else missing.case_with_only(bit, model.modalities)
+    group = case & model.layout.skipped
     batch = _blank_batch(model, Shape(group, 1, length), training)
     return _trace(engine, _backbone_params(params), batch, ReadActivation(name)), batch
 

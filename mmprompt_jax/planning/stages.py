@@ -290,7 +290,7 @@ def _examples_to_encode(activation: Activation, run: PlannedSetup, examples: Exa
     natural_cases = run.dataset.splits[examples.split].index.cases
     positions = np.unique(examples.positions)
     positions = positions[natural_cases[positions] >> activation.bit & 1 == 0]
-    case = cache_rule.case_with_only(activation.bit, run.dataset.modalities)
+    case = missing.case_with_only(activation.bit, run.dataset.modalities)
     return Examples(examples.split, positions, np.full(len(positions), case))
 
 

@@ -89,7 +89,7 @@ class ModelDescription:
     def group_with_only(self, name: str) -> int:
         """Returns the group of the micro-batches that hold only this input."""
         names = self.preprocessor.names
-        return sum(1 << bit for bit, other in enumerate(names) if other != name)
+        return missing.case_with_only(names.index(name), names)
 
     def only_input_of(self, group: int) -> str:
         """Undoes `group_with_only`."""

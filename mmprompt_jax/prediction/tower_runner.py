@@ -1,4 +1,7 @@
-"""Runs each of a model's towers as a program of its own, on the rows that have its input."""
+"""Encodes each input separately with its tower, the pretrained encoder of that input.
+
+A tower gets only the rows that have its input, so nothing is computed for a missing one.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
